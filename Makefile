@@ -1,0 +1,43 @@
+# Each target does its own set-up. docs/contributing.md says what is installed, and where.
+.NOTPARALLEL:
+.PHONY: help build demo images lint format test test-quick test-sanitizers test-python test-cluster
+
+PYTEST := scripts/dev pytest
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
+
+build: ## Build the programs, the client library and the Python package into build/release/dist
+	scripts/build release programs
+
+demo: ## Train the example, on a private cluster where this host can run one
+	@scripts/demo
+
+images: ## Build the three images as archives in build/images
+	scripts/images
+
+lint: ## Run every linter
+	scripts/build release
+	scripts/lint
+
+format: ## Rewrite the sources in the project's style
+	scripts/lint --fix
+
+test: test-quick lint test-sanitizers test-python test-cluster ## Build, lint and run every test
+
+test-quick: ## Build, and run the C++ tests: the edit-and-test loop
+	scripts/build release
+	scripts/dev ctest --test-dir build/release --output-on-failure --no-tests=error
+
+test-sanitizers: ## Run the engine's tests under AddressSanitizer with UBSan, and ThreadSanitizer
+	for preset in asan tsan; do \
+	  scripts/build $$preset engine_tests && \
+	  scripts/dev ctest --test-dir build/$$preset --output-on-failure --no-tests=error -R engine || exit; \
+	done
+
+test-python: ## Run the tests that use real processes and PyTorch
+	scripts/build release
+	$(PYTEST) tests/python tests/integration
+
+test-cluster: build ## Run the tests that need a cluster
+	$(PYTEST) tests/cluster

@@ -1,0 +1,38 @@
+# The programs, the client library and the Python package are built into one relocatable tree.
+set(GRADKEEL_DIST ${PROJECT_BINARY_DIR}/dist)
+add_custom_target(programs)
+
+# A library of one folder's sources, main.cc aside: `sidecar/engine` becomes `sidecar_engine`.
+# Its include path holds only that folder's headers, so including what is not linked fails to build.
+function(gradkeel_module folder)
+  cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE" ${ARGN})
+  string(REPLACE "/" "_" target ${folder})
+  set(include ${PROJECT_BINARY_DIR}/include/${target})
+  file(GLOB headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/${folder}/*.h)
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/*.cc)
+  list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+
+  file(REMOVE_RECURSE ${include})
+  file(MAKE_DIRECTORY ${include}/${folder})
+  foreach(header ${headers})
+    file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${header} ${include}/${header} SYMBOLIC)
+  endforeach()
+
+  add_library(${target} STATIC ${sources})
+  target_include_directories(${target} PUBLIC ${include})
+  target_link_libraries(${target} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
+endfunction()
+
+function(gradkeel_program name main)
+  add_executable(${name} ${main})
+  target_link_libraries(${name} PRIVATE ${ARGN})
+  target_compile_definitions(${name} PRIVATE GRADKEEL_VERSION="${PROJECT_VERSION}")
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${GRADKEEL_DIST}/bin BUILD_RPATH "$ORIGIN/../lib")
+  add_dependencies(programs ${name})
+endfunction()
+
+# For what runs in users' images: nothing but glibc is loaded, whatever the image's library path holds.
+function(gradkeel_needs_only_glibc target)
+  target_link_options(${target} PRIVATE -static-libstdc++ -static-libgcc)
+  set_target_properties(${target} PROPERTIES SKIP_BUILD_RPATH ON)
+endfunction()

@@ -1,0 +1,11 @@
+# `common` itself uses no third-party library, since the client library and the launcher link it.
+gradkeel_module(common PUBLIC Threads::Threads)
+gradkeel_module(common/log PUBLIC common PRIVATE spdlog::spdlog)
+gradkeel_module(common/crypto PUBLIC common PRIVATE OpenSSL::Crypto)
+gradkeel_module(common/flags PUBLIC common PRIVATE CLI11::CLI11)
+gradkeel_module(common/yaml PUBLIC common nlohmann_json::nlohmann_json PRIVATE yaml-cpp::yaml-cpp)
+
+# The header alone: httplib's CMake target would add compression libraries that nothing here uses.
+find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
+gradkeel_module(common/http PUBLIC common PRIVATE OpenSSL::SSL OpenSSL::Crypto)
+target_include_directories(common_http SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})

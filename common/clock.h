@@ -1,0 +1,44 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <stop_token>
+#include <string>
+
+namespace gradkeel {
+
+using Clock = std::chrono::steady_clock;
+using Deadline = Clock::time_point;
+using Milliseconds = std::chrono::milliseconds;
+using namespace std::chrono_literals;
+
+inline constexpr Deadline kNever = Deadline::max();
+
+// A negative timeout, or one too long to add to the clock, never ends.
+inline Deadline deadline_after(Milliseconds timeout) {
+  return timeout < 0ms || timeout > 24h * 365 * 100 ? kNever : Clock::now() + timeout;
+}
+
+// The time left, as poll() takes it.
+inline int poll_timeout(Deadline deadline) {
+  if (deadline == kNever) return -1;
+  const Milliseconds left = std::chrono::ceil<Milliseconds>(deadline - Clock::now());
+  return static_cast<int>(std::clamp<Milliseconds>(left, 0ms, 1h).count());
+}
+
+// "30 s", or "250 ms".
+inline std::string describe(Milliseconds time) {
+  return time % 1s == 0ms ? std::to_string(time / 1s) + " s" : std::to_string(time.count()) + " ms";
+}
+
+// False if a stop was requested first.
+inline bool sleep_for(const std::stop_token& stop, Clock::duration duration) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, stop, duration, [] { return false; });
+  return !stop.stop_requested();
+}
+
+}  // namespace gradkeel

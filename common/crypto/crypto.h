@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace gradkeel::crypto {
+
+std::string random_bytes(size_t count);
+
+// 256 random bits, as text.
+std::string new_secret();
+
+std::string hmac_sha256(std::string_view key, std::string_view message);
+bool equal_in_constant_time(std::string_view a, std::string_view b);
+std::optional<std::string> base64_decode(std::string_view text);
+
+}  // namespace gradkeel::crypto

@@ -1,0 +1,64 @@
+#include "common/flags/flags.h"
+
+#include <CLI/CLI.hpp>
+
+#include "common/error.h"
+#include "common/text.h"
+
+namespace gradkeel {
+
+struct Flags::Impl {
+  CLI::App app;
+  std::vector<std::string>* command = nullptr;
+};
+
+Flags::Flags(const std::string& program, const std::string& description, const std::string& examples)
+    : impl_(std::make_unique<Impl>()) {
+  impl_->app.name(program)->description(description)->footer(examples);
+  impl_->app.get_formatter()->enable_footer_formatting(false);
+}
+
+Flags::~Flags() = default;
+
+void Flags::text(const std::string& name, std::string& target, const std::string& help) {
+  impl_->app.add_option(name, target, help)->capture_default_str();
+}
+
+void Flags::required_text(const std::string& name, std::string& target, const std::string& help) {
+  impl_->app.add_option(name, target, help)->required();
+}
+
+void Flags::number(const std::string& name, int& target, int least, int most, const std::string& help) {
+  const auto store = [=, &target](const std::string& text) {
+    const auto value = parse_integer(text);
+    if (!value || *value < least || *value > most) {
+      throw InvalidInput(cat(name, ": must be a whole number from ", least, " to ", most, ", not ", text));
+    }
+    target = static_cast<int>(*value);
+  };
+  impl_->app.add_option_function<std::string>(name, store, help)->type_name("N");
+}
+
+void Flags::command(std::vector<std::string>& target) { impl_->command = &target; }
+
+bool Flags::parse(std::vector<std::string> arguments) {
+  const auto separator = std::ranges::find(arguments, "--");
+  if (impl_->command != nullptr && separator != arguments.end()) {
+    impl_->command->assign(separator + 1, arguments.end());
+    arguments.erase(separator, arguments.end());
+  }
+  std::ranges::reverse(arguments);
+  try {
+    impl_->app.parse(arguments);
+    return true;
+  } catch (const CLI::Success& request) {
+    impl_->app.exit(request);
+    return false;
+  } catch (const CLI::ParseError& error) {
+    throw InvalidInput(cat(error.what(),
+                           impl_->command != nullptr ? "; the command to run goes after --" : "", "; see ",
+                           impl_->app.get_name(), " --help"));
+  }
+}
+
+}  // namespace gradkeel

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace gradkeel {
+
+// A command line's options. The one user of CLI11, which is slow to compile.
+class Flags {
+ public:
+  Flags(const std::string& program, const std::string& description, const std::string& examples = "");
+  ~Flags();
+
+  // A name without dashes is a positional argument. A target's value beforehand is its default.
+  void text(const std::string& name, std::string& target, const std::string& help);
+  void required_text(const std::string& name, std::string& target, const std::string& help);
+  void number(const std::string& name, int& target, int least, int most, const std::string& help);
+
+  // Takes all that follows `--`.
+  void command(std::vector<std::string>& target);
+
+  // False if it printed help instead. Throws InvalidInput.
+  bool parse(std::vector<std::string> arguments);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace gradkeel

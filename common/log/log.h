@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string_view>
+
+#include "common/text.h"
+
+// Log lines go to standard error. GRADKEEL_LOG_LEVEL is debug, info (the default), warning or error.
+namespace gradkeel::log {
+
+enum class Level : uint8_t { kDebug, kInfo, kWarning, kError };
+
+// Throws InvalidInput if the variable names no level.
+void configure_from_environment();
+
+void write(Level level, std::string_view message);
+
+void debug(const auto&... parts) { write(Level::kDebug, cat(parts...)); }
+void info(const auto&... parts) { write(Level::kInfo, cat(parts...)); }
+void warning(const auto&... parts) { write(Level::kWarning, cat(parts...)); }
+void error(const auto&... parts) { write(Level::kError, cat(parts...)); }
+
+}  // namespace gradkeel::log
