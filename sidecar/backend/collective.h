@@ -1,0 +1,66 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "common/failure.h"
+#include "sidecar/backend/exchange.h"
+#include "sidecar/backend/group.h"
+#include "sidecar/protocol/region.h"
+
+namespace gradkeel {
+
+class Transport;
+
+// One of this pod's ranks in a collective. The call is a checked copy: the rank cannot change it.
+struct Participant {
+  int rank = 0;
+  int position = 0;
+  std::shared_ptr<Region> region;
+  PostedCall call;
+  std::vector<uint64_t> send_bytes;  // all-to-all only, by position
+  std::vector<uint64_t> recv_bytes;
+  Clock::time_point arrived;
+};
+
+// A collective that all its ranks have agreed on, and the signals that pace its steps.
+class Collective {
+ public:
+  struct Terms {
+    std::shared_ptr<const Group> group;
+    uint64_t number = 0;             // how many collectives these ranks have run together before
+    std::vector<Participant> local;  // by position
+    Milliseconds timeout{-1};        // for any one wait
+
+    const Signature& signature() const { return local.front().call.signature; }
+
+    // A private line to the group's other pods, for one step.
+    std::unique_ptr<Exchange> exchange(Transport& transport, uint64_t step) const;
+  };
+
+  // `on_finished` runs before any rank sees its last result.
+  Collective(Terms agreed, uint64_t largest_part, Transport& transport, const Failure& failure,
+             std::function<void(const Collective&)> on_finished);
+
+  // Returns once every local rank has staged the step's input, and so has emptied its slot.
+  void await_inputs(uint64_t step) const;
+
+  // Hands the step's results to the local ranks. Steps may finish in any order, on any thread.
+  void finish_step(uint64_t step);
+
+  std::unique_ptr<Exchange> exchange(uint64_t step) const { return terms.exchange(transport_, step); }
+
+  const Terms terms;
+  const Plan plan;
+  const uint64_t steps;
+
+ private:
+  Transport& transport_;
+  const Failure& failure_;
+  std::function<void(const Collective&)> on_finished_;
+  std::atomic<uint64_t> steps_left_;
+};
+
+}  // namespace gradkeel

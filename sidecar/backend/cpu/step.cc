@@ -1,0 +1,222 @@
+#include "sidecar/backend/cpu/step.h"
+
+#include <algorithm>
+
+#include "sidecar/backend/cpu/reducer.h"
+
+namespace gradkeel::cpu {
+namespace {
+
+// Where data flows one way, the pods meet this often, or a slow receiver's queue would grow without bound.
+constexpr uint64_t kStepsBetweenBarriers = 16;
+
+class Step {
+ public:
+  Step(const Collective& collective, uint64_t step, std::vector<std::byte>& scratch)
+      : call_(collective.terms.signature()),
+        group_(*collective.terms.group),
+        local_(collective.terms.local),
+        plan_(collective.plan),
+        step_(step),
+        length_(plan_.length(call_.bytes, step)),
+        exchange_(collective.exchange(step)),
+        scratch_(scratch) {}
+
+  void run() {
+    if (length_ == 0 && call_.op != Op::kAllToAll) return;  // agreeing on the call was the barrier
+    switch (call_.op) {
+      case Op::kAllReduce:
+        return run_all_reduce();
+      case Op::kReduceScatter:
+        return run_reduce_scatter();
+      case Op::kAllGather:
+        return run_all_gather();
+      case Op::kReduce:
+        run_reduce();
+        break;
+      case Op::kBroadcast:
+        run_broadcast();
+        break;
+      default:
+        run_pairwise();
+    }
+    if ((step_ + 1) % kStepsBetweenBarriers == 0) barrier(*exchange_);
+  }
+
+ private:
+  std::byte* input(const Participant& rank, int part = 0) const {
+    return rank.region->input(step_) + part * plan_.piece();
+  }
+  std::byte* output(const Participant& rank, int part = 0) const {
+    return rank.region->output(call_.op, step_) + part * plan_.piece();
+  }
+
+  std::vector<Reducer::Input> inputs(int part = 0) const {
+    std::vector<Reducer::Input> all;
+    all.reserve(local_.size());
+    for (const Participant& rank : local_) all.push_back({input(rank, part), rank.call.factor});
+    return all;
+  }
+
+  std::byte* scratch(size_t bytes) {
+    if (scratch_.size() < bytes) scratch_.resize(bytes);
+    return scratch_.data();
+  }
+
+  const Participant* local_root() const {
+    const auto found = std::ranges::find(local_, call_.root, &Participant::position);
+    return found == local_.end() ? nullptr : &*found;
+  }
+
+  Reducer make_reducer() const { return {call_.type, call_.reduction, group_.size()}; }
+
+  static Combine combine_with(const Reducer& reducer) {
+    return
+        [&](std::byte* into, const std::byte* other, size_t bytes) { reducer.combine(into, other, bytes); };
+  }
+
+  void copy_to_other_ranks(const Participant& holder) const {
+    for (const Participant& rank : local_) {
+      if (&rank != &holder) std::copy_n(output(holder), length_, output(rank));
+    }
+  }
+
+  // Each value is finished by one pod and copied from there, so every rank gets the same bits.
+  void run_all_reduce() {
+    const Reducer reducer = make_reducer();
+    if (exchange_->pods == 1) {
+      std::vector<std::byte*> outputs;
+      outputs.reserve(local_.size());
+      for (const Participant& rank : local_) outputs.push_back(output(rank));
+      return reducer.reduce(inputs(), outputs, length_);
+    }
+    const size_t item = item_bytes(call_.type);
+    std::vector<size_t> bounds;
+    std::vector<size_t> partial_bounds;
+    for (int pod = 0; pod <= exchange_->pods; ++pod) {
+      bounds.push_back(length_ / item * pod / exchange_->pods * item);
+      partial_bounds.push_back(reducer.partial_size(bounds.back()));
+    }
+    std::byte* partial = scratch(partial_bounds.back());
+    std::byte* result = output(local_.front());
+    const int own = exchange_->own;
+    reducer.start(inputs(), partial, length_);
+    reduce_scatter(*exchange_, partial, partial_bounds, combine_with(reducer));
+    reducer.finish(partial + partial_bounds[own], result + bounds[own], bounds[own + 1] - bounds[own]);
+    all_gather(*exchange_, result, bounds);
+    copy_to_other_ranks(local_.front());
+  }
+
+  void run_reduce() {
+    const Reducer reducer = make_reducer();
+    const std::span partial(scratch(reducer.partial_size(length_)), reducer.partial_size(length_));
+    reducer.start(inputs(), partial.data(), length_);
+    reduce(*exchange_, partial, group_.pod_of(call_.root), combine_with(reducer));
+    if (const Participant* root = local_root()) reducer.finish(partial.data(), output(*root), length_);
+  }
+
+  void run_broadcast() {
+    const Participant& holder = local_root() != nullptr ? *local_root() : local_.front();
+    broadcast(*exchange_, {output(holder), length_}, group_.pod_of(call_.root));
+    copy_to_other_ranks(holder);
+  }
+
+  // Visits the group's positions in the order of Group::blocks_by_pod, with each one's offset.
+  void for_each_position(size_t bytes, const auto& visit) const {
+    size_t offset = 0;
+    for (const Group::Pod& pod : group_.pods) {
+      for (const int position : pod.positions) visit(position, std::exchange(offset, offset + bytes));
+    }
+  }
+
+  void run_reduce_scatter() {
+    const Reducer reducer = make_reducer();
+    const size_t size = reducer.partial_size(length_);
+    const std::vector<size_t> bounds = group_.blocks_by_pod(size);
+    std::byte* partial = scratch(bounds.back());
+    for_each_position(size, [&](int position, size_t offset) {
+      reducer.start(inputs(position), partial + offset, length_);
+    });
+    reduce_scatter(*exchange_, partial, bounds, combine_with(reducer));
+    for (size_t i = 0; i < local_.size(); ++i) {
+      reducer.finish(partial + bounds[exchange_->own] + i * size, output(local_[i]), length_);
+    }
+  }
+
+  void run_all_gather() {
+    const std::vector<size_t> bounds = group_.blocks_by_pod(length_);
+    std::byte* all = scratch(bounds.back());
+    for (size_t i = 0; i < local_.size(); ++i) {
+      std::copy_n(input(local_[i]), length_, all + bounds[exchange_->own] + i * length_);
+    }
+    all_gather(*exchange_, all, bounds);
+    for (const Participant& rank : local_) {
+      for_each_position(length_, [&](int position, size_t offset) {
+        std::copy_n(all + offset, length_, output(rank, position));
+      });
+    }
+  }
+
+  // In gather, scatter and all-to-all: the bytes of this step that pass from one rank to another.
+  std::span<std::byte> outgoing(const Participant& from, int to) const {
+    if (call_.op == Op::kGather) return {input(from), to == call_.root ? length_ : 0};
+    if (call_.op == Op::kScatter) return {input(from, to), from.position == call_.root ? length_ : 0};
+    return {input(from, to), plan_.length(from.send_bytes[to], step_)};
+  }
+  std::span<std::byte> incoming(int from, const Participant& to) const {
+    if (call_.op == Op::kGather) return {output(to, from), to.position == call_.root ? length_ : 0};
+    if (call_.op == Op::kScatter) return {output(to), from == call_.root ? length_ : 0};
+    return {output(to, from), plan_.length(to.recv_bytes[from], step_)};
+  }
+
+  void send_pairs(int pod) {
+    std::vector<Bytes> parts;
+    for (const Participant& from : local_) {
+      for (const int to : group_.pods[pod].positions) {
+        if (const auto part = outgoing(from, to); !part.empty()) parts.emplace_back(part);
+      }
+    }
+    if (!parts.empty()) exchange_->send(pod, parts);
+  }
+
+  void receive_pairs(int pod) {
+    std::vector<std::span<std::byte>> parts;
+    size_t total = 0;
+    for (const int from : group_.pods[pod].positions) {
+      for (const Participant& to : local_) total += parts.emplace_back(incoming(from, to)).size();
+    }
+    if (total == 0) return;
+    const Payload payload = exchange_->receive(pod, total);
+    const std::byte* next = payload.data();
+    for (const auto part : parts)
+      std::copy_n(std::exchange(next, next + part.size()), part.size(), part.data());
+  }
+
+  void run_pairwise() {
+    const int pods = exchange_->pods;
+    for (int places = 1; places < pods; ++places) send_pairs((exchange_->own + places) % pods);
+    for (const Participant& from : local_) {
+      for (const Participant& to : local_) {
+        std::ranges::copy(outgoing(from, to.position), incoming(from.position, to).data());
+      }
+    }
+    for (int places = pods - 1; places > 0; --places) receive_pairs((exchange_->own + places) % pods);
+  }
+
+  const Signature& call_;
+  const Group& group_;
+  const std::vector<Participant>& local_;
+  const Plan& plan_;
+  const uint64_t step_;
+  const size_t length_;
+  const std::unique_ptr<Exchange> exchange_;
+  std::vector<std::byte>& scratch_;
+};
+
+}  // namespace
+
+void run_step(const Collective& collective, uint64_t step, std::vector<std::byte>& scratch) {
+  Step(collective, step, scratch).run();
+}
+
+}  // namespace gradkeel::cpu

@@ -1,0 +1,37 @@
+#include "sidecar/backend/group.h"
+
+#include <algorithm>
+#include <map>
+
+#include "common/error.h"
+#include "common/text.h"
+#include "sidecar/protocol/call.h"
+
+namespace gradkeel {
+
+Group::Group(std::vector<int> world_ranks, const RankMap& ranks, int worker)
+    : members(std::move(world_ranks)), id(digest_of(members)) {
+  validate_members(members, ranks.world_size());
+  std::map<int, std::vector<int>> by_worker;
+  for (int position = 0; position < size(); ++position) {
+    by_worker[ranks.worker_of(members[position])].push_back(position);
+  }
+  for (auto& [index, positions] : by_worker) {
+    if (index == worker) own = static_cast<int>(pods.size());
+    pods.push_back({index, std::move(positions)});
+  }
+  if (own < 0) throw InvalidInput(cat("the group has no rank of worker ", worker));
+}
+
+int Group::pod_of(int position) const {
+  const auto holds = [&](const Pod& pod) { return std::ranges::binary_search(pod.positions, position); };
+  return static_cast<int>(std::ranges::find_if(pods, holds) - pods.begin());
+}
+
+std::vector<size_t> Group::blocks_by_pod(size_t bytes) const {
+  std::vector<size_t> bounds{0};
+  for (const Pod& pod : pods) bounds.push_back(bounds.back() + pod.positions.size() * bytes);
+  return bounds;
+}
+
+}  // namespace gradkeel

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "common/rank_map.h"
+
+namespace gradkeel {
+
+// The ranks that a collective runs on, as one sidecar sees them. A "position" is a rank within the group.
+struct Group {
+  struct Pod {
+    int worker = 0;
+    std::vector<int> positions;  // ascending
+  };
+
+  // Throws InvalidInput unless the members are distinct ranks of the world, some of them this worker's.
+  Group(std::vector<int> world_ranks, const RankMap& ranks, int worker);
+
+  int size() const { return static_cast<int>(members.size()); }
+  const Pod& own_pod() const { return pods[own]; }
+  int pod_of(int position) const;
+
+  // Where each pod's block starts if every member has `bytes` and they lie pod by pod; then the end.
+  std::vector<size_t> blocks_by_pod(size_t bytes) const;
+
+  std::vector<int> members;  // world ranks, by position
+  uint64_t id = 0;           // a digest of them
+  std::vector<Pod> pods;     // those with members, by worker
+  int own = -1;              // this sidecar's index in `pods`
+};
+
+}  // namespace gradkeel

@@ -1,0 +1,113 @@
+#include "sidecar/client/collectives.h"
+
+#include <algorithm>
+
+namespace gradkeel::client {
+
+Collectives::Collectives(const Region& region, const Failure& failure)
+    : region_(region),
+      failure_(failure),
+      on_failure_(failure.token(), [this] { region_.control().for_rank.ring(); }),
+      thread_([this](const std::stop_token& stop) { run_in_background(stop); }) {}
+
+void Collectives::submit(std::shared_ptr<Work> work, bool will_wait) {
+  const std::scoped_lock lock(mutex_);
+  work->signature.sequence = work->group->collectives++;
+  queue_.push_back(std::move(work));
+  if (!will_wait) wanted_.notify_one();
+}
+
+void Collectives::wait(const Work& work, Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  while (work.pending() && Clock::now() < deadline) {
+    if (driving_) {
+      released_.wait_until(lock, deadline);
+    } else {
+      drive(lock, deadline);
+    }
+  }
+  if (!queue_.empty() && !driving_) wanted_.notify_one();
+}
+
+void Collectives::drain() {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Work> last = queue_.empty() ? nullptr : queue_.back();
+  lock.unlock();
+  if (last) wait(*last, kNever);
+}
+
+void Collectives::run_in_background(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  while (wanted_.wait(lock, stop, [this] { return !queue_.empty() && !driving_; })) drive(lock, kNever);
+}
+
+// Takes the oldest collective as far as it gets by the deadline.
+void Collectives::drive(std::unique_lock<std::mutex>& lock, Deadline deadline) {
+  const std::shared_ptr<Work> work = queue_.front();
+  driving_ = true;
+  lock.unlock();
+  const Work::State state = advance(*work, deadline);
+  lock.lock();
+  driving_ = false;
+  if (state != Work::State::kPending) {
+    progress_ = {};
+    queue_.pop_front();
+    work->state.store(state);
+  }
+  released_.notify_all();
+}
+
+void Collectives::post(const Work& work) {
+  Control& control = region_.control();
+  const Group& group = *work.group;
+  std::ranges::copy(group.members, region_.members().begin());
+  if (work.signature.op == Op::kAllToAll) {
+    std::ranges::transform(work.inputs, region_.send_bytes().begin(), &View::bytes);
+    std::ranges::transform(work.outputs, region_.recv_bytes().begin(), &View::bytes);
+  }
+  control.call = {work.signature, first_step_, group.timeout.load().count(), work.factor, group.size()};
+  ++control.in_flight;
+  ++control.calls_posted;  // the bell rings when the first step is staged
+}
+
+Work::State Collectives::advance(const Work& work, Deadline deadline) {
+  Control& control = region_.control();
+  const Op op = work.signature.op;
+  const Plan plan(op, work.group->size());
+  auto& [steps, staged, drained] = progress_;
+  if (steps == 0) {
+    if (failure_.tripped()) return Work::State::kFailed;
+    post(work);
+    // An all-to-all may take more steps than this rank can know. The first result comes with their number.
+    steps = plan.steps(work.signature.bytes);
+  }
+  const auto result_ready = [&] {
+    return drained < staged && control.steps_done[drained % kSlots].load() > first_step_ + drained;
+  };
+  while (drained < steps) {
+    if (result_ready()) {
+      for (size_t part = 0; const View& view : work.outputs) {
+        view.write(drained * plan.piece(), plan.length(view.bytes(), drained),
+                   region_.output(op, drained) + part++ * plan.piece());
+      }
+      if (drained++ == 0) steps = control.agreed_steps.load();
+    } else if (failure_.tripped()) {
+      return Work::State::kFailed;
+    } else if (staged < std::min(steps, drained + kSlots)) {
+      for (size_t part = 0; const View& view : work.inputs) {
+        view.read(staged * plan.piece(), plan.length(view.bytes(), staged),
+                  region_.input(staged) + part++ * plan.piece());
+      }
+      control.steps_staged.store(first_step_ + ++staged);
+      control.for_sidecar.ring();
+    } else if (Clock::now() >= deadline ||
+               !control.for_rank.wait([&] { return result_ready() || failure_.tripped(); }, deadline)) {
+      return Work::State::kPending;
+    }
+  }
+  first_step_ += steps;
+  --control.in_flight;
+  return Work::State::kDone;
+}
+
+}  // namespace gradkeel::client

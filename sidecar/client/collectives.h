@@ -1,0 +1,57 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "common/failure.h"
+#include "sidecar/client/work.h"
+#include "sidecar/protocol/region.h"
+
+namespace gradkeel::client {
+
+// A rank's collectives, run one at a time in the order submitted: their data is copied into the region's
+// slots and the results out. A thread that waits does this itself; otherwise a background thread does.
+class Collectives {
+ public:
+  Collectives(const Region& region, const Failure& failure);
+
+  void submit(std::shared_ptr<Work> work, bool will_wait);
+  void wait(const Work& work, Deadline deadline);
+
+  // Waits for all that has been submitted.
+  void drain();
+
+ private:
+  struct Progress {
+    uint64_t steps = 0;  // 0 until the call is posted
+    uint64_t staged = 0;
+    uint64_t drained = 0;
+  };
+
+  void run_in_background(const std::stop_token& stop);
+  void drive(std::unique_lock<std::mutex>& lock, Deadline deadline);
+  Work::State advance(const Work& work, Deadline deadline);
+  void post(const Work& work);
+
+  const Region& region_;
+  const Failure& failure_;
+
+  std::mutex mutex_;
+  std::condition_variable_any wanted_;  // there is work and nobody is driving
+  std::condition_variable released_;    // a driver has stepped down
+  std::deque<std::shared_ptr<Work>> queue_;
+  bool driving_ = false;
+
+  // The driver's alone.
+  Progress progress_;
+  uint64_t first_step_ = 0;
+
+  std::stop_callback<std::function<void()>> on_failure_;
+  std::jthread thread_;
+};
+
+}  // namespace gradkeel::client

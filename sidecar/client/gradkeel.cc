@@ -1,0 +1,147 @@
+#include "sidecar/client/gradkeel.h"
+
+#include <numeric>
+
+#include "common/process.h"
+#include "common/rank_map.h"
+#include "common/text.h"
+#include "sidecar/client/client.h"
+
+using gradkeel::cat;
+using gradkeel::InvalidInput;
+using gradkeel::Milliseconds;
+using gradkeel::client::Client;
+using gradkeel::client::Group;
+using gradkeel::client::Work;
+
+// Each handle keeps the client alive, so they may be released in any order.
+struct gradkeel_client {
+  std::shared_ptr<Client> client;
+};
+struct gradkeel_group {
+  std::shared_ptr<Client> client;
+  std::shared_ptr<Group> group;
+};
+struct gradkeel_work {
+  std::shared_ptr<Client> client;
+  std::shared_ptr<Work> work;
+};
+
+namespace {
+
+thread_local std::string last_error;
+
+gradkeel_status guarded(const auto& body) noexcept {
+  try {
+    return body();
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return dynamic_cast<const InvalidInput*>(&error) != nullptr ? GRADKEEL_INVALID : GRADKEEL_FAILED;
+  }
+}
+
+void require(const auto*... arguments) {
+  if (((arguments == nullptr) || ...)) throw InvalidInput("an argument is null");
+}
+
+std::string from_launcher(const char* variable) {
+  if (auto value = gradkeel::get_env(variable)) return *value;
+  throw InvalidInput(cat(variable,
+                         " is not set, so this process was not started by gradkeel; run it in a "
+                         "TrainingJob, or with: gradkeel run --cpu-ranks N -- COMMAND"));
+}
+
+int rank_from_launcher() {
+  const std::string text = from_launcher("RANK");
+  const int64_t rank = gradkeel::parse_integer(text).value_or(-1);
+  if (rank < 0 || rank >= gradkeel::kMaxWorldSize)
+    throw InvalidInput(cat("RANK is \"", text, "\", which is no rank"));
+  return static_cast<int>(rank);
+}
+
+// In the child of a fork the last handle must not try to join the parent's threads.
+void release(auto* handle) {
+  if (handle != nullptr && !handle->client->forked()) delete handle;
+}
+
+}  // namespace
+
+const char* gradkeel_last_error(void) { return last_error.c_str(); }
+
+gradkeel_status gradkeel_connect(const char* socket_path, int rank, gradkeel_client** client) {
+  return guarded([&] {
+    require(client);
+    const std::string path = socket_path != nullptr ? socket_path : from_launcher(gradkeel::kSocketVariable);
+    *client = new gradkeel_client{std::make_shared<Client>(path, rank >= 0 ? rank : rank_from_launcher())};
+    return GRADKEEL_OK;
+  });
+}
+
+int gradkeel_rank(const gradkeel_client* client) { return client->client->rank(); }
+
+int gradkeel_world_size(const gradkeel_client* client) { return client->client->world_size(); }
+
+void gradkeel_abort(gradkeel_client* client, const char* reason) {
+  guarded([&] {
+    require(client, reason);
+    if (!client->client->forked())
+      client->client->abort(cat("rank ", gradkeel_rank(client), " aborted the job: ", reason));
+    return GRADKEEL_OK;
+  });
+}
+
+void gradkeel_disconnect(gradkeel_client* client) {
+  if (client != nullptr && !client->client->forked()) client->client->close();
+  release(client);
+}
+
+gradkeel_status gradkeel_group_create(gradkeel_client* client, const char* name, const int* ranks,
+                                      size_t rank_count, int64_t timeout_ms, gradkeel_group** group) {
+  return guarded([&] {
+    require(client, name, group);
+    const int world_size = gradkeel_world_size(client);
+    std::vector<int> members(world_size);
+    std::iota(members.begin(), members.end(), 0);
+    if (ranks != nullptr) members.assign(ranks, ranks + rank_count);
+    *group = new gradkeel_group{
+        client->client, std::make_shared<Group>(name, std::move(members), gradkeel_rank(client), world_size,
+                                                Milliseconds(timeout_ms))};
+    return GRADKEEL_OK;
+  });
+}
+
+void gradkeel_group_set_timeout(gradkeel_group* group, int64_t timeout_ms) {
+  group->group->timeout.store(Milliseconds(timeout_ms));
+}
+
+void gradkeel_group_release(gradkeel_group* group) { release(group); }
+
+gradkeel_status gradkeel_submit(gradkeel_group* group, const gradkeel_call* call, gradkeel_work** work) {
+  return guarded([&] {
+    require(group, call, work);
+    if (call->size != sizeof *call) {
+      throw InvalidInput(cat("the call's size is ", call->size,
+                             "; set it to sizeof(gradkeel_call), which is ", sizeof *call,
+                             " in this library"));
+    }
+    if ((call->flags & ~uint32_t{GRADKEEL_WILL_WAIT}) != 0)
+      throw InvalidInput("the call has an unknown flag");
+    auto handle = std::make_unique<gradkeel_work>(group->client, std::make_shared<Work>(group->group, *call));
+    group->client->submit(handle->work, call->flags != 0);
+    *work = handle.release();
+    return GRADKEEL_OK;
+  });
+}
+
+gradkeel_status gradkeel_wait(gradkeel_work* work, int64_t timeout_ms) {
+  return guarded([&] {
+    require(work);
+    return work->client->wait(*work->work, Milliseconds(timeout_ms)) ? GRADKEEL_OK : GRADKEEL_PENDING;
+  });
+}
+
+int gradkeel_work_source(const gradkeel_work* work) {
+  return work->work->pending() ? GRADKEEL_ANY_SOURCE : work->work->peer;
+}
+
+void gradkeel_work_release(gradkeel_work* work) { release(work); }

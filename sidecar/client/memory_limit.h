@@ -1,0 +1,11 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace gradkeel::client {
+
+// The machine's memory, or the lowest limit of this process's cgroups. `root` is where / lies.
+uint64_t memory_limit(const std::string& root = "");
+
+}  // namespace gradkeel::client

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <array>
+#include <condition_variable>
+#include <deque>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "sidecar/client/work.h"
+#include "sidecar/protocol/channel.h"
+#include "sidecar/protocol/region.h"
+
+namespace gradkeel::client {
+
+// A rank's sends and receives. They are matched here, at the receiver, in the order that each side
+// posted them; until then a send is only a note, and holds no buffer.
+class Transfers {
+ public:
+  Transfers(int rank, const Channel& channel, const Region& region);
+
+  // This and the next two throw Error when the job must fail.
+  void submit(std::shared_ptr<Work> work);
+  void take(const Note& note);
+  void wait(Work& work, Deadline deadline);
+
+  // Fails all that is pending, and all that is submitted later.
+  void fail_all();
+
+ private:
+  struct Transfer {
+    std::shared_ptr<Work> work;
+    Clock::time_point began = Clock::now();
+    Note offer;
+    uint64_t pieces_asked = 0;
+    uint64_t pieces_done = 0;
+  };
+  using Receive = std::list<Transfer>::iterator;
+
+  void match(Receive receive, const Note& offer);
+  void pull_pieces();
+  void answer_pulls();
+  bool finish_piece(Transfer& transfer, Note::Kind report);
+  void tell(const Note& note) const;
+
+  const int rank_;
+  const Channel& channel_;
+  const Region& region_;
+
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  bool failed_ = false;
+
+  uint64_t next_send_id_ = 0;
+  std::map<uint64_t, Transfer> sends_;
+  std::deque<Note> pulls_;  // waiting for an outbox
+  std::array<bool, kMailSlots> outbox_busy_{};
+
+  std::list<Note> offers_;  // these two are yet to be matched
+  std::list<Transfer> posted_;
+  std::list<Transfer> receiving_;
+  std::array<std::optional<Receive>, kMailSlots> inbox_user_;
+};
+
+}  // namespace gradkeel::client

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "common/clock.h"
+#include "sidecar/client/view.h"
+#include "sidecar/protocol/call.h"
+
+namespace gradkeel::client {
+
+struct Group {
+  // Throws InvalidInput unless `ranks` are distinct ranks of the world, and `rank` is among them.
+  Group(std::string_view name, std::vector<int> ranks, int rank, int world_size, Milliseconds limit);
+
+  int size() const { return static_cast<int>(members.size()); }
+  int position_of(int rank) const;
+
+  const std::vector<int> members;
+  const uint64_t id;
+  const int position;
+  std::atomic<Milliseconds> timeout;
+  uint64_t collectives = 0;  // guarded by the queue of collectives
+};
+
+// One checked operation. No thread touches its buffers once its state has left kPending.
+struct Work {
+  enum class State : uint8_t { kPending, kDone, kFailed };
+
+  // Throws InvalidInput if the buffers do not fit the operation.
+  Work(std::shared_ptr<Group> on, const gradkeel_call& call);
+
+  bool is_transfer() const { return signature.op == Op::kSend || signature.op == Op::kRecv; }
+  bool pending() const { return state.load() == State::kPending; }
+
+  std::shared_ptr<Group> group;
+  Signature signature;
+  double factor = 1;
+  int peer = 0;  // in the group; a receive from any source learns it on matching
+  int tag = 0;
+  std::vector<View> inputs;  // one per part
+  std::vector<View> outputs;
+  std::atomic<State> state = State::kPending;
+  Deadline give_up;  // of a send or receive, from when it is first waited for
+};
+
+}  // namespace gradkeel::client

@@ -1,0 +1,156 @@
+#include "sidecar/engine/engine.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+
+#include "common/log/log.h"
+#include "sidecar/engine/lane.h"
+
+namespace gradkeel {
+
+Engine::Engine(Config config, Fd peer_listener, Backend& backend, Metrics& metrics)
+    : config_(std::move(config)),
+      backend_(backend),
+      metrics_(metrics),
+      on_failure_(failure_.token(),
+                  [this] {
+                    if (!closing_) log::error(failure_.message());
+                    roster_.announce(MessageType::kFail, failure_.message());
+                  }),
+      transport_(
+          config_.membership, std::move(peer_listener), failure_,
+          {.on_note = [this](const Payload& payload) { take_remote_note(payload); },
+           .on_stop = [this](const std::string& cause) { roster_.announce(MessageType::kStop, cause); }}),
+      meetings_(config_.membership, transport_, failure_, metrics),
+      listener_(Channel::listen(config_.socket_path)),
+      acceptor_([this](const std::stop_token& stop) { accept_sessions(stop); }) {
+  transport_.join_ring();
+}
+
+Engine::~Engine() {
+  closing_ = true;
+  acceptor_ = {};
+  transport_.close();  // first, so that other workers, which may still be finishing, hear of no failure
+  failure_.trip("the gradkeel sidecar was stopped");
+  for (const Session& session : sessions_) session.outlet.channel().shut_down();
+  sessions_.clear();
+}
+
+void Engine::accept_sessions(const std::stop_token& stop) {
+  const std::stop_callback wake(stop, [this] { ::shutdown(listener_.get(), SHUT_RDWR); });
+  while (!stop.stop_requested()) {
+    try {
+      Fd socket =
+          Fd::checked(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC), "cannot accept a rank");
+      sessions_.remove_if([](const Session& session) { return session.ended.load(); });
+      Session& session = sessions_.emplace_back(std::move(socket));
+      session.thread = std::jthread([this, &session] {
+        serve(session.outlet);
+        session.outlet.channel().shut_down();
+        session.ended = true;
+      });
+    } catch (const std::exception& error) {
+      if (sleep_for(stop, 1s)) log::warning(error.what());
+    }
+  }
+}
+
+void Engine::serve(Outlet& outlet) try {
+  std::optional<Message> message = outlet.receive();
+  if (!message) return;
+  if (message->type != MessageType::kHello || message->body.size() != sizeof(Hello) ||
+      decode<Hello>(message->body).version != kProtocolVersion) {
+    throw Error("this gradkeel library is not the sidecar's version; use the one that the launcher provides");
+  }
+  const auto hello = decode<Hello>(message->body);
+  if (hello.rank != kNoRank) return serve_rank(outlet, hello, std::move(message->attachment));
+  roster_.enter(kNoRank, outlet, nullptr, welcome());
+  take_messages(outlet, kNoRank, nullptr);
+  roster_.leave(kNoRank, outlet);
+} catch (const std::exception& error) {
+  log::warning("refused a process: ", error.what());
+  outlet.post(MessageType::kFail, error.what());
+}
+
+void Engine::serve_rank(Outlet& outlet, const Hello& hello, Fd status_file) {
+  const Membership& membership = config_.membership;
+  const int rank = hello.rank;
+  if (!is_local(rank)) {
+    throw Error(cat("rank ", rank, " does not belong to ", membership.ranks.describe(membership.worker),
+                    "; gradkeel sets RANK and WORLD_SIZE, so do not override them"));
+  }
+  const auto region = std::make_shared<Region>(membership.ranks.world_size());
+  const int generation = roster_.enter(rank, outlet, region.get(), welcome());
+  try {
+    log::info("rank ", rank, " joined");
+    metrics_.watch_rank(rank, std::move(status_file), hello.memory_limit, region);
+    const Lane lane(rank, generation, region, meetings_, backend_, failure_);
+    take_messages(outlet, rank, region.get());
+    if (region->control().in_flight.load() != 0)
+      failure_.trip(cat("rank ", rank, " ended in the middle of an operation"));
+  } catch (const std::exception& error) {
+    failure_.trip(cat("cannot serve rank ", rank, ": ", error.what()));
+  }
+  log::info("rank ", rank, " left");
+  metrics_.forget_rank(rank);
+  meetings_.depart(rank, generation);
+  roster_.leave(rank, outlet);
+}
+
+void Engine::take_messages(Outlet& outlet, int rank, const Region* region) {
+  while (const std::optional<Message> message = outlet.receive()) {
+    try {
+      if (message->type == MessageType::kStop) {
+        transport_.stop_job(message->body);
+      } else if (message->type == MessageType::kFail) {
+        failure_.trip(message->body);
+      } else if (message->type == MessageType::kNote && region != nullptr && !failure_.tripped()) {
+        auto note = decode<Note>(message->body);
+        note.from = rank;
+        route(outlet, note, *region);
+      }
+    } catch (const std::exception& error) {
+      failure_.trip(cat("a send or receive of rank ", rank, " failed: ", error.what()));
+    }
+  }
+}
+
+void Engine::route(Outlet& outlet, Note note, const Region& region) {
+  if (note.kind == Note::Kind::kSent || note.kind == Note::Kind::kReceived) {
+    const Op op = note.kind == Note::Kind::kSent ? Op::kSend : Op::kRecv;
+    return metrics_.record(note.from, op, note.bytes, std::chrono::nanoseconds(note.nanoseconds));
+  }
+  const RankMap& ranks = config_.membership.ranks;
+  const bool has_data = note.kind == Note::Kind::kData;
+  if (note.to < 0 || note.to >= ranks.world_size() || note.kind > Note::Kind::kData ||
+      (has_data && note.bytes > kSlotBytes)) {
+    throw Error("its request is out of bounds");
+  }
+  const Bytes data(region.outbox(note.outbox), has_data ? note.bytes : 0);
+  if (is_local(note.to)) {
+    roster_.deliver(note, data);
+  } else {
+    // The rank that waits for this has a deadline of its own.
+    transport_.send_note(ranks.worker_of(note.to), std::array{as_bytes(bytes_of(note)), data}, kNever);
+  }
+  if (!has_data) return;
+  note.kind = Note::Kind::kReleased;
+  outlet.post(MessageType::kNote, bytes_of(note));
+}
+
+void Engine::take_remote_note(const Payload& payload) {
+  const auto note = decode<Note>(payload.text().substr(0, sizeof(Note)));
+  const Bytes data = as_bytes(payload.text().substr(sizeof(Note)));
+  if (!is_local(note.to) || data.size() > kSlotBytes) throw Error("it sent a note that is out of bounds");
+  roster_.deliver(note, data);
+}
+
+bool Engine::is_local(int rank) const {
+  return config_.membership.ranks.worker_of(rank) == config_.membership.worker;
+}
+
+Welcome Engine::welcome() const { return {config_.membership.ranks.world_size(), config_.metrics_port}; }
+
+}  // namespace gradkeel

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <thread>
+
+#include "sidecar/backend/backend.h"
+#include "sidecar/engine/meetings.h"
+
+namespace gradkeel {
+
+// The thread that takes one rank's collectives, in the order posted, through agreement to the backend.
+class Lane {
+ public:
+  Lane(int rank, int generation, std::shared_ptr<Region> region, Meetings& meetings, Backend& backend,
+       Failure& failure);
+
+ private:
+  void run(const std::stop_token& stop);
+  Participant read_call(std::vector<int>& members) const;
+
+  const int rank_;
+  const int generation_;
+  const std::shared_ptr<Region> region_;
+  Meetings& meetings_;
+  Backend& backend_;
+  Failure& failure_;
+  std::jthread thread_;
+};
+
+}  // namespace gradkeel

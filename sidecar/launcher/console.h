@@ -1,0 +1,45 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace gradkeel {
+
+// Merges the output of many processes. Each line gets its source's prefix and is written whole. A line
+// that is being redrawn with carriage returns is shown as it changes, and gives way to other output.
+class Console {
+ public:
+  using Write = std::function<void(int fd, std::string_view text)>;
+
+  struct Source {
+    std::string prefix;
+    int fd = 1;
+    bool terminal = false;
+
+    std::string line;  // the unfinished one
+    size_t shown = 0;  // how much of it is on display, while it is the open line
+    bool redrawn = false;
+    bool returned = false;  // the last byte was a carriage return
+  };
+
+  explicit Console(Write write) : write_(std::move(write)) {}
+
+  Source& add_source(std::string prefix, int fd, bool terminal);
+  void feed(Source& source, std::string_view text);
+  void end(Source& source);
+
+  // Call when output has paused. On a terminal an unfinished line may be a prompt, so it is shown.
+  void show_prompt();
+
+ private:
+  void show(Source& source, std::string& out);
+  void finish_line(Source& source, std::string& out);
+
+  Write write_;
+  std::deque<Source> sources_;
+  Source* open_ = nullptr;  // whose unfinished line the cursor is on
+};
+
+}  // namespace gradkeel

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <csignal>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace gradkeel {
+
+// What a supervisor's guardian sends it by dying.
+inline constexpr int kGuardianDied = SIGPWR;
+
+// Blocks the signals that a supervisor acts on, and makes this process the parent of its descendants'
+// orphans.
+sigset_t become_supervisor();
+
+std::vector<pid_t> descendants();
+std::vector<std::string> command_line(pid_t process);
+
+// Kills every descendant, and waits a bounded time for them to go.
+void kill_descendants();
+
+// Runs `supervise` in a child, passes signals on to it, and returns its exit code. Whichever of the two
+// is killed outright, the other ends all their descendants and calls `clean_up`.
+int run_guarded(const std::function<int()>& supervise, const std::function<void()>& clean_up);
+
+}  // namespace gradkeel

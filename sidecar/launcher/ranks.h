@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/net.h"
+#include "common/process.h"
+#include "common/rank_map.h"
+
+namespace gradkeel {
+
+struct Child {
+  std::string name;  // "rank 3": it prefixes the output, and names the child in errors
+  Command command;
+  bool reads_input = false;
+};
+
+struct WorkerSetting {
+  RankMap ranks{{1}};
+  int worker = 0;
+  bool per_pod = false;
+  int attempt = 0;
+  Address master;
+  std::string socket_path;
+  int metrics_port = 0;
+  std::string prefix;           // where gradkeel's python/ lies
+  bool shares_machine = false;  // with other workers, whose ranks compete for the cores too
+};
+
+std::string metrics_url(int port);
+
+// The processes that a worker runs, each with its place in the job added to the command's environment.
+std::vector<Child> plan_children(const WorkerSetting& setting, Command command);
+
+}  // namespace gradkeel

@@ -1,0 +1,19 @@
+#include <iostream>
+
+#include "common/error.h"
+#include "sidecar/commands.h"
+
+int main(int argc, char** argv) {
+  using namespace gradkeel;
+  return run_main("gradkeel-sidecar", [&] {
+    const std::string command = argc > 1 ? argv[1] : "";
+    const std::vector<std::string> arguments(argv + std::min(argc, 2), argv + argc);
+    if (command == "serve") return serve(arguments);
+    if (command == "probe" && arguments.size() == 1) return probe(arguments[0]);
+    if (command == "install" && arguments.size() == 1) return install(arguments[0]);
+    std::cerr << "gradkeel-sidecar " GRADKEEL_VERSION
+                 ", which the operator and `gradkeel run` start for you\n"
+                 "usage: gradkeel-sidecar serve OPTIONS | probe SOCKET | install FOLDER\n";
+    return 2;
+  });
+}

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <sched.h>
+
+#include <atomic>
+#include <cstdint>
+
+#include "common/clock.h"
+
+namespace gradkeel {
+
+// Lets threads of any process that maps it sleep until something they watch may have changed.
+// Change the watched value first, then ring.
+class alignas(64) Bell {
+ public:
+  void ring();
+
+  // False if the deadline came first. It yields for a moment before it sleeps, since the answer is
+  // often microseconds away and the thread that has it may need this very core.
+  bool wait(const auto& ready, Deadline deadline) {
+    if (ready()) return true;
+    for (const Deadline patience = Clock::now() + kYieldFor; Clock::now() < patience;) {
+      ::sched_yield();
+      if (ready()) return true;
+    }
+    while (true) {
+      const uint32_t seen = rings_.load();
+      if (ready()) return true;
+      if (Clock::now() >= deadline) return false;
+      sleep(seen, deadline);
+    }
+  }
+
+ private:
+  static constexpr auto kYieldFor = 50us;
+
+  void sleep(uint32_t seen, Deadline deadline);
+
+  std::atomic<uint32_t> rings_;
+  std::atomic<uint32_t> sleepers_;
+};
+
+}  // namespace gradkeel

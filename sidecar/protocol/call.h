@@ -1,0 +1,106 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace gradkeel {
+
+// The numbers in these three are those of gradkeel.h.
+enum class Op : uint8_t {
+  kAllReduce,
+  kReduce,
+  kBroadcast,
+  kAllGather,
+  kReduceScatter,
+  kGather,
+  kScatter,
+  kAllToAll,
+  kBarrier,
+  kSend,
+  kRecv,
+};
+enum class DType : uint8_t {
+  kBytes,
+  kFloat64,
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kComplex128,
+  kComplex64,
+  kComplex32,
+  kInt64,
+  kInt32,
+  kInt16,
+  kInt8,
+  kUInt8,
+  kBool,
+};
+enum class Reduction : uint8_t { kSum, kPremulSum, kAverage, kProduct, kMin, kMax, kAnd, kOr, kXor };
+
+inline constexpr int kOpCount = 11;
+inline constexpr int kDTypeCount = 14;
+inline constexpr int kReductionCount = 9;
+
+std::string_view name_of(Op op);
+std::string_view name_of(DType type);
+std::string_view name_of(Reduction reduction);
+size_t item_bytes(DType type);
+bool is_complex(DType type);
+bool is_integer(DType type);
+bool has_meaning(Reduction reduction, DType type);
+
+bool reduces(Op op);
+bool has_root(Op op);
+
+// What every rank of a group must say alike about a collective.
+struct Signature {
+  uint64_t group = 0;     // a digest of the group's name
+  uint64_t sequence = 0;  // how many collectives the rank has called on it before
+  uint64_t bytes = 0;     // of one rank's part; 0 for all-to-all, whose parts may differ
+  int32_t root = 0;
+  Op op = Op::kBarrier;
+  DType type = DType::kBytes;
+  Reduction reduction = Reduction::kSum;
+  uint8_t unused = 0;
+
+  auto operator<=>(const Signature&) const = default;
+};
+
+// Throws InvalidInput unless the collective is possible in a group of this size.
+void validate(const Signature& signature, int group_size, double factor);
+
+// Throws InvalidInput unless a group's members are distinct ranks of the world.
+void validate_members(std::span<const int> members, int world_size);
+uint64_t digest_of(std::span<const int> members);
+
+// "allreduce #7 (1000 x float32, sum)"
+std::string describe(const Signature& signature);
+
+// A collective crosses its ranks' buffers in steps. Each takes one slot, and the slots are reused in turn.
+inline constexpr size_t kSlots = 8;
+inline constexpr size_t kSlotBytes = size_t{256} << 10;
+
+// Whether a step's result replaces its input in the slot.
+bool works_in_place(Op op);
+
+// How a collective is cut into steps. A step moves one piece of every part.
+class Plan {
+ public:
+  Plan(Op op, int group_size);
+
+  size_t piece() const { return piece_; }
+
+  // Never 0: even an empty collective makes its ranks meet.
+  uint64_t steps(uint64_t largest_part) const;
+
+  // How much of a part lies in this step.
+  size_t length(uint64_t part_bytes, uint64_t step) const;
+
+ private:
+  size_t piece_;
+};
+
+}  // namespace gradkeel

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <string_view>
+
+#include "common/error.h"
+#include "common/fd.h"
+#include "sidecar/protocol/call.h"
+
+// What ranks and the launcher say to their sidecar on its Unix socket.
+namespace gradkeel {
+
+// Raise it with any change to this folder's structures. All parts of a pod come from one image.
+inline constexpr uint32_t kProtocolVersion = 1;
+
+inline constexpr const char* kSocketVariable = "GRADKEEL_SOCKET";
+
+enum class MessageType : uint8_t {
+  kHello,    // a Hello; a rank attaches its /proc/self/status, which the sidecar's container cannot open
+  kWelcome,  // a Welcome; a rank gets its region with it
+  kNote,     // a Note
+  kFail,     // text: why no collective of this job can succeed any more
+  kStop,     // text: which process of the job failed, so that every launcher stops its ranks
+};
+
+struct Message {
+  MessageType type{};
+  std::string body;
+  Fd attachment;
+};
+
+inline constexpr int32_t kNoRank = -1;  // the launcher, or a probe
+
+struct Hello {
+  uint32_t version = kProtocolVersion;
+  int32_t rank = kNoRank;
+  uint64_t memory_limit = 0;
+};
+
+struct Welcome {
+  int32_t world_size = 0;
+  int32_t metrics_port = 0;
+};
+
+// A send is offered to its receiver, which pulls it piece by piece once it has a matching receive.
+// The sidecars carry notes from rank to rank, and keep no state about them.
+struct Note {
+  enum class Kind : uint8_t {
+    kOffer,     // to the receiver: `bytes` are waiting under `group` and `tag`
+    kPull,      // to the sender: put that `piece` in my `inbox`
+    kData,      // to the receiver: its `bytes` are there, copied by the sidecars from the sender's `outbox`
+    kReleased,  // from the sidecar to the sender: `outbox` is free again
+    kSent,      // to the sidecar's metrics: a send of `bytes` took `nanoseconds`
+    kReceived,  // likewise
+  };
+
+  uint64_t group = 0;
+  uint64_t send_id = 0;
+  uint64_t piece = 0;
+  uint64_t bytes = 0;
+  uint64_t nanoseconds = 0;
+  int32_t from = 0;  // ranks in the world
+  int32_t to = 0;
+  int32_t tag = 0;
+  Kind kind{};
+  DType type{};
+  uint8_t inbox = 0;
+  uint8_t outbox = 0;
+};
+
+template <typename T>
+T decode(std::string_view bytes) {
+  T value;
+  if (bytes.size() != sizeof value) throw Error("a message has the wrong length");
+  std::memcpy(&value, bytes.data(), sizeof value);
+  return value;
+}
+
+}  // namespace gradkeel

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <span>
+
+#include "common/fd.h"
+#include "sidecar/protocol/bell.h"
+#include "sidecar/protocol/call.h"
+
+namespace gradkeel {
+
+// A rank's call, as it posts it. The group's members and all-to-all's sizes lie beside it in the region.
+struct PostedCall {
+  Signature signature;
+  uint64_t first_step = 0;  // steps are numbered on from call to call, so that no counter is ever reset
+  int64_t timeout_ms = -1;
+  double factor = 1;
+  int32_t group_size = 0;
+};
+
+// Counters in host memory are all that passes between a rank and its sidecar during a collective.
+struct Control {
+  Bell for_sidecar;
+  Bell for_rank;
+
+  // Written by the rank.
+  PostedCall call;
+  alignas(64) std::atomic<uint64_t> calls_posted;
+  std::atomic<uint64_t> steps_staged;  // their input is in the slots
+  std::atomic<uint32_t> in_flight;     // operations that other ranks may be waiting on
+
+  // Written by the sidecar.
+  alignas(64) std::atomic<uint64_t> agreed_steps;        // of the current call, before its first result
+  std::array<std::atomic<uint64_t>, kSlots> steps_done;  // per slot: 1 + the step whose result it holds
+};
+
+// Sends and receives have slots of their own, so that they never wait for a collective.
+inline constexpr size_t kMailSlots = 4;
+
+// The memory that one rank shares with its sidecar. Its size does not depend on any tensor's.
+class Region {
+ public:
+  // The sidecar makes it, sealed against resizing, and the rank maps the descriptor that it is sent.
+  explicit Region(int world_size);
+  Region(int world_size, Fd file);
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+  ~Region();
+
+  int fd() const { return file_.get(); }
+  uint64_t resident_bytes() const;
+
+  Control& control() const { return *reinterpret_cast<Control*>(base_); }
+  std::span<uint64_t> send_bytes() const { return {table<uint64_t>(0), world_size_}; }
+  std::span<uint64_t> recv_bytes() const { return {table<uint64_t>(1), world_size_}; }
+  std::span<int32_t> members() const { return {table<int32_t>(2), world_size_}; }
+
+  std::byte* input(uint64_t step) const { return slot(step % kSlots); }
+  std::byte* output(Op op, uint64_t step) const {
+    return works_in_place(op) ? input(step) : slot(kSlots + step % kSlots);
+  }
+  std::byte* outbox(size_t index) const { return slot(2 * kSlots + index % kMailSlots); }
+  std::byte* inbox(size_t index) const { return slot(2 * kSlots + kMailSlots + index % kMailSlots); }
+
+ private:
+  static constexpr size_t kPage = 4096;
+  static constexpr size_t kTables = kPage + 2 * (kSlots + kMailSlots) * kSlotBytes;
+  static_assert(sizeof(Control) <= kPage);
+
+  static size_t size_for(size_t world_size) { return kTables + 3 * sizeof(uint64_t) * world_size; }
+  static Fd make_file(int world_size);
+
+  std::byte* slot(size_t index) const { return base_ + kPage + index * kSlotBytes; }
+  template <typename T>
+  T* table(size_t index) const {
+    return reinterpret_cast<T*>(base_ + kTables + index * sizeof(uint64_t) * world_size_);
+  }
+
+  size_t world_size_;
+  Fd file_;
+  std::byte* base_;
+};
+
+}  // namespace gradkeel

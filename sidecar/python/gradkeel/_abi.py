@@ -1,0 +1,83 @@
+"""The declarations of gradkeel.h."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import functools
+import os
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+OK, PENDING, INVALID, FAILED = range(4)
+ANY_SOURCE = -1
+WILL_WAIT = 1
+
+
+class Op(enum.IntEnum):
+    ALLREDUCE = 0
+    REDUCE = 1
+    BROADCAST = 2
+    ALLGATHER = 3
+    REDUCE_SCATTER = 4
+    GATHER = 5
+    SCATTER = 6
+    ALLTOALL = 7
+    BARRIER = 8
+    SEND = 9
+    RECV = 10
+
+
+class Buffer(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("bytes", c_uint64),
+        ("dims", c_uint64),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+    )
+
+
+class Call(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("flags", c_uint32),
+        ("op", c_int32),
+        ("type", c_int32),
+        ("reduction", c_int32),
+        ("peer", c_int32),
+        ("tag", c_int32),
+        ("input_count", c_uint32),
+        ("output_count", c_uint32),
+        ("inputs", POINTER(Buffer)),
+        ("outputs", POINTER(Buffer)),
+        ("factor", c_double),
+    )
+
+
+_HANDLE_OUT = POINTER(c_void_p)
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "gradkeel_last_error": (c_char_p,),
+    "gradkeel_connect": (c_int, c_char_p, c_int, _HANDLE_OUT),
+    "gradkeel_rank": (c_int, c_void_p),
+    "gradkeel_world_size": (c_int, c_void_p),
+    "gradkeel_abort": (None, c_void_p, c_char_p),
+    "gradkeel_group_create": (c_int, c_void_p, c_char_p, POINTER(c_int), c_size_t, c_int64, _HANDLE_OUT),
+    "gradkeel_group_set_timeout": (None, c_void_p, c_int64),
+    "gradkeel_group_release": (None, c_void_p),
+    "gradkeel_submit": (c_int, c_void_p, POINTER(Call), _HANDLE_OUT),
+    "gradkeel_wait": (c_int, c_void_p, c_int64),
+    "gradkeel_work_source": (c_int, c_void_p),
+    "gradkeel_work_release": (None, c_void_p),
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Loads the client library that was installed with this package. Its calls release the GIL."""
+    prefix = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    loaded = ctypes.CDLL(os.path.join(prefix, "lib", "libgradkeel.so"))
+    for name, (result, *arguments) in _FUNCTIONS.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
+    return loaded

@@ -1,0 +1,125 @@
+"""Python objects that own the handles of the C interface."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+from collections.abc import Sequence
+
+from . import _abi
+
+# Waits block in C without the GIL, and come up for air this often so that signal handlers can run.
+WAIT_SLICE_MS = 100
+
+
+class GradkeelError(RuntimeError):
+    """The job has failed, and every later collective will fail for the same reason."""
+
+
+def _check(status: int) -> None:
+    if status in (_abi.INVALID, _abi.FAILED):
+        message = _abi.library().gradkeel_last_error().decode(errors="replace")
+        raise (ValueError if status == _abi.INVALID else GradkeelError)(f"gradkeel: {message}")
+
+
+class Client:
+    """This process's connection to its sidecar.
+
+    It stays open until the process ends. Closing it any sooner would fail the other ranks before this
+    one has exited, and one of them would take the blame.
+    """
+
+    def __init__(self) -> None:
+        self.library = _abi.library()
+        self.handle = ctypes.c_void_p()
+        _check(self.library.gradkeel_connect(None, -1, self.handle))
+        self.rank: int = self.library.gradkeel_rank(self.handle)
+        self.world_size: int = self.library.gradkeel_world_size(self.handle)
+        # These keep their memory alive, even if the caller drops every reference to it.
+        self.unfinished: set[Operation] = set()
+        self._sweep_at = 1
+        # Nor may the interpreter free that memory as it shuts down, while the library is still copying.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.unfinished))
+
+    def abort(self, reason: str) -> None:
+        self.library.gradkeel_abort(self.handle, reason.encode())
+
+    def track(self, operation: Operation) -> None:
+        if len(self.unfinished) >= self._sweep_at:
+            for earlier in self.unfinished.copy():
+                earlier.finished()
+            self._sweep_at = 2 * len(self.unfinished) + 1
+        self.unfinished.add(operation)
+
+
+_connecting = threading.Lock()
+_client: Client | None = None
+
+
+def connect() -> Client:
+    global _client
+    with _connecting:
+        if _client is None:
+            _client = Client()
+        return _client
+
+
+class Group:
+    def __init__(self, client: Client, name: str, ranks: Sequence[int], timeout_ms: int) -> None:
+        self.client = client
+        self.handle = ctypes.c_void_p()
+        members = (ctypes.c_int * len(ranks))(*ranks)
+        _check(
+            client.library.gradkeel_group_create(
+                client.handle, name.encode(), members, len(ranks), timeout_ms, self.handle
+            )
+        )
+
+    def set_timeout(self, timeout_ms: int) -> None:
+        self.client.library.gradkeel_group_set_timeout(self.handle, timeout_ms)
+
+    def unfinished_collectives(self) -> list[Operation]:
+        return [each for each in self.client.unfinished.copy() if each.group is self and not each.is_transfer]
+
+    def __del__(self) -> None:
+        self.client.library.gradkeel_group_release(self.handle)
+
+
+class Operation:
+    """A submitted call. `memory` is whatever owns its buffers."""
+
+    def __init__(self, group: Group, call: _abi.Call, memory: object) -> None:
+        self.group = group
+        self.is_transfer = call.op in (_abi.Op.SEND, _abi.Op.RECV)
+        self._memory = memory
+        self._library = group.client.library
+        self._handle = ctypes.c_void_p()
+        _check(self._library.gradkeel_submit(group.handle, call, self._handle))
+        group.client.track(self)
+
+    def _status(self, timeout_ms: int) -> int:
+        status: int = self._library.gradkeel_wait(self._handle, timeout_ms)
+        if status in (_abi.OK, _abi.FAILED):
+            self.group.client.unfinished.discard(self)
+            self._memory = None
+        return status
+
+    def finished(self, timeout_ms: int = 0) -> bool:
+        """Whether it has succeeded or failed."""
+        return self._status(timeout_ms) != _abi.PENDING
+
+    def wait(self, deadline: float | None = None) -> bool:
+        """Raises if it fails. False if the deadline, on `time.monotonic`, comes first."""
+        while True:
+            left_ms = WAIT_SLICE_MS if deadline is None else int((deadline - time.monotonic()) * 1000) + 1
+            status = self._status(max(0, min(WAIT_SLICE_MS, left_ms)))
+            _check(status)
+            if status == _abi.OK or left_ms <= 0:
+                return status == _abi.OK
+
+    def source(self) -> int:
+        return int(self._library.gradkeel_work_source(self._handle))
+
+    def __del__(self) -> None:
+        self._library.gradkeel_work_release(self._handle)

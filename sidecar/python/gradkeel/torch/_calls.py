@@ -1,0 +1,74 @@
+"""Describes PyTorch's tensors and reductions in the terms of the C interface."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed import ReduceOp
+
+from .._abi import Buffer, Call, Op
+
+_BYTES = 0
+_TYPES = {
+    torch.float64: 1,
+    torch.float32: 2,
+    torch.float16: 3,
+    torch.bfloat16: 4,
+    torch.complex128: 5,
+    torch.complex64: 6,
+    torch.complex32: 7,
+    torch.int64: 8,
+    torch.int32: 9,
+    torch.int16: 10,
+    torch.int8: 11,
+    torch.uint8: 12,
+    torch.bool: 13,
+}
+_REDUCTIONS = {
+    getattr(ReduceOp.RedOpType, name): number
+    for number, name in enumerate(["SUM", "PREMUL_SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"])
+}
+_PREMUL_SUM = 1
+
+
+def _buffer(tensor: torch.Tensor) -> Buffer:
+    if not tensor.is_cpu:
+        raise ValueError(f"gradkeel: this job's ranks are CPU ranks, but a tensor is on {tensor.device}")
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        raise ValueError("gradkeel: sparse and quantized tensors are not supported; pass a dense one")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("gradkeel: cannot write to a conjugated or negated view; call resolve_conj() or resolve_neg()")
+    item = tensor.element_size()
+    if tensor.is_contiguous():
+        return Buffer(tensor.data_ptr(), tensor.numel() * item)
+    array = ctypes.c_int64 * tensor.dim()
+    strides = array(*(stride * item for stride in tensor.stride()))
+    return Buffer(tensor.data_ptr(), tensor.numel() * item, tensor.dim(), array(*tensor.shape), strides)
+
+
+def describe(
+    op: Op, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], reduce_op: Any, peer: int, tag: int
+) -> tuple[Call, list[torch.Tensor]]:
+    """Returns the call, and the tensors that must outlive it."""
+    tensors = [each.resolve_conj().resolve_neg() if each.is_conj() or each.is_neg() else each for each in inputs]
+    tensors += outputs
+    dtype = tensors[0].dtype if tensors else torch.uint8
+    for tensor in tensors:
+        if tensor.dtype != dtype:
+            raise ValueError(f"gradkeel: {op.name.lower()} needs tensors of one type, not {dtype} and {tensor.dtype}")
+    buffers = [_buffer(tensor) for tensor in tensors]
+    count = len(inputs)
+    call = Call(
+        ctypes.sizeof(Call), 0, op, _TYPES.get(dtype, _BYTES), 0, peer, tag, count, len(outputs),
+        (Buffer * count)(*buffers[:count]), (Buffer * len(outputs))(*buffers[count:]),
+    )  # fmt: skip
+    if reduce_op is not None:
+        if call.type == _BYTES:
+            raise ValueError(f"gradkeel: {dtype} can be moved but not reduced; convert it to a wider type first")
+        call.reduction = _REDUCTIONS[reduce_op.op]
+        if call.reduction == _PREMUL_SUM:
+            call.factor = float(reduce_op.__getstate__()[1])
+    return call, tensors

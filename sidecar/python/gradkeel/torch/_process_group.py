@@ -1,0 +1,243 @@
+"""The torch.distributed process group."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from .._abi import ANY_SOURCE, WILL_WAIT, Op
+from .._client import Group, Operation, connect
+from ._calls import describe
+from ._work import Work
+
+BACKEND = "gradkeel"
+
+# One call's inputs and outputs.
+_Buffers = tuple[Sequence[Tensor], Sequence[Tensor]]
+_REDUCING = (Op.ALLREDUCE, Op.REDUCE, Op.REDUCE_SCATTER)
+_ROOTED = (Op.REDUCE, Op.BROADCAST, Op.GATHER, Op.SCATTER)
+
+
+def _milliseconds(timeout: timedelta) -> int:
+    return timeout // timedelta(milliseconds=1)
+
+
+def _one(items: Any) -> Any:
+    """Unwraps PyTorch's lists of one entry per device. Its shorthand overloads pass the entry itself."""
+    if isinstance(items, Tensor):
+        return items
+    if len(items) != 1:
+        raise ValueError(f"gradkeel: a rank has one device, so pass one tensor or list, not {len(items)}")
+    return items[0]
+
+
+def _hidden_from_compiler(function: Callable[..., Work]) -> Callable[..., Work]:
+    """torch.compiler.disable, without the seconds that importing the compiler costs those who do not use it."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Work:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments, **keywords)
+
+    return call
+
+
+class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
+    """A group whose collectives go through the sidecar. A method that is missing here raises in the base class."""
+
+    def __init__(self, group: Group, rank: int, size: int, name: str, store: Any) -> None:
+        super().__init__(rank, size)
+        self._group = group
+        self._name = name
+        self._description = ""
+        self._store = store
+
+    @_hidden_from_compiler
+    def _run(self, op: Op, calls: Iterable[_Buffers], opts: Any = None, peer: int = 0, tag: int = 0) -> Work:
+        reduce_op = None
+        if op in _REDUCING:
+            reduce_op = getattr(opts, "reduceOp", ReduceOp.SUM if opts is None else opts)
+            if not isinstance(reduce_op, ReduceOp):
+                reduce_op = ReduceOp(reduce_op)
+        if op in _ROOTED and opts is not None:
+            peer = opts if isinstance(opts, int) else opts.rootRank
+        blocking = not getattr(opts, "asyncOp", True)
+        # Every call is described before any starts, so that a bad one leaves nothing half done.
+        calls = list(calls)
+        described = [describe(op, inputs, outputs, reduce_op, peer, tag) for inputs, outputs in calls]
+        operations = []
+        for call, tensors in described:
+            call.flags = WILL_WAIT if blocking and len(calls) == 1 else 0
+            operations.append(Operation(self._group, call, tensors))
+        work = Work(operations, [tensor for inputs, outputs in calls for tensor in outputs or inputs])
+        if blocking:
+            work.wait()
+        return work
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
+        return self._run(Op.ALLREDUCE, [([_one(tensors)],) * 2], opts)
+
+    def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
+        return self._run(Op.ALLREDUCE, [([each], [each]) for each in tensors], opts)
+
+    def reduce(self, tensors: Any, opts: Any = None) -> Work:
+        return self._run(Op.REDUCE, [([_one(tensors)],) * 2], opts)
+
+    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
+        return self._run(Op.BROADCAST, [([_one(tensors)],) * 2], opts)
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        return self._run(Op.ALLGATHER, [([_one(inputs)], self._list(outputs))], opts)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self._run(Op.ALLGATHER, [([input], [output])], opts)
+
+    def allgather_coalesced(
+        self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work:
+        return self._run(
+            Op.ALLGATHER, [([each], self._list([row[i] for row in outputs])) for i, each in enumerate(inputs)], opts
+        )
+
+    def all_gather_single_coalesced(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work:
+        return self._run(Op.ALLGATHER, _paired(inputs, outputs), opts)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        return self._run(Op.REDUCE_SCATTER, [(self._list(inputs), [_one(outputs)])], opts)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self._run(Op.REDUCE_SCATTER, [([input], [output])], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work:
+        return self._run(Op.REDUCE_SCATTER, _paired(inputs, outputs), opts)
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        return self._run(Op.GATHER, [([_one(inputs)], self._list(outputs))], opts)
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        return self._run(Op.SCATTER, [(self._list(inputs), [_one(outputs)])], opts)
+
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> Work:
+        return self._run(Op.ALLTOALL, [(self._list(inputs), self._list(outputs))], opts)
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_sizes: Sequence[int], input_sizes: Sequence[int], opts: Any = None
+    ) -> Work:
+        work = self._run(Op.ALLTOALL, [(self._split(input, input_sizes), self._split(output, output_sizes))], opts)
+        return Work(work.operations, [output])
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._run(Op.BARRIER, [([], [])], opts)
+
+    def send(self, tensors: Sequence[Tensor], dst: int, tag: int) -> Work:
+        return self._run(Op.SEND, [([_one(tensors)], [])], None, dst, tag)
+
+    def recv(self, tensors: Sequence[Tensor], src: int, tag: int) -> Work:
+        return self._run(Op.RECV, [([], [_one(tensors)])], None, src, tag)
+
+    def recv_anysource(self, tensors: Sequence[Tensor], tag: int) -> Work:
+        return self.recv(tensors, ANY_SOURCE, tag)
+
+    # Their names in other versions of PyTorch.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def _list(self, lists: Any) -> Sequence[Tensor]:
+        """A tensor per rank, or none on a rank that is not the root."""
+        tensors: Sequence[Tensor] = _one(lists) if lists and not isinstance(lists[0], Tensor) else lists
+        if tensors and len(tensors) != self.size():
+            raise ValueError(
+                f"gradkeel: the group has {self.size()} ranks, so pass as many tensors, not {len(tensors)}"
+            )
+        return tensors
+
+    def _split(self, tensor: Tensor, sizes: Sequence[int] | None) -> Sequence[Tensor]:
+        if sizes:
+            return self._list(tensor.detach().split(list(sizes)))
+        if tensor.dim() == 0 or len(tensor) % self.size() != 0:
+            raise ValueError(
+                f"gradkeel: {self.size()} ranks cannot share the rows of shape {tuple(tensor.shape)} equally"
+            )
+        return [tensor]
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        """Operations start as they are issued; `_end_coalescing` waits for them."""
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        return Work(self._group.unfinished_collectives(), [])
+
+    def shutdown(self) -> None:
+        Work(self._group.unfinished_collectives(), []).wait()
+
+    def abort(self) -> None:
+        self._group.client.abort("its process group was aborted")
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._group.set_timeout(_milliseconds(timeout))
+
+    # PyTorch keeps these in a group's C++ backends, of which this one has none.
+
+    def getBackendName(self) -> str:
+        return BACKEND
+
+    name = _get_backend_name = getBackendName
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    _set_group_name = setGroupName
+    _set_group_desc = setGroupDesc
+    group_name = property(getGroupName)
+    group_desc = property(getGroupDesc)
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu")]
+
+
+def _paired(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[_Buffers]:
+    if len(inputs) != len(outputs):
+        raise ValueError(f"gradkeel: there are {len(inputs)} inputs for {len(outputs)} outputs")
+    return [([input], [outputs[i]]) for i, input in enumerate(inputs)]
+
+
+def create_process_group(options: Any, backend_options: Any) -> ProcessGroupGradkeel:
+    if backend_options is not None:
+        raise ValueError("gradkeel: the backend takes no pg_options")
+    client = connect()
+    ranks = options.global_ranks_in_group
+    if not ranks and (options.group_rank, options.group_size) != (client.rank, client.world_size):
+        raise ValueError(
+            f"gradkeel: init_process_group was told that this is rank {options.group_rank} of {options.group_size}, "
+            f"but in the job it is rank {client.rank} of {client.world_size}. Leave rank and world_size to gradkeel, "
+            "and start no ranks of your own (torchrun needs launch: perPod, and no --nproc-per-node or --nnodes)"
+        )
+    group = Group(client, options.group_id, ranks or range(client.world_size), _milliseconds(options.timeout))
+    return ProcessGroupGradkeel(group, options.group_rank, options.group_size, options.group_id, options.store)

@@ -1,0 +1,100 @@
+#include <malloc.h>
+#include <sys/resource.h>
+
+#include "common/flags/flags.h"
+#include "common/http/http.h"
+#include "common/log/log.h"
+#include "common/process.h"
+#include "sidecar/backend/cpu/cpu_backend.h"
+#include "sidecar/backend/cpu/kernels.h"
+#include "sidecar/commands.h"
+#include "sidecar/engine/engine.h"
+
+namespace gradkeel {
+namespace {
+
+// One HOST:PORT per worker, or a single one in which {} stands for the worker's number.
+std::function<Address(int)> parse_peers(const std::string& text, int workers) {
+  if (const size_t hole = text.find("{}"); hole != std::string::npos) {
+    return [=](int worker) { return Address::parse(std::string(text).replace(hole, 2, cat(worker))); };
+  }
+  std::vector<Address> addresses;
+  for (const std::string& part : split(text, ',')) addresses.push_back(Address::parse(part));
+  if (std::cmp_not_equal(addresses.size(), workers)) {
+    throw InvalidInput(cat("--peers has ", addresses.size(), " addresses for ", workers, " workers"));
+  }
+  return [=](int worker) { return addresses[worker]; };
+}
+
+void tune_process() {
+  // Messages of a slot's size come and go all the time. Keep their pages rather than fault in new ones.
+  ::mallopt(M_MMAP_THRESHOLD, 4 << 20);
+  ::mallopt(M_TRIM_THRESHOLD, 8 << 20);
+  // All-to-all connects every pair of workers.
+  if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    ::setrlimit(RLIMIT_NOFILE, &files);
+  }
+}
+
+}  // namespace
+
+int serve(const std::vector<std::string>& arguments) {
+  Engine::Config config;
+  Membership& membership = config.membership;
+  std::string job;
+  std::string node;
+  std::string ranks;
+  std::string peers;
+  std::string metrics_host;
+  int peer_fd = -1;
+  Flags flags("gradkeel-sidecar serve", "Serves one worker's ranks. The job's secret is in GRADKEEL_SECRET.");
+  flags.required_text("--job", job, "The job's name, for metrics");
+  flags.required_text("--job-id", membership.job_id, "Tells this job from any other of that name");
+  flags.number("--attempt", membership.attempt, 0, INT32_MAX, "The attempt's number");
+  flags.required_text("--node", node, "This machine's name, for metrics");
+  flags.required_text("--ranks", ranks, "Ranks per worker, such as 1,8x100");
+  flags.number("--worker", membership.worker, 0, kMaxWorldSize, "This worker's number");
+  flags.required_text("--socket", config.socket_path, "Where the ranks connect");
+  flags.text("--peers", peers, "HOST:PORT of each worker's sidecar, or one with {} for the worker's number");
+  flags.number("--peer-fd", peer_fd, 3, INT32_MAX,
+               "A listening socket, in place of this worker's port in --peers");
+  flags.text("--metrics-host", metrics_host, "The address to serve /metrics on (default: all)");
+  flags.number("--metrics-port", config.metrics_port, 0, 65535, "Its port (default: a free one)");
+  if (!flags.parse(arguments)) return 0;
+
+  log::configure_from_environment();
+  membership.ranks = RankMap::parse(ranks);
+  const int workers = membership.ranks.workers();
+  if (membership.worker >= workers) throw InvalidInput(cat("--worker must be below ", workers));
+  Fd listener(peer_fd);
+  if (workers > 1) {
+    membership.address_of = parse_peers(peers, workers);
+    membership.secret = get_env("GRADKEEL_SECRET").value_or("");
+    if (membership.secret.empty()) throw InvalidInput("GRADKEEL_SECRET is not set");
+    if (!listener) listener = listen_tcp({any_host(), membership.address_of(membership.worker).port});
+  }
+
+  tune_process();
+  const sigset_t signals = block_signals({SIGTERM, SIGINT});
+  Metrics metrics(job, node);
+  const auto scrape = [&] { return http::Response{200, metrics.scrape(), "text/plain; version=0.0.4"}; };
+  const http::Server server(metrics_host, config.metrics_port, {{"/metrics", scrape}});
+  config.metrics_port = server.port();
+  cpu::CpuBackend backend;
+  const Engine engine(config, std::move(listener), backend, metrics);
+  log::info("serving ", membership.ranks.describe(membership.worker), " of job ", job, ", world size ",
+            membership.ranks.world_size(), ", with the cpu backend (", cpu::instruction_set(),
+            "); metrics on port ", server.port());
+  int signal = 0;
+  ::sigwait(&signals, &signal);
+  log::info("stopping");
+  return 0;
+}
+
+int probe(const std::string& socket_path) {
+  join_sidecar(socket_path, {});
+  return 0;
+}
+
+}  // namespace gradkeel

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "common/failure.h"
+#include "common/net.h"
+#include "common/rank_map.h"
+#include "sidecar/transport/connection.h"
+#include "sidecar/transport/gate.h"
+
+namespace gradkeel {
+
+// Who a worker is, and where the others are.
+struct Membership {
+  std::string job_id;
+  int attempt = 0;
+  std::string secret;
+  RankMap ranks{{1}};
+  int worker = 0;
+  std::function<Address(int worker)> address_of;
+};
+
+// Authenticated messages between the workers of one attempt of one job. A connection is made when it
+// is first needed. One thread reads them all and never blocks, so a send waits only for the network.
+class Transport {
+ public:
+  struct Handlers {
+    // On the reading thread, which they must not block.
+    std::function<void(const Payload&)> on_note;
+    std::function<void(const std::string&)> on_stop;
+  };
+
+  // Trips `failure` when another worker fails or crashes, and tells the others when it is tripped here.
+  Transport(Membership membership, Fd listener, Failure& failure, Handlers handlers = {});
+  ~Transport();
+
+  // Keeps trying to connect to the next worker, so that a failure anywhere finds a way to everyone.
+  void join_ring();
+
+  // Connects now. Unlike a send, it throws Refused at the first refusal.
+  void connect(int worker, Deadline deadline);
+
+  void send(int worker, const Tag& tag, std::span<const Bytes> parts, Deadline deadline);
+  void send_note(int worker, std::span<const Bytes> parts, Deadline deadline);
+
+  // Empty if the deadline came first. Throws Error on failure, or if the worker has ended.
+  std::optional<Payload> receive(int worker, const Tag& tag, Deadline deadline);
+
+  // Has every worker's on_stop called, this one's too, with the first cause that it hears.
+  void stop_job(const std::string& cause);
+
+  // Says goodbye, and waits a bounded time for what was sent to arrive.
+  void close();
+
+  // The address that a connected worker is seen to have.
+  std::string host_of(int worker);
+
+ private:
+  struct Peer {
+    // All that we send takes the first connection, to keep its order. If both sides dial there are two.
+    std::shared_ptr<Connection> connection;
+    int open = 0;
+    bool dialling = false;
+    bool said_goodbye = false;
+    size_t notices_sent = 0;
+
+    bool gone() const { return connection && open == 0 && !dialling; }
+  };
+  struct Notice {
+    FrameKind kind;
+    std::string text;
+  };
+
+  std::shared_ptr<Connection> connection_to(int worker, Deadline deadline, bool patient);
+  void adopt(Fd socket, int worker);
+  void write(int worker, FrameKind kind, const Tag& tag, std::span<const Bytes> parts, Deadline deadline);
+  void announce(FrameKind kind, const std::string& text);
+  void deliver_notices(const std::stop_token& stop);
+  void read_connections(const std::stop_token& stop);
+  void read_from(const std::shared_ptr<Connection>& connection);
+  void dispatch(int worker, Frame frame);
+
+  const Membership membership_;
+  const Credentials credentials_;
+  Failure& failure_;
+  const Handlers handlers_;
+  Gate gate_;
+  Wakeup wakeup_;
+  Failure stopped_;
+  std::stop_source closing_;
+
+  std::mutex mutex_;
+  std::condition_variable arrived_;      // a message has come, or never will
+  std::condition_variable_any changed_;  // peers_, connections_ or notices_
+  std::map<int, Peer> peers_;
+  std::vector<std::shared_ptr<Connection>> connections_;
+  std::map<std::pair<int, Tag>, std::deque<Payload>> mailbox_;
+  std::vector<Notice> notices_;
+
+  std::stop_callback<std::function<void()>> on_failure_;
+  std::jthread reader_;
+  std::jthread courier_;
+  std::jthread ring_dialler_;
+};
+
+}  // namespace gradkeel
