@@ -1,0 +1,216 @@
+# A template, because Helm never upgrades what is in a chart's crds/ folder. It is plain YAML all the
+# same, so that kubectl can apply it through the link in the repository's crds/.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: trainingjobs.gradkeel.io
+  annotations:
+    # Deleting the CRD would delete every job.
+    helm.sh/resource-policy: keep
+spec:
+  group: gradkeel.io
+  scope: Namespaced
+  names:
+    kind: TrainingJob
+    plural: trainingjobs
+    singular: trainingjob
+    shortNames: [tj]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Phase, type: string, jsonPath: .status.phase}
+        - {name: World Size, type: integer, jsonPath: .status.worldSize}
+        - {name: Restarts, type: integer, jsonPath: .status.restarts}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Message, type: string, jsonPath: .status.message, priority: 1}
+      schema:
+        openAPIV3Schema:
+          description: A distributed training job, run as one pod per worker.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              # Rules in place of `required` and `minimum`, so that each refusal can give its remedy.
+              x-kubernetes-validations:
+                - rule: self == oldSelf
+                  message: cannot be changed; delete the job and apply it again
+                - rule: has(self.workers) && size(self.workers) > 0
+                  fieldPath: .workers
+                  message: "a job needs at least one worker; add one, such as {cpuRanks: 2}"
+                - rule: >-
+                    has(self.template) && has(self.template.spec) && has(self.template.spec.containers) &&
+                    size(self.template.spec.containers) > 0
+                  fieldPath: .template.spec.containers
+                  message: a job needs a trainer; add a container with an image and a command
+              properties:
+                workers:
+                  description: The job's pods. Ranks are dealt to them in this order.
+                  type: array
+                  maxItems: 1024
+                  x-kubernetes-validations:
+                    - rule: "self.map(w, has(w.cpuRanks) ? w.cpuRanks * w.replicas : 0).sum() <= 16384"
+                      message: a job has at most 16384 ranks; use fewer
+                  items:
+                    type: object
+                    x-kubernetes-validations:
+                      - rule: has(self.cpuRanks)
+                        fieldPath: .cpuRanks
+                        reason: FieldValueRequired
+                        message: say how many ranks this worker runs
+                    properties:
+                      cpuRanks:
+                        description: So many ranks without a GPU, from 1 to 256.
+                        type: integer
+                        format: int32
+                        x-kubernetes-validations:
+                          - rule: self >= 1 && self <= 256
+                            message: must be from 1 to 256; say how many ranks this worker runs
+                      node:
+                        description: The node to run on. By default, any.
+                        type: string
+                        maxLength: 253
+                      replicas:
+                        description: So many pods like this one.
+                        type: integer
+                        format: int32
+                        default: 1
+                        x-kubernetes-validations:
+                          - rule: self >= 1 && self <= 16384
+                            message: must be from 1 to 16384; leave it out for one pod
+                      resources:
+                        description: The trainer's resources in these pods. Each entry replaces the template's.
+                        type: object
+                        properties: &resources
+                          requests: &quantities
+                            type: object
+                            additionalProperties:
+                              x-kubernetes-preserve-unknown-fields: true
+                          limits: *quantities
+                template:
+                  description: >-
+                    An ordinary pod template, whose first container is the trainer. Fields that are not
+                    listed here pass through to the pods, and are checked when those are created.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                  properties:
+                    spec:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        restartPolicy:
+                          type: string
+                          x-kubernetes-validations:
+                            - rule: self == 'Never'
+                              message: one pod cannot restart without the others; remove it, or set it to Never
+                        containers:
+                          type: array
+                          x-kubernetes-validations:
+                            - rule: size(self) == 0 || (has(self[0].command) && size(self[0].command) > 0)
+                              reason: FieldValueRequired
+                              message: >-
+                                spec.template.spec.containers[0].command: the trainer needs one, since gradkeel
+                                wraps it and cannot see the image's entrypoint; add one, such as [python, train.py]
+                          items:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            required: [name]
+                            properties:
+                              name: {type: string}
+                              image: {type: string}
+                              command: {type: array, items: {type: string}}
+                              args: {type: array, items: {type: string}}
+                              workingDir: {type: string}
+                              env:
+                                type: array
+                                items: &variable
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  required: [name]
+                                  properties:
+                                    name: {type: string}
+                                    value: {type: string}
+                sidecar:
+                  description: Settings of the sidecar's container. Each field replaces the chart's.
+                  type: object
+                  properties:
+                    image:
+                      description: The image of the sidecar, and of the launcher and library that it brings.
+                      type: string
+                      minLength: 1
+                    env:
+                      description: Its variables, on top of the trainer's NCCL_* ones.
+                      type: array
+                      items: *variable
+                    resources:
+                      type: object
+                      properties: *resources
+                    volumeMounts:
+                      description: Its mounts of the template's volumes.
+                      type: array
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        required: [name, mountPath]
+                        properties:
+                          name: {type: string}
+                          mountPath: {type: string}
+                    securityContext:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                launch:
+                  description: perRank runs the command once per rank; perPod once per pod, for torchrun.
+                  type: string
+                  enum: [perRank, perPod]
+                  default: perRank
+                masterPort:
+                  description: The port of the framework's rendezvous, on the first worker.
+                  type: integer
+                  format: int32
+                  default: 29500
+                  x-kubernetes-validations:
+                    - rule: self >= 1 && self <= 65535
+                      message: must be from 1 to 65535; leave it out for 29500
+                    - rule: self != 9410 && self != 9411
+                      message: the sidecar listens on 9410 and 9411; choose another port
+            status:
+              type: object
+              properties:
+                phase:
+                  type: string
+                  enum: [Pending, Starting, Running, Restarting, Suspended, Succeeded, Failed]
+                message:
+                  description: Why the job waits, or the first cause of its failure.
+                  type: string
+                conditions:
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type: {type: string}
+                      status: {type: string, enum: ["True", "False", Unknown]}
+                      reason: {type: string}
+                      message: {type: string}
+                      lastTransitionTime: {type: string, format: date-time}
+                worldSize: {type: integer, format: int32}
+                masterAddr: {type: string}
+                masterPort: {type: integer, format: int32}
+                restarts: {type: integer, format: int32}
+                ranks:
+                  description: Where the first 256 ranks run.
+                  type: array
+                  maxItems: 256
+                  items:
+                    type: object
+                    required: [rank]
+                    properties:
+                      rank: {type: integer, format: int32}
+                      pod: {type: string}
+                      node: {type: string}

@@ -1,0 +1,90 @@
+#include "cli/local_job.h"
+
+#include <nlohmann/json.hpp>
+
+#include "common/error.h"
+#include "common/text.h"
+#include "common/yaml/yaml.h"
+#include "operator/layout/layout.h"
+
+namespace gradkeel::cli {
+namespace {
+
+// As the kubelet does it: $(NAME) is a variable that the container defines, and $$ is $.
+std::string expand(std::string_view text, const Environment& defined) {
+  std::string out;
+  while (!text.empty()) {
+    const size_t close = text.starts_with("$(") ? text.find(')') : std::string_view::npos;
+    if (close == std::string_view::npos) {
+      out += text.front();
+      text.remove_prefix(text.starts_with("$$") ? 2 : 1);
+      continue;
+    }
+    const auto found = defined.find(std::string(text.substr(2, close - 2)));
+    out += found == defined.end() ? text.substr(0, close + 1) : found->second;
+    text.remove_prefix(close + 1);
+  }
+  return out;
+}
+
+Environment variables_of(const Json& container, std::string_view path, std::vector<std::string>& ignored) {
+  Environment defined;
+  for (int index = 0; const Json& variable : at(container, {"env"})) {
+    if (at(variable, {"valueFrom"}).is_null()) {
+      defined.insert_or_assign(text_at(variable, {"name"}), expand(text_at(variable, {"value"}), defined));
+    } else {
+      ignored.push_back(cat(path, ".env[", index, "].valueFrom (", text_at(variable, {"name"}), ')'));
+    }
+    ++index;
+  }
+  return defined;
+}
+
+api::TrainingJob find_job(const std::string& text, const std::string& source) {
+  std::vector<Json> jobs;
+  for (Json& document : parse_yaml(text, source)) {
+    if (text_at(document, {"kind"}) == api::kKind) jobs.push_back(std::move(document));
+  }
+  if (jobs.size() != 1) {
+    throw InvalidInput(cat(source, " must hold one document with kind: TrainingJob, not ", jobs.size(),
+                           jobs.empty() ? "; to run a command, put it after --" : ""));
+  }
+  try {
+    return api::parse_job(std::make_shared<const Json>(std::move(jobs.front())));
+  } catch (const InvalidInput& error) {
+    throw InvalidInput(cat(source, " is not a valid job:\n  ", join(split(error.what(), '\n'), "\n  ")));
+  }
+}
+
+}  // namespace
+
+LocalJob read_local_job(const std::string& text, const std::string& source, const Environment& inherited) {
+  const api::TrainingJob job = find_job(text, source);
+  const Json& pod = at(job.pod_template(), {"spec"});
+  std::vector<std::string> ignored;
+  LocalJob local{.name = job.name.empty() ? text_at(*job.source, {"metadata", "generateName"}) : job.name,
+                 .ranks = Layout(job).ranks,
+                 .per_pod = job.per_pod,
+                 .master_port = job.master_port,
+                 .grace = std::chrono::seconds(job.grace_seconds()),
+                 .command = {api::command_of(job.trainer()),
+                             variables_of(job.trainer(), "spec.template.spec.containers[0]", ignored),
+                             text_at(job.trainer(), {"workingDir"})},
+                 .sidecar_environment = variables_of(job.sidecar(), "spec.sidecar", ignored)};
+  for (std::string& word : local.command.argv) word = expand(word, local.command.environment);
+  local.command.environment.insert(inherited.begin(), inherited.end());
+  local.sidecar_environment.insert(inherited.begin(), inherited.end());
+
+  if (!at(job.trainer(), {"envFrom"}).empty())
+    ignored.emplace_back("spec.template.spec.containers[0].envFrom");
+  for (const char* field : {"volumes", "initContainers"}) {
+    if (!at(pod, {field}).empty()) ignored.push_back(cat("spec.template.spec.", field));
+  }
+  if (at(pod, {"containers"}).size() > 1)
+    ignored.emplace_back("spec.template.spec.containers, after the first,");
+  for (const std::string& path : ignored)
+    local.warnings.push_back(path + " needs a cluster, and is left out");
+  return local;
+}
+
+}  // namespace gradkeel::cli

@@ -1,0 +1,109 @@
+#include "cli/rendezvous.h"
+
+#include <array>
+#include <iostream>
+
+#include "cli/shared_secret.h"
+#include "common/crypto/crypto.h"
+#include "common/text.h"
+#include "sidecar/transport/transport.h"
+
+namespace gradkeel::cli {
+namespace {
+
+constexpr auto kMeetingTimeout = 600s;
+constexpr std::string_view kMasterHost = "master";  // each worker has its own name for that machine
+
+void send_text(Transport& transport, int worker, std::string_view text, Deadline deadline) {
+  transport.send(worker, {}, std::array{as_bytes(text)}, deadline);
+}
+
+std::string receive_text(Transport& transport, int worker, Deadline deadline) {
+  const std::optional<Payload> payload = transport.receive(worker, {}, deadline);
+  if (!payload) throw Error(cat("heard nothing from worker ", worker, " in ", describe(kMeetingTimeout)));
+  return std::string(payload->text());
+}
+
+// The answer is "JOB_ID MASTER_PORT SIDECAR_0 SIDECAR_1 ...".
+std::string host_meeting(Transport& transport, int workers, int master_port, int own_port,
+                         Deadline deadline) {
+  std::string answer =
+      cat(to_hex(crypto::random_bytes(16)), ' ', master_port, ' ', kMasterHost, ':', own_port);
+  for (int worker = 1; worker < workers; ++worker) {
+    const int port = static_cast<int>(parse_integer(receive_text(transport, worker, deadline)).value_or(0));
+    std::string host = transport.host_of(worker);
+    if (host.starts_with("127.") || host == "::1") host = kMasterHost;
+    answer += ' ' + Address{host, port}.to_string();
+  }
+  for (int worker = 1; worker < workers; ++worker) send_text(transport, worker, answer, deadline);
+  return answer;
+}
+
+std::string attend_meeting(Transport& transport, int own_port, Deadline deadline) {
+  try {
+    transport.connect(0, deadline);
+  } catch (const Refused& refusal) {
+    const bool secret = refusal.verdict == handshake::Verdict::kWrongSecret;
+    throw InvalidInput(
+        cat(refusal.what(), "; ", secret ? secret_remedy() : "give every worker the same job file"));
+  }
+  send_text(transport, 0, cat(own_port), deadline);
+  return receive_text(transport, 0, deadline);
+}
+
+}  // namespace
+
+Wiring wire_locally(const LocalJob& job) {
+  Wiring wiring{.job_id = to_hex(crypto::random_bytes(16)),
+                .secret = crypto::new_secret(),
+                .master_reservation = reserve_port()};
+  wiring.master = {kLoopback, local_address(wiring.master_reservation.get()).port};
+  for (int worker = 0; worker < job.ranks.workers(); ++worker) {
+    wiring.listeners[worker] = listen_tcp({kLoopback});
+    wiring.sidecars.push_back(local_address(wiring.listeners[worker].get()));
+  }
+  return wiring;
+}
+
+Wiring wire_across_machines(const LocalJob& job, int worker, const Address& meeting_point) {
+  Wiring wiring{.secret = shared_secret()};
+  Fd door;
+  if (worker == 0) {
+    try {
+      door = listen_tcp({any_host(), meeting_point.port});
+    } catch (const Error& error) {
+      throw Error(cat(error.what(), "; give every worker --master HOST:PORT with a free port"));
+    }
+    wiring.master_reservation = reserve_port();
+  }
+  wiring.listeners[worker] = listen_tcp({any_host()});
+  const int own_port = local_address(wiring.listeners[worker].get()).port;
+
+  std::cerr << cat("gradkeel: waiting for all ", job.ranks.workers(), " workers to meet at ",
+                   meeting_point.to_string(), '\n');
+  Failure failure;
+  Transport transport(
+      {"meeting of " + job.name, 0, wiring.secret, job.ranks, worker, [&](int) { return meeting_point; }},
+      std::move(door), failure);
+  const Deadline deadline = Clock::now() + kMeetingTimeout;
+  std::vector<std::string> words;
+  try {
+    words = split(worker == 0
+                      ? host_meeting(transport, job.ranks.workers(),
+                                     local_address(wiring.master_reservation.get()).port, own_port, deadline)
+                      : attend_meeting(transport, own_port, deadline),
+                  ' ');
+  } catch (const Error& error) {
+    failure.trip(error.what());  // tells those that have come
+    throw;
+  }
+  wiring.job_id = words.at(0);
+  wiring.master = {meeting_point.host, static_cast<int>(parse_integer(words.at(1)).value_or(0))};
+  for (const std::string& word : std::span(words).subspan(2)) {
+    Address& sidecar = wiring.sidecars.emplace_back(Address::parse(word));
+    if (sidecar.host == kMasterHost) sidecar.host = meeting_point.host;
+  }
+  return wiring;
+}
+
+}  // namespace gradkeel::cli

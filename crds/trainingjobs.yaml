@@ -1,0 +1,1 @@
+../charts/gradkeel/templates/crd.yaml

@@ -1,0 +1,73 @@
+#include "operator/control/status.h"
+
+#include <array>
+#include <nlohmann/json.hpp>
+
+namespace gradkeel::control {
+namespace {
+
+constexpr std::array<std::string_view, 5> kPhases{"Pending", "Starting", "Running", "Succeeded", "Failed"};
+constexpr size_t kLongestMessage = 2048;
+
+std::string_view name_of(Phase phase) { return kPhases.at(static_cast<size_t>(phase)); }
+
+// Cuts between characters: the API server would alter half of one, and the status would never settle.
+std::string shortened(std::string message) {
+  if (message.size() <= kLongestMessage) return message;
+  size_t end = kLongestMessage;
+  while ((message[end] & 0xc0) == 0x80) --end;
+  return message.replace(end, std::string::npos, "...");
+}
+
+Json condition(Phase type, const Status& status, const Json& previous, const std::string& now) {
+  const bool holds = status.phase == type;
+  Json result = {{"type", name_of(type)},
+                 {"status", holds ? "True" : "False"},
+                 {"reason", status.reason},
+                 {"message", holds ? shortened(status.message) : ""},
+                 {"lastTransitionTime", now}};
+  for (const Json& earlier : at(previous, {"conditions"})) {
+    if (at(earlier, {"type"}) == result["type"] && at(earlier, {"status"}) == result["status"]) {
+      result["lastTransitionTime"] = at(earlier, {"lastTransitionTime"});
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+Status read_status(const Json& status) {
+  Status result{.message = text_at(status, {"message"}),
+                .world_size = static_cast<int>(integer_at(status, {"worldSize"})),
+                .master_addr = text_at(status, {"masterAddr"}),
+                .master_port = static_cast<int>(integer_at(status, {"masterPort"}))};
+  if (const auto* phase = std::ranges::find(kPhases, text_at(status, {"phase"})); phase != kPhases.end()) {
+    result.phase = static_cast<Phase>(phase - kPhases.begin());
+  }
+  for (const Json& each : at(status, {"conditions"})) result.reason = text_at(each, {"reason"});
+  for (const Json& rank : at(status, {"ranks"})) {
+    result.ranks.push_back(
+        {static_cast<int>(integer_at(rank, {"rank"})), text_at(rank, {"pod"}), text_at(rank, {"node"})});
+  }
+  return result;
+}
+
+Json write_status(const Status& status, const Json& previous, const std::string& now) {
+  Json result = {{"phase", name_of(status.phase)}, {"restarts", 0}};
+  if (!status.message.empty()) result["message"] = shortened(status.message);
+  if (status.world_size > 0) {
+    result.update({{"worldSize", status.world_size},
+                   {"masterAddr", status.master_addr},
+                   {"masterPort", status.master_port}});
+  }
+  for (const Phase type : {Phase::kRunning, Phase::kSucceeded, Phase::kFailed}) {
+    result["conditions"].push_back(condition(type, status, previous, now));
+  }
+  for (const RankStatus& rank : status.ranks) {
+    Json& entry = result["ranks"].emplace_back(Json{{"rank", rank.rank}, {"pod", rank.pod}});
+    if (!rank.node.empty()) entry["node"] = rank.node;
+  }
+  return result;
+}
+
+}  // namespace gradkeel::control

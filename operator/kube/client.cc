@@ -1,0 +1,147 @@
+#include "operator/kube/client.h"
+
+#include <atomic>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "common/clock.h"
+#include "common/text.h"
+
+namespace gradkeel::kube {
+namespace {
+
+constexpr int kUnauthorized = 401;
+constexpr int kMostTries = 6;
+constexpr int64_t kLongestRetryAfter = 60;
+
+std::string explain(int status, const Json& body) {
+  const std::string message = text_at(body, {"message"});
+  return message.empty() ? cat("the API server answered with status ", status) : message;
+}
+
+// An interruption that comes before the request has started is forgotten, so it is repeated.
+http::Response send_until_stopped(http::Client& client, const http::Request& request,
+                                  const std::stop_token& stop) {
+  std::atomic<bool> returned = false;
+  const std::stop_callback interrupt(stop, [&, sender = std::this_thread::get_id()] {
+    for (; !returned && std::this_thread::get_id() != sender; std::this_thread::sleep_for(5ms))
+      client.interrupt();
+  });
+  try {
+    if (stop.stop_requested()) throw Error("stopped");
+    http::Response response = client.send(request);
+    returned = true;
+    return response;
+  } catch (...) {
+    returned = true;
+    throw;
+  }
+}
+
+}  // namespace
+
+ApiError::ApiError(int status, const Json& body) : Error(explain(status, body)), code(status) {}
+
+std::string Resource::path(std::string_view name_space, std::string_view name) const {
+  return cat(group_path, name_space.empty() ? "" : "/namespaces/", name_space, '/', plural,
+             name.empty() ? "" : "/", name);
+}
+
+Client::Client(Config config) : config_(std::move(config)) {
+  // Bad credentials or a bad address are reported now, rather than retried for ever.
+  const http::Tls tls = credentials().tls;
+  idle_.push_back({tls, std::make_unique<http::Client>(config_.server, tls)});
+}
+
+Json Client::get(const std::string& target) { return call("GET", target, nullptr, nullptr); }
+
+Json Client::create(const std::string& path, const Json& object) {
+  return call("POST", path, &object, "application/json");
+}
+
+Json Client::replace(const std::string& path, const Json& object) {
+  return call("PUT", path, &object, "application/json");
+}
+
+Json Client::merge_patch(const std::string& path, const Json& patch) {
+  return call("PATCH", path, &patch, "application/merge-patch+json");
+}
+
+Json Client::remove(const std::string& path, const Json& options) {
+  return call("DELETE", path, &options, "application/json");
+}
+
+Json Client::call(const char* method, const std::string& target, const Json* body, const char* content_type) {
+  http::Request request{.method = method, .target = target};
+  if (body != nullptr) {
+    request.headers["Content-Type"] = content_type;
+    request.body = to_text(*body);
+  }
+  return parse_json(send(std::move(request), {}).body, "the API server's answer");
+}
+
+void Client::stream(const std::string& target, std::chrono::seconds silence,
+                    const std::function<void(std::string_view)>& on_line, const std::stop_token& stop) {
+  std::string unfinished;
+  std::exception_ptr thrown;
+  const auto on_data = [&](std::string_view data) {
+    try {
+      for (size_t end = 0; (end = data.find('\n')) != std::string_view::npos; data.remove_prefix(end + 1)) {
+        on_line(std::exchange(unfinished, {}).append(data.substr(0, end)));
+      }
+      unfinished += data;
+    } catch (...) {
+      thrown = std::current_exception();
+    }
+    return !thrown;
+  };
+  send({.target = target, .read_timeout = silence, .on_data = on_data}, stop);
+  if (thrown) std::rethrow_exception(thrown);
+}
+
+http::Response Client::send(http::Request request, const std::stop_token& stop) {
+  request.headers["Accept"] = "application/json";
+  request.headers["User-Agent"] = "gradkeel";
+  bool renewed = false;
+  for (int tries = 1;; ++tries) {
+    http::Response response = send_once(request, stop);
+    if (response.status / 100 == 2) return response;
+    if (response.status == kUnauthorized && !std::exchange(renewed, true)) {
+      const std::scoped_lock lock(credentials_mutex_);
+      credentials_.reset();
+      continue;
+    }
+    const Json body = Json::parse(response.body, nullptr, false);
+    const auto retry_after = parse_integer(response.retry_after);
+    // A server that has not caught up with a version asks for a retry too, but a new list is the cure.
+    if (!retry_after || tries >= kMostTries || explain(0, body).find(kVersionTooLarge) != std::string::npos ||
+        !sleep_for(stop, std::chrono::seconds(std::min(*retry_after, kLongestRetryAfter)))) {
+      throw ApiError(response.status, body);
+    }
+  }
+}
+
+http::Response Client::send_once(http::Request& request, const std::stop_token& stop) {
+  const Credentials current = credentials();
+  if (!current.token.empty()) request.headers["Authorization"] = "Bearer " + current.token;
+  Connection connection;
+  if (const std::scoped_lock lock(idle_mutex_); !idle_.empty()) {
+    connection = std::move(idle_.back());
+    idle_.pop_back();
+  }
+  if (!connection.http || connection.tls != current.tls) {
+    connection = {current.tls, std::make_unique<http::Client>(config_.server, current.tls)};
+  }
+  http::Response response = send_until_stopped(*connection.http, request, stop);
+  const std::scoped_lock lock(idle_mutex_);
+  if (!request.on_data) idle_.push_back(std::move(connection));
+  return response;
+}
+
+Credentials Client::credentials() {
+  const std::scoped_lock lock(credentials_mutex_);
+  if (!credentials_ || WallClock::now() >= credentials_->expires) credentials_ = config_.fetch_credentials();
+  return *credentials_;
+}
+
+}  // namespace gradkeel::kube

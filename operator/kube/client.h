@@ -1,0 +1,76 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "common/error.h"
+#include "common/yaml/json.h"
+#include "operator/kube/config.h"
+
+namespace gradkeel::kube {
+
+// The API server's refusal, from a response or from inside a watch.
+class ApiError : public Error {
+ public:
+  ApiError(int status, const Json& body);
+
+  int code;
+};
+
+inline constexpr int kNotFound = 404;
+inline constexpr int kConflict = 409;
+inline constexpr int kGone = 410;
+inline constexpr std::string_view kVersionTooLarge = "Too large resource version";
+
+struct Resource {
+  std::string_view group_path;  // "/api/v1"
+  std::string_view plural;
+
+  // Without a namespace it is the collection across all of them.
+  std::string path(std::string_view name_space = "", std::string_view name = "") const;
+};
+
+inline constexpr Resource kPods{"/api/v1", "pods"};
+inline constexpr Resource kServices{"/api/v1", "services"};
+inline constexpr Resource kSecrets{"/api/v1", "secrets"};
+
+// Requests to an API server, from any number of threads. They throw ApiError, or Error if no answer came.
+class Client {
+ public:
+  explicit Client(Config config);
+
+  const Config& config() const { return config_; }
+
+  Json get(const std::string& target);
+  Json create(const std::string& path, const Json& object);
+  Json replace(const std::string& path, const Json& object);
+  Json merge_patch(const std::string& path, const Json& patch);
+  Json remove(const std::string& path, const Json& options);
+
+  // Hands over each line of a long response until it ends, `on_line` throws, or a stop is requested.
+  void stream(const std::string& target, std::chrono::seconds silence,
+              const std::function<void(std::string_view)>& on_line, const std::stop_token& stop);
+
+ private:
+  struct Connection {
+    http::Tls tls;
+    std::unique_ptr<http::Client> http;
+  };
+
+  Json call(const char* method, const std::string& target, const Json* body, const char* content_type);
+  http::Response send(http::Request request, const std::stop_token& stop);
+  http::Response send_once(http::Request& request, const std::stop_token& stop);
+  Credentials credentials();
+
+  const Config config_;
+  std::mutex credentials_mutex_;
+  std::optional<Credentials> credentials_;
+  std::mutex idle_mutex_;
+  std::vector<Connection> idle_;
+};
+
+}  // namespace gradkeel::kube

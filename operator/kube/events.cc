@@ -1,0 +1,50 @@
+#include "operator/kube/events.h"
+
+#include <nlohmann/json.hpp>
+
+#include "common/log/log.h"
+
+namespace gradkeel::kube {
+namespace {
+
+constexpr Resource kEvents{"/api/v1", "events"};
+constexpr int kBurst = 25;
+constexpr auto kRefill = 5min;
+
+}  // namespace
+
+bool EventBudget::spend(const std::string& uid, Clock::time_point now) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(full_again_, [&](const auto& entry) { return entry.second <= now; });
+  Clock::time_point& full_again = full_again_.try_emplace(uid, now).first->second;
+  if (full_again - now > (kBurst - 1) * kRefill) return false;
+  full_again += kRefill;
+  return true;
+}
+
+void EventRecorder::record(const Json& object, bool warning, const std::string& reason,
+                           const std::string& message) {
+  const Json& metadata = at(object, {"metadata"});
+  if (!budget_.spend(text_at(metadata, {"uid"}), Clock::now())) return;
+  Json involved = {{"apiVersion", at(object, {"apiVersion"})}, {"kind", at(object, {"kind"})}};
+  for (const char* field : {"name", "namespace", "uid"}) involved[field] = at(metadata, {field});
+  const WallClock::time_point now = WallClock::now();
+  // Events of one second are listed by name, so the name carries the time.
+  const std::string name = cat(text_at(metadata, {"uid"}), '.', now.time_since_epoch() / 1ns);
+  const Json event = {{"metadata", {{"name", name}}},
+                      {"involvedObject", involved},
+                      {"type", warning ? "Warning" : "Normal"},
+                      {"reason", reason},
+                      {"message", message},
+                      {"source", {{"component", component_}}},
+                      {"count", 1},
+                      {"firstTimestamp", timestamp(now)},
+                      {"lastTimestamp", timestamp(now)}};
+  try {
+    client_.create(kEvents.path(text_at(metadata, {"namespace"})), event);
+  } catch (const Error& error) {
+    log::warning("cannot record an event: ", error.what());
+  }
+}
+
+}  // namespace gradkeel::kube

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <atomic>
+#include <thread>
+
+#include "operator/kube/client.h"
+#include "operator/kube/store.h"
+
+namespace gradkeel::kube {
+
+// Keeps a store in step with one resource, across all namespaces, on a thread of its own. It has two
+// states: without a version it lists, and with one it watches from there.
+class Watcher {
+ public:
+  Watcher(Client& client, const Resource& resource, const std::string& label_selector, Store& store);
+
+  // Whether the store has held a whole list.
+  bool synced() const { return synced_; }
+
+ private:
+  void run(const std::stop_token& stop);
+  void list();
+  void watch(const std::stop_token& stop);
+  void take_event(const Json& event);
+
+  Client& client_;
+  const Resource resource_;
+  const std::string target_;
+  Store& store_;
+  std::string version_;
+  std::atomic<bool> synced_ = false;
+  std::jthread thread_;
+};
+
+}  // namespace gradkeel::kube

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "operator/kube/backoff.h"
+
+namespace gradkeel::kube {
+
+// Keys that need attention. A key waits at most once, and no two threads hold it at a time.
+class WorkQueue {
+ public:
+  explicit WorkQueue(Backoff backoff = {50ms, 30s}) : fresh_backoff_(backoff) {}
+
+  void add(const std::string& key);
+
+  // Blocks. Empty once a stop is requested.
+  std::optional<std::string> take(const std::stop_token& stop);
+
+  // A key that failed comes back after a pause, which grows while that key keeps failing.
+  void finish(const std::string& key, bool succeeded);
+
+ private:
+  void enqueue(const std::string& key);
+
+  const Backoff fresh_backoff_;
+  std::mutex mutex_;
+  std::condition_variable_any changed_;
+  std::deque<std::string> ready_;
+  std::set<std::string> wanted_;  // ready, or added again while taken
+  std::set<std::string> taken_;
+  std::map<std::string, Backoff> backoffs_;
+  std::map<std::string, Deadline> retries_;
+  uint64_t failures_ = 0;  // tells a sleeping taker that retries_ has changed
+};
+
+}  // namespace gradkeel::kube

@@ -1,0 +1,72 @@
+#include <unistd.h>
+
+#include <nlohmann/json.hpp>
+
+#include "common/crypto/crypto.h"
+#include "common/flags/flags.h"
+#include "common/log/log.h"
+#include "common/net.h"
+#include "common/process.h"
+#include "operator/control/controller.h"
+#include "operator/kube/lease.h"
+
+namespace gradkeel {
+namespace {
+
+int operate(const std::vector<std::string>& arguments) {
+  std::string kubeconfig;
+  std::string context;
+  std::string image;
+  std::string settings = "{}";
+  std::string host;
+  int port = 8080;
+  Flags flags("gradkeel-operator", "Turns TrainingJobs into pods. Version " GRADKEEL_VERSION ".");
+  flags.text("--kubeconfig", kubeconfig,
+             "Default: $KUBECONFIG, the pod's service account, then ~/.kube/config");
+  flags.text("--context", context, "The kubeconfig's context (default: its current one)");
+  flags.required_text("--sidecar-image", image, "The image of the containers that gradkeel adds to pods");
+  flags.text("--sidecar-settings", settings, "More fields of those containers, as JSON");
+  flags.text("--host", host, "The address to serve /healthz and /readyz on (default: all)");
+  flags.number("--port", port, 0, 65535, "Their port (default: 8080)");
+  if (!flags.parse(arguments)) return 0;
+  log::configure_from_environment();
+  Json sidecar_defaults = Json::parse(settings, nullptr, false);
+  if (!sidecar_defaults.is_object()) throw InvalidInput("--sidecar-settings must be a JSON object");
+  sidecar_defaults["image"] = image;
+
+  const sigset_t signals = block_signals({SIGTERM, SIGINT});
+  kube::Client client(kube::load_config(kubeconfig, context));
+  std::atomic<bool> ready = false;
+  const http::Server server(
+      host, port,
+      {{"/healthz", [] { return http::Response{200, "ok\n"}; }},
+       {"/readyz", [&] { return ready ? http::Response{200, "ok\n"} : http::Response{503, "not yet\n"}; }}});
+  log::info("gradkeel-operator " GRADKEEL_VERSION " for ", client.config().server, "; probes on port ",
+            server.port());
+
+  using State = kube::Lease::State;
+  const kube::Lease lease(client, client.config().name_space, "gradkeel-operator",
+                          cat(host_name(), '_', to_hex(crypto::random_bytes(4))));
+  std::optional<control::Controller> controller;
+  for (const timespec pause{0, 100'000'000}; ::sigtimedwait(&signals, nullptr, &pause) < 0;) {
+    const State state = lease.state();
+    if (state == State::kLost) {
+      log::error("lost the lease, so another operator may be acting; exiting");
+      ::_exit(1);  // not even the requests in flight may finish
+    }
+    if (state == State::kHeld && !controller) {
+      log::info("leading");
+      controller.emplace(client, sidecar_defaults);
+    }
+    ready = controller ? controller->synced() : state == State::kStandingBy;
+  }
+  log::info("stopping");
+  return 0;
+}
+
+}  // namespace
+}  // namespace gradkeel
+
+int main(int argc, char** argv) {
+  return gradkeel::run_main("gradkeel-operator", [&] { return gradkeel::operate({argv + 1, argv + argc}); });
+}

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace gradkeel::render {
+
+inline constexpr const char* kJobLabel = "gradkeel.io/job";
+inline constexpr const char* kNodeRankLabel = "gradkeel.io/node-rank";
+inline constexpr const char* kAttemptLabel = "gradkeel.io/attempt";
+inline constexpr const char* kUidLabel = "gradkeel.io/job-uid";
+
+// The names of a job's children. A job's name may be longer than a Service's or a host's, hold dots or
+// start with a digit; a hash of its UID keeps the shortened forms apart, and jobs that reuse a name too.
+class Names {
+ public:
+  Names(std::string_view job_name, std::string_view name_space, std::string_view uid);
+
+  // Of the Service and the Secret, and the start of every pod's.
+  const std::string& base() const { return base_; }
+  const std::string& label() const { return label_; }
+
+  std::string pod(int attempt, int worker) const;
+  std::string host(int attempt, std::string_view worker) const;
+
+ private:
+  std::string base_;
+  std::string label_;
+  std::string name_space_;
+};
+
+}  // namespace gradkeel::render

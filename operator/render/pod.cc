@@ -1,0 +1,167 @@
+#include <nlohmann/json.hpp>
+
+#include "common/text.h"
+#include "operator/render/render.h"
+
+namespace gradkeel::render {
+namespace {
+
+constexpr const char* kSidecarProgram = "/opt/gradkeel/bin/gradkeel-sidecar";
+constexpr const char* kSharedMemoryPath = "/dev/shm";
+constexpr int kImageUser = 65532;
+
+std::string tools_path() { return cat(api::kMountRoot, "/tools"); }
+std::string socket_folder() { return cat(api::kMountRoot, "/run"); }
+std::string socket_path() { return socket_folder() + "/sidecar.sock"; }
+
+Json mount(const char* volume, const std::string& path) { return {{"name", volume}, {"mountPath", path}}; }
+
+const Json* find_mount(const Json& container, std::string_view path) {
+  for (const Json& each : at(container, {"volumeMounts"})) {
+    const std::string mounted = text_at(each, {"mountPath"});
+    if (mounted == path || mounted == cat(path, '/')) return &each;
+  }
+  return nullptr;
+}
+
+// Where the launcher and the sidecar are told the same things.
+Json with_place(const Blueprint& blueprint, int worker, Json command) {
+  command.insert(command.end(), {"--ranks", blueprint.layout.ranks.to_string(), "--worker", cat(worker),
+                                 "--attempt", cat(blueprint.attempt), "--socket", socket_path()});
+  return command;
+}
+
+Json own_container(const Blueprint& blueprint, const char* name, Json container) {
+  container["name"] = name;
+  container["terminationMessagePolicy"] = "FallbackToLogsOnError";
+  if (const Json& image = at(blueprint.job.sidecar(), {"image"}); !image.is_null())
+    container["image"] = image;
+  // A pod that asks for root would pass that on, and these containers would be refused.
+  if (at(blueprint.job.pod_template(), {"spec", "securityContext", "runAsUser"}) == 0) {
+    container["securityContext"].emplace("runAsUser", kImageUser);
+  }
+  return container;
+}
+
+Json install_container(const Blueprint& blueprint, const Json& defaults) {
+  Json container = own_container(blueprint, api::kInstallContainer, defaults);
+  container["command"] = {kSidecarProgram, "install", tools_path()};
+  container["volumeMounts"].push_back(mount(api::kToolsVolume, tools_path()));
+  // Every container counts towards the pod's quality of service, and a quota may demand limits of each.
+  if (const Json& resources = at(blueprint.job.sidecar(), {"resources"}); !resources.is_null())
+    container["resources"] = resources;
+  return container;
+}
+
+Json sidecar_container(const Blueprint& blueprint, int worker, const Json& defaults,
+                       const Json& shared_memory) {
+  const api::TrainingJob& job = blueprint.job;
+  Json container = own_container(blueprint, api::kSidecarContainer, defaults);
+  for (const char* field : {"resources", "securityContext", "volumeMounts"}) {
+    if (const Json& own = at(job.sidecar(), {field}); !own.is_null()) container[field] = own;
+  }
+  container["restartPolicy"] = "Always";
+  container["command"] = with_place(
+      blueprint, worker,
+      {kSidecarProgram, "serve", "--job", job.name, "--job-id", job.uid, "--node", "$(GRADKEEL_NODE)",
+       "--peers", cat(blueprint.names.host(blueprint.attempt, "{}"), ':', api::kPeerPort), "--metrics-port",
+       cat(api::kMetricsPort)});
+  container["ports"].push_back({{"name", "metrics"}, {"containerPort", api::kMetricsPort}});
+  container["ports"].push_back({{"name", "gradkeel-peer"}, {"containerPort", api::kPeerPort}});
+  container["startupProbe"] = {{"exec", {{"command", {kSidecarProgram, "probe", socket_path()}}}},
+                               {"periodSeconds", 1},
+                               {"timeoutSeconds", 5},
+                               {"failureThreshold", 120}};
+  if (find_mount(container, kSharedMemoryPath) == nullptr) container["volumeMounts"].push_back(shared_memory);
+  container["volumeMounts"].push_back(mount(api::kSocketVolume, socket_folder()));
+
+  // Of two variables with one name, the later wins.
+  Json& env = container["env"];
+  for (const Json& variable : at(job.trainer(), {"env"})) {
+    if (text_at(variable, {"name"}).starts_with("NCCL_")) env.push_back(variable);
+  }
+  for (const Json& variable : at(job.sidecar(), {"env"})) env.push_back(variable);
+  env.push_back({{"name", "GRADKEEL_NODE"}, {"valueFrom", {{"fieldRef", {{"fieldPath", "spec.nodeName"}}}}}});
+  env.push_back({{"name", "GRADKEEL_SECRET"},
+                 {"valueFrom", {{"secretKeyRef", {{"name", blueprint.names.base()}, {"key", kSecretKey}}}}}});
+  return container;
+}
+
+void wrap_trainer(const Blueprint& blueprint, int worker, Json& trainer) {
+  const api::TrainingJob& job = blueprint.job;
+  const std::string termination_log = text_at(trainer, {"terminationMessagePath"});
+  Json command = with_place(
+      blueprint, worker,
+      {tools_path() + "/bin/gradkeel-launcher", "--pod", blueprint.names.pod(blueprint.attempt, worker),
+       "--master", cat(blueprint.master_host(), ':', job.master_port), "--launch",
+       job.per_pod ? "perPod" : "perRank", "--grace", cat(job.grace_seconds()), "--termination-log",
+       termination_log.empty() ? "/dev/termination-log" : termination_log});
+  command.push_back("--");
+  command.insert(command.end(), trainer["command"].begin(), trainer["command"].end());
+  trainer["command"] = std::move(command);
+
+  Json tools = mount(api::kToolsVolume, tools_path());
+  tools["readOnly"] = true;
+  trainer["volumeMounts"].push_back(std::move(tools));
+  trainer["volumeMounts"].push_back(mount(api::kSocketVolume, socket_folder()));
+  if (const Json& resources = *blueprint.layout.workers[worker].resources; !resources.is_null()) {
+    trainer["resources"].merge_patch(resources);
+  }
+}
+
+// Affinity rather than nodeName, which would bypass the scheduler's checks. Terms are alternatives,
+// so each of the user's gets the requirement.
+void require_node(Json& spec, const std::string& node) {
+  Json& terms =
+      spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"];
+  if (terms.empty()) terms.push_back(Json::object());
+  for (Json& term : terms) {
+    term["matchFields"].push_back(
+        {{"key", "metadata.name"}, {"operator", "In"}, {"values", Json::array({node})}});
+  }
+}
+
+Json render_spec(const Blueprint& blueprint, int worker, const Json& sidecar_defaults) {
+  Json spec = at(blueprint.job.pod_template(), {"spec"});
+  spec["restartPolicy"] = "Never";
+  spec["hostname"] = blueprint.names.pod(blueprint.attempt, worker);
+  spec["subdomain"] = blueprint.names.base();
+  if (at(spec, {"hostNetwork"}) == true) spec.emplace("dnsPolicy", "ClusterFirstWithHostNet");
+  if (const std::string& node = blueprint.layout.workers[worker].node; !node.empty())
+    require_node(spec, node);
+
+  Json& trainer = spec["containers"][0];
+  Json& volumes = spec["volumes"];
+  if (find_mount(trainer, kSharedMemoryPath) == nullptr) {
+    volumes.push_back({{"name", api::kSharedMemoryVolume}, {"emptyDir", {{"medium", "Memory"}}}});
+    trainer["volumeMounts"].push_back(mount(api::kSharedMemoryVolume, kSharedMemoryPath));
+  }
+  for (const char* name : {api::kToolsVolume, api::kSocketVolume})
+    volumes.push_back({{"name", name}, {"emptyDir", Json::object()}});
+  wrap_trainer(blueprint, worker, trainer);
+
+  // After the user's, so that a mesh proxy is up first and a slow download keeps no sidecar waiting.
+  spec["initContainers"].push_back(install_container(blueprint, sidecar_defaults));
+  spec["initContainers"].push_back(
+      sidecar_container(blueprint, worker, sidecar_defaults, *find_mount(trainer, kSharedMemoryPath)));
+  return spec;
+}
+
+}  // namespace
+
+Json pod(const Blueprint& blueprint, int worker, const Json& sidecar_defaults) {
+  Json pod = blueprint.job.pod_template();
+  pod["apiVersion"] = "v1";
+  pod["kind"] = "Pod";
+  pod["spec"] = render_spec(blueprint, worker, sidecar_defaults);
+  Json& metadata = pod["metadata"];
+  metadata = child_metadata(blueprint, blueprint.names.pod(blueprint.attempt, worker), metadata);
+  metadata["labels"][kNodeRankLabel] = cat(worker);
+  metadata["labels"][kAttemptLabel] = cat(blueprint.attempt);
+  const std::string trainer = text_at(blueprint.job.trainer(), {"name"});
+  metadata["annotations"][api::kTrainerAnnotation] = trainer;
+  metadata["annotations"].emplace("kubectl.kubernetes.io/default-container", trainer);
+  return pod;
+}
+
+}  // namespace gradkeel::render

@@ -1,0 +1,44 @@
+#include "operator/render/render.h"
+
+#include <nlohmann/json.hpp>
+
+namespace gradkeel::render {
+
+Blueprint::Blueprint(api::TrainingJob parsed)
+    : job(std::move(parsed)), layout(job), names(job.name, job.name_space, job.uid) {}
+
+Json child_metadata(const Blueprint& blueprint, const std::string& name, Json metadata) {
+  const api::TrainingJob& job = blueprint.job;
+  metadata["name"] = name;
+  metadata["namespace"] = job.name_space;
+  metadata["labels"][kJobLabel] = blueprint.names.label();
+  metadata["labels"][kUidLabel] = job.uid;
+  metadata["ownerReferences"].push_back({{"apiVersion", api::kApiVersion},
+                                         {"kind", api::kKind},
+                                         {"name", job.name},
+                                         {"uid", job.uid},
+                                         {"controller", true},
+                                         {"blockOwnerDeletion", true}});
+  return metadata;
+}
+
+Json service(const Blueprint& blueprint) {
+  // Pods must find each other before any of them is ready.
+  const Json spec = {{"clusterIP", "None"},
+                     {"publishNotReadyAddresses", true},
+                     {"selector", {{kUidLabel, blueprint.job.uid}}}};
+  return {{"apiVersion", "v1"},
+          {"kind", "Service"},
+          {"metadata", child_metadata(blueprint, blueprint.names.base(), Json())},
+          {"spec", spec}};
+}
+
+Json secret(const Blueprint& blueprint, const std::string& value) {
+  return {{"apiVersion", "v1"},
+          {"kind", "Secret"},
+          {"metadata", child_metadata(blueprint, blueprint.names.base(), Json())},
+          {"immutable", true},
+          {"stringData", {{kSecretKey, value}}}};
+}
+
+}  // namespace gradkeel::render
