@@ -1,0 +1,77 @@
+"""Trains a classifier of scikit-learn's handwritten digits with DistributedDataParallel.
+
+gradkeel run --cpu-ranks 3 -- python examples/digits.py
+"""
+
+import argparse
+import time
+
+import torch
+import torch.distributed as dist
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import gradkeel.torch  # noqa: F401  (registers the backend)
+
+
+def load_data() -> tuple[TensorDataset, TensorDataset]:
+    """Returns the digits to train on, and the fifth that is held out."""
+    digits = load_digits()
+    images = torch.tensor(digits.images / 16, dtype=torch.float32).unsqueeze(1)
+    labels = torch.tensor(digits.target)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    held_out, train = order.tensor_split([len(labels) // 5])
+    return TensorDataset(images[train], labels[train]), TensorDataset(images[held_out], labels[held_out])
+
+
+def make_model() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(32 * 4 * 4, 10),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--pause", type=float, default=0, help="seconds to rest after each epoch")
+    arguments = parser.parse_args()
+
+    dist.init_process_group("gradkeel")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    train, held_out = load_data()
+    sampler: DistributedSampler[int] = DistributedSampler(train)
+    batches = DataLoader(train, batch_size=16, sampler=sampler)
+    model = nn.parallel.DistributedDataParallel(make_model())
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+
+    for epoch in range(1, arguments.epochs + 1):
+        sampler.set_epoch(epoch)
+        mean_loss = torch.zeros(())
+        for images, labels in batches:
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(images), labels)
+            loss.backward()  # type: ignore[no-untyped-call]
+            optimizer.step()
+            mean_loss += loss.detach() / len(batches)
+        dist.all_reduce(mean_loss, dist.ReduceOp.AVG)
+        if dist.get_rank() == 0:
+            print(f"epoch {epoch:2}/{arguments.epochs}  loss {mean_loss:.4f}")
+        time.sleep(arguments.pause)
+
+    if dist.get_rank() == 0:
+        images, labels = held_out.tensors
+        accuracy = (model.module(images).argmax(1) == labels).float().mean()
+        print(f"accuracy {accuracy:.1%} on {len(labels)} held-out digits, with {dist.get_world_size()} ranks")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
