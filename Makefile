@@ -39,5 +39,6 @@ test-python: ## Run the tests that use real processes and PyTorch
 	scripts/build release
 	$(PYTEST) tests/python tests/integration
 
-test-cluster: build ## Run the tests that need a cluster
+test-cluster: ## Run the tests that need a cluster
+	scripts/build release
 	$(PYTEST) tests/cluster

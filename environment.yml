@@ -42,6 +42,7 @@ dependencies:
   - kubernetes-server=1.34
   - prometheus=2
   # Linters and test tools
+  - clang-22 # its headers, which clang-tidy needs
   - clang-tools=22
   - cloudpickle
   - mypy=1.20

@@ -42,7 +42,7 @@ run_control_plane() { # NODES
   cat >"$state/Corefile" <<END
 . {
   bind $dns_ip
-  kubernetes cluster.local {
+  kubernetes cluster.local in-addr.arpa ip6.arpa {
     kubeconfig $KUBECONFIG gradkeel
   }
 }

@@ -31,8 +31,7 @@ def main(build: Path, cache: Path) -> int:
     cache.mkdir(parents=True, exist_ok=True)
     inputs = files_read(build)
     setting = [subprocess.check_output(["clang-tidy", "--version"], text=True), digest_of(ROOT / ".clang-tidy")]
-    # clang-tools comes without a compiler's own headers, so point it at the standard library and at Clang's.
-    arguments = ["--quiet", "-p", str(build), "--extra-arg=-Wno-unknown-warning-option"]
+    arguments = ["--quiet", "-p", str(build)]
 
     def check(entry: dict[str, str]) -> bool:
         sources = [digest_of(build / name) for name in inputs[os.path.relpath(build / entry["output"], build)]]

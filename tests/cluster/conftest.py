@@ -1,0 +1,36 @@
+import os
+import subprocess
+import uuid
+
+import pytest
+
+from support.cluster import CLUSTER, Namespace
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    check = subprocess.run([CLUSTER, "check"], capture_output=True, text=True)
+    if check.returncode != 0:
+        assert check.stdout, check.stderr
+        pytest.skip(f"this host cannot run a cluster: {check.stdout.strip()}")
+    # A cluster that the developer has named is used as it is, and left up.
+    own = "GRADKEEL_CLUSTER" not in os.environ
+    if own:
+        os.environ["GRADKEEL_CLUSTER"] = f"test-{os.getpid()}"
+        if subprocess.run([CLUSTER, "up"]).returncode != 0:
+            give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+            give_up("the cluster did not start, though this host should be able to run it; see scripts/cluster up")
+    yield
+    if own:
+        subprocess.run([CLUSTER, "down"], check=True)
+
+
+@pytest.fixture
+def namespace(cluster):
+    space = Namespace(f"test-{uuid.uuid4().hex[:8]}")
+    space.kubectl("create", "namespace", space.name)
+    yield space
+    # Shown if the test has failed.
+    print(space.kubectl("get", "trainingjobs,pods,events", "-o", "wide"))
+    print(space.kubectl("logs", "-l", "gradkeel.io/job", "--all-containers", "--prefix", "--tail=30", check=False))
+    space.kubectl("delete", "namespace", space.name, "--wait=false")

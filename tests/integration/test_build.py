@@ -1,0 +1,64 @@
+"""What the built files may depend on, and the scripts that set the project up."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from support.jobs import DIST, ROOT
+
+GLIBC = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread)\.so")
+
+
+def readelf(*arguments):
+    return subprocess.check_output(["x86_64-conda-linux-gnu-readelf", "--wide", *arguments], text=True)
+
+
+@pytest.mark.parametrize("path", ["lib/libgradkeel.so", "bin/gradkeel-launcher"])
+def test_what_runs_in_users_images_needs_only_glibc_2_28(path):
+    needed = re.findall(r"\(NEEDED\).*\[(.+)\]", readelf("--dynamic", DIST / path))
+    assert needed
+    assert [name for name in needed if not GLIBC.match(name)] == []
+    assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", readelf("--version-info", DIST / path)))) <= 28
+
+
+def test_the_library_exports_its_header_and_nothing_else():
+    symbols = [line.split() for line in readelf("--dyn-syms", DIST / "lib/libgradkeel.so").splitlines()[3:]]
+    exported = {fields[7] for fields in symbols if fields[6] != "UND"}
+    assert exported == set(re.findall(r"\b(gradkeel_\w+)\(", (DIST / "include/gradkeel.h").read_text()))
+
+
+@pytest.fixture
+def bare_host(tmp_path):
+    """Runs scripts/setup where PATH has no conda, and has the given stand-ins for programs."""
+    programs = tmp_path / "bin"
+    programs.mkdir()
+    for name in "bash cat chmod cmp cp dirname flock fold mkdir mv rm sed sha256sum uname xargs echo".split():  # noqa: SIM905
+        (programs / name).symlink_to(shutil.which(name))
+
+    def set_up(**stand_ins):
+        for name, script in stand_ins.items():
+            (programs / name).write_text(f"#!/bin/sh\n{script}\n")
+            (programs / name).chmod(0o755)
+        environment = {"PATH": str(programs), "GRADKEEL_CACHE": str(tmp_path / "cache"), "HOME": str(tmp_path)}
+        return subprocess.run([ROOT / "scripts/setup"], env=environment, capture_output=True, text=True)
+
+    return set_up
+
+
+def test_a_download_of_micromamba_with_the_wrong_checksum_is_not_kept(bare_host, tmp_path):
+    result = bare_host(curl='while [ "$1" != -o ]; do shift; done; echo tampered >"$2"')
+    assert result.returncode == 1
+    assert "does not match its pinned checksum" in result.stderr
+    assert os.listdir(tmp_path / "cache") == ["setup.lock"]
+
+
+@pytest.mark.parametrize("manager", ["micromamba", "mamba", "conda"])
+def test_set_up_uses_the_hosts_manager_once_and_says_what_it_installs(bare_host, manager):
+    first = bare_host(**{manager: 'echo "called with $*"; mkdir "$GRADKEEL_CACHE/toolchain"'})
+    assert first.returncode == 0, first.stderr
+    assert re.search(r"called with .*create .*environment\.yml", first.stderr)
+    assert "pytorch" in first.stderr
+    assert bare_host().stderr == ""

@@ -1,0 +1,54 @@
+"""kubectl against the private cluster, for tests."""
+
+import json
+import subprocess
+
+from support.jobs import ROOT, TIMEOUT, wait_for
+
+CLUSTER = ROOT / "scripts/cluster"
+
+
+def in_cluster(*command, stdin=None, check=True):
+    """The command's output, and its errors too if `check` is off."""
+    result = subprocess.run(
+        [CLUSTER, "exec", *map(str, command)],
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=2 * TIMEOUT,
+        cwd=ROOT,
+    )
+    assert result.returncode == 0 or not check, f"{command}:\n{result.stdout}{result.stderr}"
+    return result.stdout if check else result.stdout + result.stderr
+
+
+class Namespace:
+    def __init__(self, name):
+        self.name = name
+
+    def kubectl(self, *arguments, **options):
+        return in_cluster("kubectl", "--namespace", self.name, *arguments, **options)
+
+    def apply(self, document, **options):
+        return self.kubectl("apply", "-f", "-", stdin=json.dumps(document), **options)
+
+    def get(self, *what):
+        return json.loads(self.kubectl("get", *what, "-o", "json"))
+
+    def pods(self):
+        return self.get("pods")["items"]
+
+    def status(self, name="job"):
+        return self.get("trainingjob", name).get("status", {})
+
+    def wait(self, condition, name="job"):
+        self.kubectl("wait", f"--for=condition={condition}", f"trainingjob/{name}", f"--timeout={TIMEOUT}s")
+        return self.status(name)
+
+    def wait_for_pods_to_end(self):
+        wait_for(
+            lambda: all(pod["status"]["phase"] in ("Succeeded", "Failed") for pod in self.pods()), "the pods to end"
+        )
+
+    def logs(self, worker, container="trainer"):
+        return self.kubectl("logs", "-l", f"gradkeel.io/node-rank={worker}", "-c", container, "--tail=-1")

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "common/text.h"
+#include "sidecar/backend/cpu/cpu_backend.h"
+#include "sidecar/client/gradkeel.h"
+#include "sidecar/engine/engine.h"
+#include "support/errors.h"
+#include "support/folder.h"
+
+namespace gradkeel {
+
+using Buffers = std::vector<gradkeel_buffer>;
+
+template <typename T>
+gradkeel_buffer buffer(std::vector<T>& values) {
+  return {values.data(), values.size() * sizeof(T)};
+}
+
+// Results are "ok", "pending" or an error's message.
+inline std::string result_of(gradkeel_status status) {
+  return status == GRADKEEL_OK ? "ok" : status == GRADKEEL_PENDING ? "pending" : gradkeel_last_error();
+}
+
+class Pending {
+ public:
+  Pending(gradkeel_group* group, gradkeel_call call, const Buffers& inputs, const Buffers& outputs) {
+    call.size = sizeof call;
+    call.inputs = inputs.data();
+    call.input_count = static_cast<uint32_t>(inputs.size());
+    call.outputs = outputs.data();
+    call.output_count = static_cast<uint32_t>(outputs.size());
+    gradkeel_work* work = nullptr;
+    refusal_ = result_of(gradkeel_submit(group, &call, &work));
+    work_.reset(work, gradkeel_work_release);
+  }
+
+  std::string wait(int64_t timeout_ms = GRADKEEL_FOREVER) const {
+    return work_ ? result_of(gradkeel_wait(work_.get(), timeout_ms)) : refusal_;
+  }
+  int source() const { return gradkeel_work_source(work_.get()); }
+
+ private:
+  std::shared_ptr<gradkeel_work> work_;
+  std::string refusal_;
+};
+
+struct TestGroup {
+  Pending start(const gradkeel_call& call, const Buffers& inputs = {}, const Buffers& outputs = {}) const {
+    return {handle.get(), call, inputs, outputs};
+  }
+  std::string run(gradkeel_call call, const Buffers& inputs = {}, const Buffers& outputs = {}) const {
+    call.flags = GRADKEEL_WILL_WAIT;
+    return start(call, inputs, outputs).wait();
+  }
+  std::string sum(std::vector<int32_t>& values) const {
+    return run({.op = GRADKEEL_ALLREDUCE, .type = GRADKEEL_INT32}, {buffer(values)}, {buffer(values)});
+  }
+  std::string barrier() const { return run({.op = GRADKEEL_BARRIER}); }
+
+  std::shared_ptr<gradkeel_group> handle;
+};
+
+// A rank, as the C interface sees it.
+struct TestRank {
+  TestRank(const std::string& socket, int number) : rank(number) {
+    gradkeel_client* made = nullptr;
+    if (gradkeel_connect(socket.c_str(), rank, &made) != GRADKEEL_OK) throw Error(gradkeel_last_error());
+    client.reset(made, gradkeel_disconnect);
+    size = gradkeel_world_size(made);
+    world = group("world", {});
+  }
+
+  TestGroup group(const char* name, const std::vector<int>& ranks, int64_t timeout_ms = 120'000) const {
+    gradkeel_group* made = nullptr;
+    if (gradkeel_group_create(client.get(), name, ranks.empty() ? nullptr : ranks.data(), ranks.size(),
+                              timeout_ms, &made) != GRADKEEL_OK) {
+      throw Error(gradkeel_last_error());
+    }
+    return {{made, gradkeel_group_release}};
+  }
+
+  int rank;
+  int size = 0;
+  std::shared_ptr<gradkeel_client> client;
+  TestGroup world;
+};
+
+// Real engines on loopback with threads for ranks, so that the sanitizers see all of it.
+class JobInProcess {
+ public:
+  explicit JobInProcess(const std::string& layout,
+                        std::shared_ptr<Backend> backend = std::make_shared<cpu::CpuBackend>())
+      : ranks(RankMap::parse(layout)), backend_(std::move(backend)) {
+    std::vector<Fd> listeners;
+    for (int worker = 0; worker < ranks.workers(); ++worker) {
+      addresses.push_back(local_address(listeners.emplace_back(listen_tcp({kLoopback})).get()));
+    }
+    for (int worker = 0; worker < ranks.workers(); ++worker) {
+      engines.push_back(std::make_unique<Engine>(Engine::Config{membership(worker), socket(worker)},
+                                                 std::move(listeners[worker]), *backend_,
+                                                 metrics.emplace_back("job", "node")));
+    }
+  }
+
+  Membership membership(int worker) const {
+    return {"job-id", 0,      "the job's secret",
+            ranks,    worker, [all = addresses](int other) { return all.at(other); }};
+  }
+  std::string socket(int worker) const { return cat(folder_.path, '/', worker); }
+  TestRank connect(int rank) const { return {socket(ranks.worker_of(rank)), rank}; }
+
+  // Ranks stay connected until all have returned.
+  void on_each_rank(const std::function<void(const TestRank&)>& body) const {
+    std::deque<TestRank> all;
+    std::deque<std::jthread> threads;
+    for (int rank = 0; rank < ranks.world_size(); ++rank)
+      threads.emplace_back(body, std::cref(all.emplace_back(connect(rank))));
+  }
+
+  const RankMap ranks;
+  std::vector<Address> addresses;
+
+ private:
+  TemporaryFolder folder_;
+  std::shared_ptr<Backend> backend_;
+
+ public:
+  std::deque<Metrics> metrics;
+  std::vector<std::unique_ptr<Engine>> engines;
+};
+
+}  // namespace gradkeel

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <string>
+
+#include "common/yaml/yaml.h"
+#include "operator/render/render.h"
+
+namespace gradkeel {
+
+inline Json yaml(const std::string& text) { return parse_yaml(text, "test").at(0); }
+
+// A valid job of 1 + 2 ranks, with `spec_patch` merged into its spec.
+inline Json job_json(const std::string& spec_patch = "{}") {
+  Json job = yaml(R"(
+    apiVersion: gradkeel.io/v1alpha1
+    kind: TrainingJob
+    metadata: {name: job, namespace: team, uid: uid-1}
+    spec:
+      workers: [{cpuRanks: 1}, {cpuRanks: 2}]
+      template: {spec: {containers: [{name: main, image: mine, command: [python, train.py]}]}})");
+  job["spec"].merge_patch(yaml(spec_patch));
+  return job;
+}
+
+inline render::Blueprint blueprint_of(const std::string& spec_patch = "{}") {
+  return render::Blueprint(api::parse_job(std::make_shared<const Json>(job_json(spec_patch))));
+}
+
+}  // namespace gradkeel

@@ -1,0 +1,81 @@
+"""Job files, and `gradkeel run`, for tests."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+DIST = ROOT / "build/release/dist"
+C_RANK = str(ROOT / "build/release/tests/allreduce_in_c")  # prints "sum 3 6" on three ranks
+TIMEOUT = 240  # only a broken test ever waits this long
+
+
+def job(command, ranks=(1, 2), name="job", trainer=None, pod=None, **spec):
+    container = {"name": "trainer", "image": "gradkeel-example:dev", "command": list(command), **(trainer or {})}
+    return {
+        "apiVersion": "gradkeel.io/v1alpha1",
+        "kind": "TrainingJob",
+        "metadata": {"name": name},
+        "spec": {
+            "workers": [{"cpuRanks": count} for count in ranks],
+            "template": {"spec": {"containers": [container], **(pod or {})}},
+            **spec,
+        },
+    }
+
+
+def shell(script):
+    return ["sh", "-c", script]
+
+
+def write(folder, document, name="job.json"):
+    path = folder / name
+    path.write_text(json.dumps(document))
+    return path
+
+
+def wait_for(condition, what, timeout=TIMEOUT):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+@contextlib.contextmanager
+def started(*arguments, prefix=(), **options):
+    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    with subprocess.Popen([*prefix, "gradkeel", "run", *map(str, arguments)], text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.send_signal(signal.SIGKILL)
+
+
+def finish(process, stdin=None):
+    stdout, stderr = process.communicate(stdin, timeout=TIMEOUT)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def run(*arguments, stdin="", **options):
+    with started(*arguments, stdin=subprocess.PIPE, **options) as process:
+        return finish(process, stdin)
+
+
+def succeeded(result):
+    """The lines of its output, sorted."""
+    assert result.returncode == 0, f"{result.stdout}\n{result.stderr}"
+    return sorted(result.stdout.splitlines())
+
+
+# Prints "sum 6 of 3" on three ranks.
+ALL_REDUCE = """
+import torch, torch.distributed as dist, gradkeel.torch
+dist.init_process_group("gradkeel")
+total = torch.tensor([dist.get_rank() + 1])
+dist.all_reduce(total)
+print("sum", total.item(), "of", dist.get_world_size())
+"""

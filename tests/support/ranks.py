@@ -1,0 +1,74 @@
+"""A running job whose ranks call the functions that a test sends them, so that PyTorch is imported only once."""
+
+import contextlib
+import os
+import pickle
+import socket
+import sys
+import traceback
+from multiprocessing.connection import Client, Connection, wait
+
+import cloudpickle
+
+from support import jobs
+
+
+class Ranks:
+    def __init__(self, folder, layout):
+        self.size = sum(layout)
+        self.broken = False
+        self._cleanup = contextlib.ExitStack()
+        self._log = folder / "output"
+        with socket.socket(socket.AF_UNIX) as listener, self._log.open("w") as log:
+            listener.bind(str(folder / "tests"))
+            listener.listen()
+            listener.settimeout(jobs.TIMEOUT)
+            path = os.pathsep.join(map(str, [jobs.ROOT / "tests", jobs.ROOT / "tests/python"]))
+            trainer = {"env": [{"name": "PYTHONPATH", "value": path}]}
+            document = jobs.job([sys.executable, __file__, str(folder / "tests")], layout, trainer=trainer)
+            self.process = self._cleanup.enter_context(
+                jobs.started(jobs.write(folder, document), stdout=log, stderr=log)
+            )
+            self._links = [
+                self._cleanup.enter_context(Connection(listener.accept()[0].detach())) for _ in range(self.size)
+            ]
+
+    def run(self, function):
+        """Calls function(rank, size) on every rank, and returns the results by rank."""
+        self.broken = True
+        for link in self._links:
+            link.send_bytes(cloudpickle.dumps(function))
+        results, waiting = {}, list(self._links)
+        while waiting:
+            ready = wait(waiting, jobs.TIMEOUT)
+            assert ready, f"the ranks hang:\n{self._log.read_text()}"
+            for link in ready:
+                waiting.remove(link)
+                rank, error, results[rank] = pickle.loads(link.recv_bytes())
+                assert not error, f"on rank {rank}:\n{error}"
+        self.broken = False
+        return [results[rank] for rank in range(self.size)]
+
+    def close(self):
+        self._cleanup.close()
+
+
+def serve(address):
+    import torch.distributed as dist
+
+    import gradkeel.torch  # noqa: F401
+
+    link = Client(address)
+    dist.init_process_group("gradkeel")
+    rank, size = dist.get_rank(), dist.get_world_size()
+    while True:
+        request = link.recv_bytes()
+        try:
+            answer = rank, None, pickle.loads(request)(rank, size)
+        except BaseException:
+            answer = rank, traceback.format_exc(), None
+        link.send_bytes(pickle.dumps(answer))
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])

@@ -1,0 +1,108 @@
+#include <filesystem>
+#include <fstream>
+
+#include "common/rank_map.h"
+#include "sidecar/client/memory_limit.h"
+#include "sidecar/client/view.h"
+#include "sidecar/protocol/region.h"
+#include "sidecar/transport/handshake.h"
+#include "support/errors.h"
+#include "support/folder.h"
+
+namespace gradkeel {
+namespace {
+
+using handshake::Verdict;
+
+class Handshake : public testing::Test {
+ protected:
+  Verdict meet(const std::string& secret, const handshake::Claim& claim) const {
+    const std::string proof = handshake::make_proof(secret, challenge, claim);
+    EXPECT_THAT(proof, testing::Not(HasSubstr(secret)));
+    return handshake::read_verdict(secret, challenge, proof,
+                                   handshake::judge("the secret", challenge, proof, listener, 2).reply);
+  }
+
+  const handshake::Claim listener{.job = 1, .layout = 2, .attempt = 3, .from = 0};
+  const handshake::Claim right{1, 2, 3, 1, 0};
+  const std::string challenge = handshake::make_challenge();
+};
+
+TEST_F(Handshake, AdmitsOnlyThisAttemptOfThisJob) {
+  EXPECT_EQ(meet("the secret", right), Verdict::kAccepted);
+  EXPECT_EQ(meet("a bad guess", right), Verdict::kWrongSecret);
+  EXPECT_EQ(meet("the secret", {9, 2, 3, 1, 0}), Verdict::kOtherJob);
+  EXPECT_EQ(meet("the secret", {1, 9, 3, 1, 0}), Verdict::kOtherLayout);
+  EXPECT_EQ(meet("the secret", {1, 2, 9, 1, 0}), Verdict::kOtherAttempt);
+  EXPECT_EQ(meet("the secret", {1, 2, 3, 1, 1}), Verdict::kOtherWorker);
+  EXPECT_EQ(meet("the secret", {1, 2, 3, 2, 0}), Verdict::kOtherWorker);
+}
+
+TEST_F(Handshake, AProofCannotBeUsedTwice) {
+  const std::string proof = handshake::make_proof("the secret", challenge, right);
+  EXPECT_EQ(handshake::judge("the secret", handshake::make_challenge(), proof, listener, 2).verdict,
+            Verdict::kWrongSecret);
+}
+
+TEST_F(Handshake, TheListenerMustProveTheSecretToo) {
+  const std::string proof = handshake::make_proof("the secret", challenge, right);
+  const std::string says_accepted(handshake::kVerdictBytes, static_cast<char>(Verdict::kAccepted));
+  EXPECT_EQ(handshake::read_verdict("the secret", challenge, proof, says_accepted), Verdict::kWrongSecret);
+}
+
+TEST_F(Handshake, NamesAStrangerOrAnotherVersion) {
+  EXPECT_THAT(error_of([&] { handshake::make_proof("s", "HTTP/1.1 400", right); }),
+              HasSubstr("not gradkeel"));
+  EXPECT_THAT(error_of([&] { handshake::make_proof("s", "gradkeel9999", right); }),
+              HasSubstr("different version"));
+}
+
+TEST(PlanTest, AStepsPiecesFitASlotInAnyGroup) {
+  for (const int ranks : {1, 3, 1000, 5000, kMaxWorldSize}) {
+    const size_t piece = Plan(Op::kAllToAll, ranks).piece();
+    EXPECT_LE(piece * ranks, kSlotBytes);
+    EXPECT_TRUE(piece > 0 && piece % item_bytes(DType::kComplex128) == 0) << ranks;
+  }
+}
+
+TEST(RegionTest, CannotBeShrunkUnderTheSidecar) {
+  const Region region(2);
+  EXPECT_NE(::ftruncate(region.fd(), 0), 0);
+}
+
+TEST(ViewTest, ReadsAndWritesAnyRangeOfAStridedArray) {
+  std::string memory = "abcdefghijkl";  // 2 x 3 items of 2 bytes, seen transposed and with its rows reversed
+  const std::array<int64_t, 2> shape{3, 2};
+  const std::array<int64_t, 2> strides{-2, 6};
+  const client::View view({memory.data() + 4, 12, 2, shape.data(), strides.data()});
+  const std::string in_order = "efklcdijabgh";
+  for (size_t offset = 0; offset < 12; ++offset) {
+    for (size_t length = 0; offset + length <= 12; ++length) {
+      std::string read(length, ' ');
+      view.read(offset, length, reinterpret_cast<std::byte*>(read.data()));
+      EXPECT_EQ(read, in_order.substr(offset, length));
+    }
+  }
+  view.slice(2, 6).write(1, 4, reinterpret_cast<const std::byte*>("1234"));
+  EXPECT_EQ(memory, "ab23efgh4jk1");
+}
+
+TEST(MemoryLimit, IsTheLowestOfTheMachineAndTheCgroups) {
+  const TemporaryFolder root;
+  const auto put = [&](const std::string& path, const std::string& text) {
+    std::filesystem::create_directories(std::filesystem::path(root.path + path).parent_path());
+    std::ofstream(root.path + path) << text;
+  };
+  put("/proc/meminfo", "MemTotal:    8 kB\n");
+  put("/proc/self/cgroup", "0::/pod/container\n");
+  put("/sys/fs/cgroup/pod/container/memory.max", "max\n");
+  EXPECT_EQ(client::memory_limit(root.path), 8192);
+  put("/sys/fs/cgroup/pod/memory.max", "5000\n");
+  EXPECT_EQ(client::memory_limit(root.path), 5000);
+  put("/proc/self/cgroup", "4:memory:/hidden/from/the/container\n");
+  put("/sys/fs/cgroup/memory/memory.limit_in_bytes", "3000\n");
+  EXPECT_EQ(client::memory_limit(root.path), 3000);
+}
+
+}  // namespace
+}  // namespace gradkeel

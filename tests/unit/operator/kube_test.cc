@@ -1,0 +1,104 @@
+#include "operator/kube/events.h"
+#include "operator/kube/store.h"
+#include "operator/kube/work_queue.h"
+#include "support/errors.h"
+#include "support/jobs.h"
+
+namespace gradkeel::kube {
+namespace {
+
+using testing::ElementsAre;
+
+class CacheTest : public testing::Test {
+ protected:
+  static Json object(const std::string& name, int version) {
+    return {{"metadata", {{"namespace", "n"}, {"name", name}, {"resourceVersion", std::to_string(version)}}}};
+  }
+
+  std::vector<uint64_t> changes;
+  Cache<uint64_t> cache{version_of, [this](const uint64_t& version) { changes.push_back(version); }};
+};
+
+TEST_F(CacheTest, AWriteIsReadBackAndALateEventDoesNotUndoIt) {
+  cache.put_written(object("a", 5));
+  cache.put(object("a", 4));
+  EXPECT_EQ(cache.find("n/a"), 5);
+  EXPECT_THAT(changes, ElementsAre(5));
+}
+
+TEST_F(CacheTest, ALateAnswerDoesNotReviveADeletedObject) {
+  cache.put(object("a", 5));
+  cache.erase(object("a", 6));
+  cache.put_written(object("a", 5));
+  EXPECT_FALSE(cache.find("n/a"));
+}
+
+TEST_F(CacheTest, AListDropsWhatWasDeletedButNotWhatIsNewer) {
+  cache.put(object("deleted", 1));
+  cache.put(object("listed", 2));
+  cache.put_written(object("newer", 9));
+  cache.keep_only({"n/listed"}, 8);
+  EXPECT_THAT(cache.with_prefix("n/"), ElementsAre(2, 9));
+  EXPECT_EQ(changes.back(), 1);
+}
+
+TEST(WorkQueueTest, AKeyWaitsOnceAndIsNotHandedToTwo) {
+  WorkQueue queue;
+  for (const char* key : {"a", "a", "b"}) queue.add(key);
+  EXPECT_EQ(queue.take({}), "a");
+  queue.add("a");
+  queue.add("c");
+  EXPECT_EQ(queue.take({}), "b");
+  EXPECT_EQ(queue.take({}), "c");
+  queue.finish("a", true);
+  EXPECT_EQ(queue.take({}), "a");
+}
+
+TEST(WorkQueueTest, AFailedKeyComesBackByItself) {
+  WorkQueue queue({1ms, 2ms});
+  queue.add("a");
+  queue.finish(queue.take({}).value(), false);
+  EXPECT_EQ(queue.take({}), "a");
+}
+
+TEST(WorkQueueTest, AFailingKeyDoesNotHoldUpOthers) {
+  WorkQueue queue({1h, 2h});
+  queue.add("bad");
+  queue.finish(queue.take({}).value(), false);
+  queue.add("good");
+  EXPECT_EQ(queue.take({}), "good");
+}
+
+TEST(BackoffTest, GrowsWithJitterWithinItsBounds) {
+  Backoff backoff(800ms, 30s);
+  EXPECT_LE(backoff.next(), 1200ms);
+  std::set<Milliseconds> pauses;
+  for (int i = 0; i < 50; ++i) pauses.insert(backoff.next());
+  EXPECT_GE(*pauses.begin(), 1600ms);
+  EXPECT_GE(*pauses.rbegin(), 20s);
+  EXPECT_LE(*pauses.rbegin(), 30s);
+  EXPECT_GT(pauses.size(), 20);
+  backoff.reset();
+  EXPECT_LE(backoff.next(), 1200ms);
+}
+
+TEST(EventBudgetTest, AllowsABurstThenATricklePerObject) {
+  EventBudget budget;
+  const Clock::time_point start;
+  int allowed = 0;
+  for (int i = 0; i < 100; ++i) allowed += budget.spend("a", start) ? 1 : 0;
+  EXPECT_EQ(allowed, 25);
+  EXPECT_TRUE(budget.spend("b", start));
+  EXPECT_TRUE(budget.spend("a", start + 5min));
+  EXPECT_FALSE(budget.spend("a", start + 5min));
+}
+
+TEST(Timestamp, ReadsZonesAndFractions) {
+  EXPECT_EQ(timestamp(parse_timestamp("2030-01-02T03:04:05.678+01:30").value()), "2030-01-02T01:34:05Z");
+  EXPECT_EQ(timestamp(parse_timestamp("2030-01-02T03:04:05Z").value() + 42us, true),
+            "2030-01-02T03:04:05.000042Z");
+  EXPECT_FALSE(parse_timestamp("soon"));
+}
+
+}  // namespace
+}  // namespace gradkeel::kube
