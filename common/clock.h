@@ -14,11 +14,13 @@ using Deadline = Clock::time_point;
 using Milliseconds = std::chrono::milliseconds;
 using namespace std::chrono_literals;
 
-inline constexpr Deadline kNever = Deadline::max();
+// Not the largest time: built for glibc 2.28, a condition variable converts its deadline to the wall
+// clock, and after an overflow there it returns at once, without ever releasing its mutex.
+inline constexpr Deadline kNever{std::chrono::years(100)};
 
-// A negative timeout, or one too long to add to the clock, never ends.
+// A negative timeout, or one of decades, never ends.
 inline Deadline deadline_after(Milliseconds timeout) {
-  return timeout < 0ms || timeout > 24h * 365 * 100 ? kNever : Clock::now() + timeout;
+  return timeout < 0ms || timeout > std::chrono::years(50) ? kNever : Clock::now() + timeout;
 }
 
 // The time left, as poll() takes it.

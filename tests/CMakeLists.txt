@@ -7,7 +7,7 @@ function(gradkeel_tests name)
   target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_link_libraries(${name} PRIVATE ${ARG_LINK} GTest::gmock GTest::gtest_main)
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT GRADKEEL_LOG_LEVEL=error)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
 gradkeel_tests(common_tests FILES unit/common/*.cc LINK common_yaml)

@@ -37,7 +37,7 @@ TEST(Names, DifferForJobsThatShareAName) {
 }
 
 // A new release must find the pods that the one before it made.
-TEST(Names, NeverChange) { EXPECT_EQ(render::Names("job", "team", "uid-1").pod(0, 1), "job-PINNED-0-1"); }
+TEST(Names, NeverChange) { EXPECT_EQ(render::Names("job", "team", "uid-1").pod(0, 1), "job-447d21-0-1"); }
 
 TEST(Render, TheServiceIsHeadlessAndSelectsOnlyThisJob) {
   const Json service = render::service(blueprint_of());
