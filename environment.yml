@@ -29,6 +29,7 @@ dependencies:
   - cuda-driver-dev
   - cuda-nvml-dev
   - nccl
+  - rdma-core # libibverbs, without which NCCL quietly uses TCP
   # Training
   - python=3.12
   - pytorch=2.13.*=cpu_generic*
@@ -45,6 +46,7 @@ dependencies:
   - clang-22 # its headers, which clang-tidy needs
   - clang-tools=22
   - cloudpickle
+  - grpclib
   - mypy=1.20
   - pytest
   - psutil

@@ -111,7 +111,10 @@ def test_the_template_survives_and_replicas_get_their_ranks(namespace):
     "name", ["7b.v1.2", ".".join(["long-" + "x" * 57] * 4)], ids=["digits and dots", "251 letters"]
 )
 def test_any_accepted_name_works(namespace, name):
-    resolve = "import os, socket, time\nwhile True:\n try: socket.gethostbyname(os.environ['MASTER_ADDR']); break\n except OSError: time.sleep(0.2)"
+    resolve = (
+        "import os, socket, time\nwhile True:\n"
+        " try: socket.gethostbyname(os.environ['MASTER_ADDR']); break\n except OSError: time.sleep(0.2)"
+    )
     namespace.apply(job(["python", "-c", resolve], [1, 1], name=name))
     assert len(namespace.wait("Succeeded", name)["ranks"]) == 2
 

@@ -78,7 +78,8 @@ def test_runs_share_a_machine():
 
 
 def test_lines_are_whole_and_keep_their_stream():
-    code = "import os\nr = os.environ['RANK'].encode()\nfor _ in range(300):\n for p in (r * 3000, r * 3000, b'\\n'): os.write(1, p)"
+    code = "import os\nr = os.environ['RANK'].encode()\n"
+    code += "for _ in range(300):\n for p in (r * 3000, r * 3000, b'\\n'): os.write(1, p)"
     result = run(*ranks(3, f'{sys.executable} -c "{code}"; printf unfinished >&2'))
     assert succeeded(result) == [f"[rank {rank}] {str(rank) * 6000}" for rank in range(3) for _ in range(300)]
     assert "[rank 2] unfinished\n" in result.stderr

@@ -218,7 +218,7 @@ def test_objects(on_every_rank):
         if rank == 0:
             dist.send_object_list(["hello"], dst=2)
         elif rank == 2:
-            assert dist.recv_object_list(own) == 0
+            assert dist.recv_object_list(own, src=0) == 0
             assert own == ["hello"]
 
 

@@ -31,7 +31,8 @@ def train(group, rank, variant):
         {variant: True} if variant in ("gradient_as_bucket_view", "find_unused_parameters", "static_graph") else {}
     )
     module.unused.requires_grad_(variant == "find_unused_parameters")
-    model = DistributedDataParallel(module, process_group=group, bucket_cap_mb=0.05, **options)
+    bucket = 1 if variant == "compiled" else 0.05  # the compiler refuses buckets under 1 MiB
+    model = DistributedDataParallel(module, process_group=group, bucket_cap_mb=bucket, **options)
     if variant == "python_hook":
         model.register_comm_hook(group, default_hooks.allreduce_hook)
     forward = torch.compile(model, backend="aot_eager") if variant == "compiled" else model

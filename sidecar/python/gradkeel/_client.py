@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 
 from . import _abi
@@ -38,7 +39,9 @@ class Client:
         self.world_size: int = self.library.gradkeel_world_size(self.handle)
         # These keep their memory alive, even if the caller drops every reference to it.
         self.unfinished: set[Operation] = set()
+        self._collectives: deque[Operation] = deque()
         self._sweep_at = 1
+        self._tracking = threading.Lock()
         # Nor may the interpreter free that memory as it shuts down, while the library is still copying.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.unfinished))
 
@@ -46,11 +49,18 @@ class Client:
         self.library.gradkeel_abort(self.handle, reason.encode())
 
     def track(self, operation: Operation) -> None:
-        if len(self.unfinished) >= self._sweep_at:
-            for earlier in self.unfinished.copy():
-                earlier.finished()
-            self._sweep_at = 2 * len(self.unfinished) + 1
-        self.unfinished.add(operation)
+        """Also lets go of the memory of earlier operations that have finished with nobody waiting for them."""
+        with self._tracking:
+            # Collectives finish in order. Sends and receives do not, so all are asked, but seldom.
+            while self._collectives and self._collectives[0].finished():
+                self._collectives.popleft()
+            if len(self.unfinished) >= self._sweep_at:
+                for earlier in self.unfinished.copy():
+                    earlier.finished()
+                self._sweep_at = 2 * len(self.unfinished) + 1
+            self.unfinished.add(operation)
+            if not operation.is_transfer:
+                self._collectives.append(operation)
 
 
 _connecting = threading.Lock()

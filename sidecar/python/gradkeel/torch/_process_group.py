@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +14,7 @@ from torch.distributed import ReduceOp
 from .._abi import ANY_SOURCE, WILL_WAIT, Op
 from .._client import Group, Operation, connect
 from ._calls import describe
+from ._compiler import hidden_from_compiler
 from ._work import Work
 
 BACKEND = "gradkeel"
@@ -39,17 +38,7 @@ def _one(items: Any) -> Any:
     return items[0]
 
 
-def _hidden_from_compiler(function: Callable[..., Work]) -> Callable[..., Work]:
-    """torch.compiler.disable, without the seconds that importing the compiler costs those who do not use it."""
-    disabled = torch._disable_dynamo(function)
-
-    @functools.wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Work:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments, **keywords)
-
-    return call
-
-
+@hidden_from_compiler
 class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
     """A group whose collectives go through the sidecar. A method that is missing here raises in the base class."""
 
@@ -60,7 +49,6 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
         self._description = ""
         self._store = store
 
-    @_hidden_from_compiler
     def _run(self, op: Op, calls: Iterable[_Buffers], opts: Any = None, peer: int = 0, tag: int = 0) -> Work:
         reduce_op = None
         if op in _REDUCING:

@@ -14,8 +14,10 @@ import torch
 import torch.distributed
 
 from .._client import WAIT_SLICE_MS, GradkeelError, Operation
+from ._compiler import hidden_from_compiler
 
 
+@hidden_from_compiler
 class Work(torch.distributed.Work):
     def __init__(self, operations: Sequence[Operation], results: Sequence[torch.Tensor]) -> None:
         super().__init__()
