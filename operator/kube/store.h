@@ -90,7 +90,7 @@ class Cache final : public Store {
 
  private:
   struct Entry {
-    T value;
+    T value{};
     uint64_t version = 0;
   };
 

@@ -12,7 +12,7 @@ namespace gradkeel {
 uint64_t agree(const Collective::Terms& terms, Exchange& exchange);
 
 struct RankCall {
-  int rank;
+  int rank = 0;
   Signature signature;
 };
 

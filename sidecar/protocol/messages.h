@@ -74,7 +74,7 @@ template <typename T>
 T decode(std::string_view bytes) {
   T value;
   if (bytes.size() != sizeof value) throw Error("a message has the wrong length");
-  std::memcpy(&value, bytes.data(), sizeof value);
+  std::memcpy(&value, bytes.data(), bytes.size());
   return value;
 }
 

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
+from torch._compile import _disable_dynamo
 
 _Class = TypeVar("_Class", bound=type)
 
 
 def _hidden(function: Callable[..., Any]) -> Callable[..., Any]:
-    disabled = torch._disable_dynamo(function)
+    disabled = _disable_dynamo(function)
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:

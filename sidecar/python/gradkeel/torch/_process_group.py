@@ -1,5 +1,8 @@
 """The torch.distributed process group."""
 
+# PyTorch's stubs describe the overloads that callers see, not what its C++ calls a subclass with.
+# mypy: disable-error-code="override, assignment"
+
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
@@ -43,7 +46,7 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
     """A group whose collectives go through the sidecar. A method that is missing here raises in the base class."""
 
     def __init__(self, group: Group, rank: int, size: int, name: str, store: Any) -> None:
-        super().__init__(rank, size)
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
         self._group = group
         self._name = name
         self._description = ""
@@ -156,7 +159,7 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
 
     def _split(self, tensor: Tensor, sizes: Sequence[int] | None) -> Sequence[Tensor]:
         if sizes:
-            return self._list(tensor.detach().split(list(sizes)))
+            return self._list(torch.split(tensor.detach(), list(sizes)))
         if tensor.dim() == 0 or len(tensor) % self.size() != 0:
             raise ValueError(
                 f"gradkeel: {self.size()} ranks cannot share the rows of shape {tuple(tensor.shape)} equally"
