@@ -19,6 +19,8 @@ int TrainingJob::grace_seconds() const {
   return static_cast<int>(std::clamp<int64_t>(seconds, 0, INT32_MAX));
 }
 
+bool TrainingJob::uses_gpus() const { return std::ranges::any_of(workers, &Worker::uses_gpus); }
+
 TrainingJob parse_job(std::shared_ptr<const Json> source) {
   if (const auto problems = validate(*source); !problems.empty()) throw InvalidInput(join(problems, "\n"));
   const Json& spec = at(*source, {"spec"});
@@ -26,15 +28,33 @@ TrainingJob parse_job(std::shared_ptr<const Json> source) {
                   .name_space = text_at(*source, {"metadata", "namespace"}),
                   .uid = text_at(*source, {"metadata", "uid"}),
                   .per_pod = text_at(spec, {"launch"}) == "perPod",
+                  .own_gpu_only = text_at(spec, {"gpuVisibility"}) == "own",
+                  .aggregates = text_at(spec, {"aggregation", "mode"}) != "none",
                   .master_port = static_cast<int>(integer_at(spec, {"masterPort"}, 29500)),
                   .source = std::move(source)};
   for (const Json& worker : at(spec, {"workers"})) {
-    job.workers.push_back({.cpu_ranks = static_cast<int>(integer_at(worker, {"cpuRanks"})),
+    std::vector<std::string> gpus;
+    for (const Json& gpu : at(worker, {"gpus"})) gpus.push_back(gpu_name(gpu));
+    job.workers.push_back({.gpus = std::move(gpus),
+                           .gpu_count = static_cast<int>(integer_at(worker, {"gpuCount"})),
+                           .cpu_ranks = static_cast<int>(integer_at(worker, {"cpuRanks"})),
                            .replicas = static_cast<int>(integer_at(worker, {"replicas"}, 1)),
+                           .entry = static_cast<int>(job.workers.size()),
                            .node = text_at(worker, {"node"}),
                            .resources = &at(worker, {"resources"})});
   }
   return job;
+}
+
+std::string gpu_name(const Json& entry) {
+  constexpr size_t kPrefix = sizeof("GPU-") - 1;
+  if (const int64_t index = integer_at(entry, {}, -1); index >= 0) return cat(index);
+  std::string uuid = text_at(entry, {});
+  if (!is_uuid(uuid) || uuid.size() == kPrefix) return "";
+  for (size_t i = kPrefix; i < uuid.size(); ++i) {
+    if (uuid[i] >= 'A' && uuid[i] <= 'F') uuid[i] += 'a' - 'A';
+  }
+  return uuid.find_first_not_of("0123456789abcdef-", kPrefix) == std::string::npos ? uuid : "";
 }
 
 std::vector<std::string> command_of(const Json& container) {

@@ -22,9 +22,23 @@ inline constexpr const char* kMountRoot = "/gradkeel";
 inline constexpr int kMetricsPort = 9410;
 inline constexpr int kPeerPort = 9411;
 
+inline constexpr int kMaxGpusPerWorker = 32;  // all that a ResourceClaim holds
+inline constexpr const char* kGpuResource = "nvidia.com/gpu";
+inline constexpr const char* kVisibleDevices = "NVIDIA_VISIBLE_DEVICES";
+inline constexpr const char* kGpuClaim = "gradkeel-gpus";
+
+inline bool is_uuid(std::string_view gpu) { return gpu.starts_with("GPU-"); }
+
+// Just one of gpus, gpu_count and cpu_ranks is set.
 struct Worker {
+  int ranks() const { return static_cast<int>(gpus.size()) + gpu_count + cpu_ranks; }
+  bool uses_gpus() const { return cpu_ranks == 0; }
+
+  std::vector<std::string> gpus;  // in rank order: each a decimal index, or a UUID with lower-case digits
+  int gpu_count = 0;
   int cpu_ranks = 0;
   int replicas = 1;
+  int entry = 0;                    // its place in spec.workers
   std::string node;                 // empty: any
   const Json* resources = nullptr;  // never null; points into the job's source
 };
@@ -36,18 +50,24 @@ struct TrainingJob {
   const Json& trainer() const;
   const Json& sidecar() const;
   int grace_seconds() const;
+  bool uses_gpus() const;
 
   std::string name;
   std::string name_space;
   std::string uid;
   std::vector<Worker> workers;
   bool per_pod = false;
+  bool own_gpu_only = false;  // gpuVisibility: own
+  bool aggregates = true;     // aggregation.mode is not none
   int master_port = 0;
   std::shared_ptr<const Json> source;
 };
 
 // Throws InvalidInput with one line for each problem: the field's path, what is wrong, and the remedy.
 TrainingJob parse_job(std::shared_ptr<const Json> source);
+
+// An entry of `gpus`, as Worker holds it. Empty if it is neither an index nor a UUID.
+std::string gpu_name(const Json& entry);
 
 // A container's `command` and then its `args`.
 std::vector<std::string> command_of(const Json& container);

@@ -1,10 +1,12 @@
 #include "operator/api/validation.h"
 
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "common/nested_launcher.h"
 #include "common/rank_map.h"
 #include "common/text.h"
+#include "operator/api/field.h"
 #include "operator/api/training_job.h"
 
 namespace gradkeel::api {
@@ -12,81 +14,69 @@ namespace {
 
 constexpr size_t kMaxWorkerEntries = 1024;
 
-using Names = std::initializer_list<std::string_view>;
-
-bool one_of(std::string_view word, Names names) { return std::ranges::find(names, word) != names.end(); }
-
-// A value and the way to it. As on the API server, null counts as absent.
-class Field {
- public:
-  Field(const Json& json, std::string where, std::vector<std::string>& problems)
-      : value(json), path_(std::move(where)), problems_(problems) {}
-
-  Field operator[](std::string_view key) const {
-    return {at(value, {key}), cat(path_, path_.empty() ? "" : ".", key), problems_};
-  }
-  bool present() const { return !value.is_null(); }
-  void refuse(const auto&... why) const { problems_.push_back(cat(path_, ": ", why...)); }
-
-  // These refuse a value of another type, and pass an absent one.
-  bool is_mapping() const { return has_type(value.is_object(), "a mapping"); }
-  std::string text() const {
-    return has_type(value.is_string(), "text, in quotes") ? value.get<std::string>() : "";
-  }
-
-  std::vector<Field> items() const {
-    std::vector<Field> all;
-    if (!has_type(value.is_array(), "a list")) return all;
-    for (const Json& item : value) all.emplace_back(item, cat(path_, '[', all.size(), ']'), problems_);
-    return all;
-  }
-
-  int64_t count(int64_t most, std::string_view remedy) const {
-    if (!has_type(value.is_number_integer(), "a whole number")) return 1;
-    const auto number = value.get<int64_t>();
-    if (number >= 1 && number <= most) return number;
-    refuse("must be from 1 to ", most, ", not ", number, "; ", remedy);
-    return 1;
-  }
-
-  void allow_only(Names names) const {
-    if (!is_mapping()) return;
-    for (const auto& item : value.items()) {
-      if (one_of(item.key(), names)) continue;
-      (*this)[item.key()].refuse("unknown field; the fields here are ",
-                                 join({names.begin(), names.end()}, ", "));
-    }
-  }
-
-  const Json& value;
-
- private:
-  bool has_type(bool matches, std::string_view type) const {
-    if (present() && !matches) refuse("must be ", type, ", not ", to_text(value).substr(0, 60));
-    return matches;
-  }
-
-  std::string path_;
-  std::vector<std::string>& problems_;
-};
-
 void check_resources(const Field& resources) {
   resources.allow_only({"requests", "limits"});
   resources["requests"].is_mapping();
   resources["limits"].is_mapping();
 }
 
+// The path at which each GPU was first named, by node and name. A UUID needs no node to be the same GPU.
+using NamedGpus = std::map<std::pair<std::string, std::string>, std::string>;
+
+void check_gpus(const Field& gpus, const std::string& node, NamedGpus& named) {
+  if (gpus.value.is_number()) {
+    const std::string number = to_text(gpus.value);
+    return gpus.refuse("is ", number, " a count or an index? Write gpuCount: ", number,
+                       " for any so many GPUs, or gpus: [", number, "] for that one");
+  }
+  if (gpus.value.is_array() && (gpus.value.empty() || gpus.value.size() > kMaxGpusPerWorker))
+    gpus.refuse("must list from 1 to ", kMaxGpusPerWorker, " GPUs, such as [2, 3]");
+  for (const Field& gpu : gpus.items()) {
+    const std::string name = gpu_name(gpu.value);
+    if (name.empty()) {
+      gpu.refuse(to_text(gpu.value).substr(0, 60),
+                 " is not a whole GPU; write an index without quotes, or a UUID as nvidia-smi -L shows it");
+    } else if (const auto [first, added] = named.try_emplace({is_uuid(name) ? "" : node, name}, gpu.path);
+               !added) {
+      gpu.refuse("GPU ", name, " is named twice, here and at ", first->second,
+                 "; each rank needs a GPU of its own");
+    }
+  }
+}
+
+// Returns the ranks of one of the worker's pods.
+int64_t check_ranks(const Field& worker, NamedGpus& named) {
+  const std::string node = worker["node"].text();
+  const Field gpus = worker["gpus"];
+  const Field gpu_count = worker["gpuCount"];
+  const Field cpu_ranks = worker["cpuRanks"];
+  std::vector<std::string> given;
+  for (const char* name : {"gpus", "gpuCount", "cpuRanks"}) {
+    if (worker[name].present()) given.emplace_back(name);
+  }
+  if (given.empty())
+    cpu_ranks.refuse("is missing; say how many ranks this worker runs, or give gpus or gpuCount");
+  if (given.size() > 1)
+    worker.refuse("has ", join(given, " and "), "; keep just one of gpus, gpuCount and cpuRanks");
+  if (gpus.present()) {
+    check_gpus(gpus, node, named);
+    if (integer_at(worker.value, {"replicas"}) > 1)
+      worker["replicas"].refuse("pods cannot share the named GPUs; use gpuCount, or one worker for each pod");
+    return static_cast<int64_t>(gpus.value.size());
+  }
+  return gpu_count.present() ? gpu_count.count(kMaxGpusPerWorker, "say how many GPUs this worker uses")
+                             : cpu_ranks.count(kMaxRanksPerWorker, "say how many ranks this worker runs");
+}
+
 void check_workers(const Field& workers) {
   if (workers.value.empty())
     return workers.refuse("a job needs at least one worker; add one, such as {cpuRanks: 2}");
   int64_t world_size = 0;
+  NamedGpus named;
   for (const Field& worker : workers.items()) {
-    worker.allow_only({"cpuRanks", "node", "replicas", "resources"});
-    if (!worker["cpuRanks"].present())
-      worker["cpuRanks"].refuse("is missing; say how many ranks this worker runs");
-    world_size += worker["cpuRanks"].count(kMaxRanksPerWorker, "say how many ranks this worker runs") *
-                  worker["replicas"].count(kMaxWorldSize, "leave it out for one pod");
-    worker["node"].text();
+    worker.allow_only({"gpus", "gpuCount", "cpuRanks", "node", "replicas", "resources"});
+    const int64_t ranks = check_ranks(worker, named);
+    world_size += ranks * worker["replicas"].count(kMaxWorldSize, "leave it out for one pod");
     check_resources(worker["resources"]);
   }
   if (world_size > kMaxWorldSize) workers.refuse("a job has at most ", kMaxWorldSize, " ranks; use fewer");
@@ -94,7 +84,7 @@ void check_workers(const Field& workers) {
     workers.refuse("has over ", kMaxWorkerEntries, " entries; use replicas");
 }
 
-void check_variables(const Field& env, Names derived) {
+void check_variables(const Field& env, Words derived) {
   for (const Field& variable : env.items()) {
     const std::string name = variable["name"].text();
     if (name.empty()) variable["name"].refuse("is missing; name the variable");
@@ -170,6 +160,42 @@ void check_sidecar(const Field& sidecar) {
   check_mounts(sidecar["volumeMounts"]);
 }
 
+void refuse_own_gpus(const Field& container) {
+  constexpr const char* kRemedy = "gradkeel gives this job its GPUs, from gpus or gpuCount; remove it";
+  for (const char* kind : {"requests", "limits"}) {
+    if (const Field amount = container["resources"][kind][kGpuResource]; amount.present())
+      amount.refuse(kRemedy);
+  }
+  if (!container["env"].value.is_array()) return;
+  for (const Field& variable : container["env"].items()) {
+    const std::string name = text_at(variable.value, {"name"});
+    if (one_of(name, {kVisibleDevices, "CUDA_VISIBLE_DEVICES"}) &&
+        !one_of(text_at(variable.value, {"value"}), {"void", "none"})) {
+      variable.refuse("sets ", name, ", but ", kRemedy);
+    }
+  }
+}
+
+// A job that gets GPUs from gradkeel may not get more by other means, which no book would record.
+void check_gpu_job(const Field& spec) {
+  const Field pod = spec["template"]["spec"];
+  for (const Field& list : {spec["workers"], pod["containers"], pod["initContainers"]}) {
+    if (!list.value.is_array()) continue;
+    for (const Field& item : list.items()) refuse_own_gpus(item);
+  }
+  refuse_own_gpus(spec["sidecar"]);
+  for (const Field& claim : pod["resourceClaims"].items()) {
+    if (claim["name"].text() == kGpuClaim)
+      claim["name"].refuse("gradkeel adds its own ", kGpuClaim, "; choose another name");
+  }
+  if (pod["nodeName"].present())
+    pod["nodeName"].refuse("bypasses the scheduler, which allocates the GPUs; use the worker's node instead");
+}
+
+bool asks_for_gpus(const Json& worker) {
+  return !at(worker, {"gpus"}).is_null() || !at(worker, {"gpuCount"}).is_null();
+}
+
 }  // namespace
 
 std::vector<std::string> validate(const Json& job) {
@@ -182,10 +208,14 @@ std::vector<std::string> validate(const Json& job) {
   }
 
   const Field spec = root["spec"];
-  spec.allow_only({"workers", "template", "sidecar", "launch", "masterPort"});
-  const std::string launch = spec["launch"].text();
-  if (!one_of(launch, {"", "perRank", "perPod"}))
-    spec["launch"].refuse("must be perRank or perPod, not ", launch);
+  spec.allow_only({"workers", "template", "sidecar", "launch", "gpuVisibility", "aggregation", "masterPort"});
+  const std::string launch = spec["launch"].choice("perRank", "perPod");
+  if (spec["gpuVisibility"].choice("pod", "own") == "own" && launch == "perPod") {
+    spec["gpuVisibility"].refuse(
+        "own needs launch: perRank, since under perPod the command starts the ranks");
+  }
+  spec["aggregation"].allow_only({"mode"});
+  spec["aggregation"]["mode"].choice("sidecar", "none");
   if (const int64_t port = spec["masterPort"].count(65535, "leave it out for 29500");
       port == kMetricsPort || port == kPeerPort) {
     spec["masterPort"].refuse("the sidecar listens on ", kMetricsPort, " and ", kPeerPort,
@@ -194,6 +224,8 @@ std::vector<std::string> validate(const Json& job) {
   check_workers(spec["workers"]);
   check_pod(spec["template"]["spec"], launch == "perPod");
   check_sidecar(spec["sidecar"]);
+  if (const Json& workers = spec["workers"].value; std::any_of(workers.begin(), workers.end(), asks_for_gpus))
+    check_gpu_job(spec);
   return problems;
 }
 

@@ -17,7 +17,7 @@ std::vector<api::Worker> one_per_pod(const std::vector<api::Worker>& entries) {
 RankMap deal_ranks(const std::vector<api::Worker>& workers) {
   std::vector<int> sizes;
   sizes.reserve(workers.size());
-  for (const api::Worker& worker : workers) sizes.push_back(worker.cpu_ranks);
+  for (const api::Worker& worker : workers) sizes.push_back(worker.ranks());
   return RankMap(sizes);
 }
 

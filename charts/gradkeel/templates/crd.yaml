@@ -47,22 +47,62 @@ spec:
                     size(self.template.spec.containers) > 0
                   fieldPath: .template.spec.containers
                   message: a job needs a trainer; add a container with an image and a command
+                - rule: self.gpuVisibility != 'own' || self.launch != 'perPod'
+                  fieldPath: .gpuVisibility
+                  message: "own needs launch: perRank, since under perPod the command starts the ranks"
               properties:
                 workers:
                   description: The job's pods. Ranks are dealt to them in this order.
                   type: array
                   maxItems: 1024
                   x-kubernetes-validations:
-                    - rule: "self.map(w, has(w.cpuRanks) ? w.cpuRanks * w.replicas : 0).sum() <= 16384"
+                    - rule: >-
+                        self.map(w, w.replicas * (has(w.gpus) ? size(w.gpus) : has(w.gpuCount) ? w.gpuCount :
+                        has(w.cpuRanks) ? w.cpuRanks : 0)).sum() <= 16384
                       message: a job has at most 16384 ranks; use fewer
                   items:
                     type: object
                     x-kubernetes-validations:
-                      - rule: has(self.cpuRanks)
+                      - rule: has(self.gpus) || has(self.gpuCount) || has(self.cpuRanks)
                         fieldPath: .cpuRanks
                         reason: FieldValueRequired
-                        message: say how many ranks this worker runs
+                        message: say how many ranks this worker runs, or give gpus or gpuCount
+                      - rule: "(has(self.gpus) ? 1 : 0) + (has(self.gpuCount) ? 1 : 0) + (has(self.cpuRanks) ? 1 : 0) <= 1"
+                        message: keep just one of gpus, gpuCount and cpuRanks
+                      - rule: "!has(self.gpus) || self.replicas <= 1"
+                        fieldPath: .replicas
+                        message: pods cannot share the named GPUs; use gpuCount, or one worker for each pod
+                      - rule: "!has(self.gpus) || has(self.node) || self.gpus.all(gpu, type(gpu) == string)"
+                        fieldPath: .node
+                        reason: FieldValueRequired
+                        message: an index means nothing without its node; add the node, or name the GPUs by UUID
                     properties:
+                      gpus:
+                        description: >-
+                          Exactly these GPUs, in rank order: indices as nvidia-smi shows them, which need
+                          node, or UUIDs.
+                        type: array
+                        maxItems: 32
+                        # Rules do not run on a value of the wrong type. A list passes the second branch,
+                        # and a number fails both, so its refusal quotes the first.
+                        anyOf:
+                          - enum: ["a list. Is this a count or an index? Write gpuCount: N for any N GPUs, or gpus: [N] for GPU N"]
+                          - {minimum: 1, maximum: 0}
+                        x-kubernetes-validations:
+                          - rule: size(self) > 0
+                            message: must list from 1 to 32 GPUs, such as [2, 3]
+                        items:
+                          x-kubernetes-int-or-string: true
+                          x-kubernetes-validations:
+                            - rule: "type(self) == string ? self.startsWith('GPU-') : self >= 0"
+                              message: is not a whole GPU; write an index without quotes, or a UUID as nvidia-smi -L shows it
+                      gpuCount:
+                        description: Any so many GPUs on one node, from 1 to 32.
+                        type: integer
+                        format: int32
+                        x-kubernetes-validations:
+                          - rule: self >= 1 && self <= 32
+                            message: must be from 1 to 32; say how many GPUs this worker uses
                       cpuRanks:
                         description: So many ranks without a GPU, from 1 to 256.
                         type: integer
@@ -75,7 +115,7 @@ spec:
                         type: string
                         maxLength: 253
                       replicas:
-                        description: So many pods like this one.
+                        description: So many pods like this one. Not with gpus.
                         type: integer
                         format: int32
                         default: 1
@@ -167,6 +207,20 @@ spec:
                   type: string
                   enum: [perRank, perPod]
                   default: perRank
+                gpuVisibility:
+                  description: With pod a rank sees its pod's GPUs; with own only its own, and LOCAL_RANK is 0.
+                  type: string
+                  enum: [pod, own]
+                  default: pod
+                aggregation:
+                  type: object
+                  default: {}
+                  properties:
+                    mode:
+                      description: none leaves reduction to the framework, and keeps ranks, GPUs and metrics.
+                      type: string
+                      enum: [sidecar, none]
+                      default: sidecar
                 masterPort:
                   description: The port of the framework's rendezvous, on the first worker.
                   type: integer

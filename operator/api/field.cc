@@ -1,0 +1,56 @@
+#include "operator/api/field.h"
+
+#include <nlohmann/json.hpp>
+
+namespace gradkeel::api {
+
+bool one_of(std::string_view word, Words words) { return std::ranges::find(words, word) != words.end(); }
+
+Field Field::operator[](std::string_view key) const {
+  return {at(value, {key}), cat(path, path.empty() ? "" : ".", key), problems_};
+}
+
+bool Field::present() const { return !value.is_null(); }
+
+bool Field::is_mapping() const { return has_type(value.is_object(), "a mapping"); }
+
+std::string Field::text() const {
+  return has_type(value.is_string(), "text, in quotes") ? value.get<std::string>() : "";
+}
+
+std::string Field::choice(std::string_view one, std::string_view other) const {
+  std::string word = text();
+  if (!one_of(word, {"", one, other})) refuse("must be ", one, " or ", other, ", not ", word);
+  return word;
+}
+
+std::vector<Field> Field::items() const {
+  std::vector<Field> all;
+  if (!has_type(value.is_array(), "a list")) return all;
+  for (const Json& item : value) all.emplace_back(item, cat(path, '[', all.size(), ']'), problems_);
+  return all;
+}
+
+int64_t Field::count(int64_t most, std::string_view remedy) const {
+  if (!has_type(value.is_number_integer(), "a whole number")) return 1;
+  const auto number = value.get<int64_t>();
+  if (number >= 1 && number <= most) return number;
+  refuse("must be from 1 to ", most, ", not ", number, "; ", remedy);
+  return 1;
+}
+
+void Field::allow_only(Words names) const {
+  if (!is_mapping()) return;
+  for (const auto& item : value.items()) {
+    if (one_of(item.key(), names)) continue;
+    (*this)[item.key()].refuse("unknown field; the fields here are ",
+                               join({names.begin(), names.end()}, ", "));
+  }
+}
+
+bool Field::has_type(bool matches, std::string_view type) const {
+  if (present() && !matches) refuse("must be ", type, ", not ", to_text(value).substr(0, 60));
+  return matches;
+}
+
+}  // namespace gradkeel::api

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/text.h"
+#include "common/yaml/json.h"
+
+namespace gradkeel::api {
+
+using Words = std::initializer_list<std::string_view>;
+
+bool one_of(std::string_view word, Words words);
+
+// A value under validation, and the way to it. As on the API server, null counts as absent.
+class Field {
+ public:
+  Field(const Json& json, std::string where, std::vector<std::string>& problems)
+      : value(json), path(std::move(where)), problems_(problems) {}
+
+  Field operator[](std::string_view key) const;
+  bool present() const;
+  void refuse(const auto&... why) const { problems_.push_back(cat(path, ": ", why...)); }
+
+  // These refuse a value of another type, and pass an absent one.
+  bool is_mapping() const;
+  std::string text() const;
+  std::string choice(std::string_view one, std::string_view other) const;
+  std::vector<Field> items() const;
+  int64_t count(int64_t most, std::string_view remedy) const;
+  void allow_only(Words names) const;
+
+  const Json& value;
+  const std::string path;
+
+ private:
+  bool has_type(bool matches, std::string_view type) const;
+
+  std::vector<std::string>& problems_;
+};
+
+}  // namespace gradkeel::api
