@@ -1,0 +1,30 @@
+# One core holds all the code, since the three stand-ins share one machine and one set of faults.
+file(GLOB sources CONFIGURE_DEPENDS core/*.cc cuda/*.cc nccl/*.cc nvml/*.cc)
+add_library(gpusim SHARED ${sources})
+target_include_directories(gpusim PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(gpusim PRIVATE common cuda_headers)
+target_link_options(gpusim PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
+  LINKER:-Bsymbolic LINKER:--no-undefined LINKER:-z,nodelete)
+set(folder ${PROJECT_BINARY_DIR}/gpu-sim)
+set_target_properties(gpusim PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${folder} CXX_VISIBILITY_PRESET default)
+# The sanitizers must see the C++ runtime's own locks.
+if(NOT GRADKEEL_SANITIZE)
+  gradkeel_needs_only_glibc(gpusim)
+endif()
+
+# Each stand-in is an empty library under the real name. The loader finds its functions in the core.
+add_custom_target(gpu_sim)
+file(CONFIGURE OUTPUT empty.c CONTENT "typedef int empty;\n")
+foreach(file libcuda.so.1 libnvidia-ml.so.1 libnccl.so.2)
+  add_library(sim_${file} SHARED ${CMAKE_CURRENT_BINARY_DIR}/empty.c)
+  target_link_libraries(sim_${file} PRIVATE -Wl,--no-as-needed gpusim)
+  set_target_properties(sim_${file} PROPERTIES OUTPUT_NAME ${file} PREFIX "" SUFFIX "" LINKER_LANGUAGE C
+    LIBRARY_OUTPUT_DIRECTORY ${folder} BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN" EXPORT_COMPILE_COMMANDS OFF)
+  add_dependencies(gpu_sim sim_${file})
+endforeach()
+
+# For C++ tests: simulated_machine.h, and the stand-ins built first.
+add_library(gpu_sim_support INTERFACE)
+target_compile_definitions(gpu_sim_support INTERFACE GPU_SIM_LIBRARIES="${folder}")
+target_link_libraries(gpu_sim_support INTERFACE common ${CMAKE_DL_LIBS})
+add_dependencies(gpu_sim_support gpu_sim)

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/error.h"
+#include "common/fd.h"
+#include "common/text.h"
+
+namespace gpusim {
+
+using gradkeel::cat;
+using gradkeel::Fd;
+
+constexpr uint64_t kMebibyte = uint64_t{1} << 20;
+
+struct Gpu {
+  int index = 0;  // In PCI order on the whole machine.
+  std::string uuid;
+  std::string model = "Simulated GPU";
+  int bus = 0;
+  int minor = 0;
+  int cuda_order = 0;
+  uint64_t memory = 0;
+  int nvlink_island = -1;
+  int pcie_switch = -1;
+  bool mig = false;
+};
+
+struct Holding {
+  int gpu = 0;
+  uint32_t pid = 0;
+  uint64_t bytes = 0;
+};
+
+enum class Pids : uint8_t { kVisible, kHost, kHidden };
+
+struct Machine {
+  std::string folder;
+  std::string name = "sim";
+  std::string driver = "575.57.08";
+  int cuda_version = 12090;
+  int nccl_version = 23203;
+  uint64_t context_bytes = 256 * kMebibyte;
+  Pids pids = Pids::kVisible;
+  std::vector<Gpu> gpus;
+  std::vector<Holding> foreign;
+
+  // The GPUs that GPU_SIM_VISIBLE lets this process see, in PCI order.
+  std::vector<Gpu> visible() const;
+};
+
+inline bool joined_by_nvlink(const Gpu& a, const Gpu& b) {
+  return a.nvlink_island >= 0 && a.nvlink_island == b.nvlink_island;
+}
+inline bool share_a_switch(const Gpu& a, const Gpu& b) {
+  return a.pcie_switch >= 0 && a.pcie_switch == b.pcie_switch;
+}
+inline bool are_peers(const Gpu& a, const Gpu& b) { return joined_by_nvlink(a, b) || share_a_switch(a, b); }
+
+// Reads the description in GPU_SIM_DIR. Throws gradkeel::Error.
+Machine load_machine();
+
+// Opens a file that processes of any user share, and creates it if need be.
+Fd open_shared(const std::string& path, int flags = 0);
+
+std::string environment(const char* name, const char* otherwise = "");
+
+// Throws gradkeel::Error for anything else.
+int whole_number(std::string_view text);
+
+}  // namespace gpusim

@@ -1,0 +1,239 @@
+// NVML. Every call reads the description again, so a test may change it while the product runs.
+#include <nvml.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdio>
+#include <cstring>
+
+#include "core/faults.h"
+#include "core/ledger.h"
+#include "core/records.h"
+
+struct nvmlDevice_st {};
+
+namespace gpusim {
+namespace {
+
+std::atomic<int> initialisations;
+
+// A handle's position here is the GPU's index on the whole machine.
+std::array<nvmlDevice_st, 64> handles;
+
+int index_of(nvmlDevice_t device) {
+  const auto offset = reinterpret_cast<uintptr_t>(device) - reinterpret_cast<uintptr_t>(handles.data());
+  return offset < handles.size() ? static_cast<int>(offset) : -1;
+}
+
+struct Refusal {
+  nvmlReturn_t code;
+};
+
+void require(bool condition, nvmlReturn_t code = NVML_ERROR_INVALID_ARGUMENT) {
+  if (!condition) throw Refusal{code};
+}
+
+template <typename T>
+T& out(T* pointer) {
+  require(pointer != nullptr);
+  return *pointer;
+}
+
+struct View {
+  Machine machine = load_machine();
+  std::vector<Gpu> visible = machine.visible();
+
+  const Gpu& gpu(nvmlDevice_t device) const {
+    const auto found = std::ranges::find(visible, index_of(device), &Gpu::index);
+    require(found != visible.end());
+    return *found;
+  }
+};
+
+template <typename Body>
+nvmlReturn_t guarded(const char* function, nvmlDevice_t device, const Body& body) {
+  try {
+    const Fault fault = take_fault(function, index_of(device));
+    if (fault.out_of_memory) return NVML_ERROR_MEMORY;
+    if (fault.error != 0) return static_cast<nvmlReturn_t>(fault.error);
+    body();
+    return NVML_SUCCESS;
+  } catch (const Refusal& refusal) {
+    return refusal.code;
+  } catch (const gradkeel::Error& error) {
+    print_line(error.what());
+    return NVML_ERROR_DRIVER_NOT_LOADED;
+  }
+}
+
+template <typename Body>
+nvmlReturn_t query(const char* function, nvmlDevice_t device, const Body& body) {
+  return guarded(function, device, [&] {
+    require(initialisations > 0, NVML_ERROR_UNINITIALIZED);
+    body(View());
+  });
+}
+
+void copy_text(const std::string& text, char* buffer, unsigned length) {
+  require(buffer != nullptr);
+  require(text.size() < length, NVML_ERROR_INSUFFICIENT_SIZE);
+  std::memcpy(buffer, text.c_str(), text.size() + 1);
+}
+
+template <typename Memory>
+void fill_memory(const View& view, nvmlDevice_t device, Memory& memory) {
+  memory.total = view.gpu(device).memory;
+  memory.used = used_bytes(view.machine, view.gpu(device).index);
+  memory.free = memory.total - memory.used;
+}
+
+}  // namespace
+}  // namespace gpusim
+
+using namespace gpusim;
+
+nvmlReturn_t nvmlInit_v2() {
+  return guarded(__func__, nullptr, [] {
+    if (load_machine().gpus.size() > handles.size()) throw gradkeel::Error("a machine has 64 GPUs at most");
+    ++initialisations;
+  });
+}
+
+nvmlReturn_t nvmlShutdown() {
+  return guarded(__func__, nullptr, [] {
+    require(initialisations > 0, NVML_ERROR_UNINITIALIZED);
+    --initialisations;
+  });
+}
+
+const char* nvmlErrorString(nvmlReturn_t result) {
+  static constexpr std::pair<nvmlReturn_t, const char*> kTexts[] = {
+      {NVML_SUCCESS, "Success"},
+      {NVML_ERROR_UNINITIALIZED, "Uninitialized"},
+      {NVML_ERROR_INVALID_ARGUMENT, "Invalid Argument"},
+      {NVML_ERROR_NOT_SUPPORTED, "Not Supported"},
+      {NVML_ERROR_NO_PERMISSION, "Insufficient Permissions"},
+      {NVML_ERROR_NOT_FOUND, "Not Found"},
+      {NVML_ERROR_INSUFFICIENT_SIZE, "Insufficient Size"},
+      {NVML_ERROR_DRIVER_NOT_LOADED, "Driver Not Loaded"},
+      {NVML_ERROR_GPU_IS_LOST, "GPU is lost"},
+      {NVML_ERROR_LIB_RM_VERSION_MISMATCH, "Driver/library version mismatch"},
+      {NVML_ERROR_MEMORY, "Insufficient Memory"},
+      {NVML_ERROR_ARGUMENT_VERSION_MISMATCH, "Argument version mismatch"}};
+  for (const auto& [code, text] : kTexts) {
+    if (code == result) return text;
+  }
+  return "Unknown Error";
+}
+
+nvmlReturn_t nvmlSystemGetDriverVersion(char* version, unsigned length) {
+  return query(__func__, nullptr, [&](const View& view) { copy_text(view.machine.driver, version, length); });
+}
+
+nvmlReturn_t nvmlSystemGetCudaDriverVersion(int* version) {
+  return query(__func__, nullptr, [&](const View& view) { out(version) = view.machine.cuda_version; });
+}
+
+nvmlReturn_t nvmlDeviceGetCount_v2(unsigned* count) {
+  return query(__func__, nullptr,
+               [&](const View& view) { out(count) = static_cast<unsigned>(view.visible.size()); });
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t* device) {
+  return query(__func__, nullptr, [&](const View& view) {
+    require(index < view.visible.size());
+    out(device) = &handles[view.visible[index].index];
+  });
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByUUID(const char* uuid, nvmlDevice_t* device) {
+  return query(__func__, nullptr, [&](const View& view) {
+    require(uuid != nullptr);
+    const auto found = std::ranges::find(view.visible, uuid, &Gpu::uuid);
+    require(found != view.visible.end(), NVML_ERROR_NOT_FOUND);
+    out(device) = &handles[found->index];
+  });
+}
+
+nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char* uuid, unsigned length) {
+  return query(__func__, device, [&](const View& view) { copy_text(view.gpu(device).uuid, uuid, length); });
+}
+
+nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char* name, unsigned length) {
+  return query(__func__, device, [&](const View& view) { copy_text(view.gpu(device).model, name, length); });
+}
+
+nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned* index) {
+  return query(__func__, device, [&](const View& view) {
+    out(index) = static_cast<unsigned>(&view.gpu(device) - view.visible.data());
+  });
+}
+
+nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t device, unsigned* minor) {
+  return query(__func__, device, [&](const View& view) { out(minor) = view.gpu(device).minor; });
+}
+
+nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t* pci) {
+  return query(__func__, device, [&](const View& view) {
+    const auto bus = static_cast<uint8_t>(view.gpu(device).bus);
+    out(pci) = {.bus = bus, .pciDeviceId = 0x10de};
+    std::snprintf(pci->busIdLegacy, sizeof pci->busIdLegacy, "0000:%02X:00.0", bus);
+    std::snprintf(pci->busId, sizeof pci->busId, "00000000:%02X:00.0", bus);
+  });
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t* memory) {
+  return query(__func__, device, [&](const View& view) { fill_memory(view, device, out(memory)); });
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t* memory) {
+  return query(__func__, device, [&](const View& view) {
+    require(out(memory).version == nvmlMemory_v2, NVML_ERROR_ARGUMENT_VERSION_MISMATCH);
+    fill_memory(view, device, *memory);
+    memory->reserved = 0;
+  });
+}
+
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned* count,
+                                                     nvmlProcessInfo_t* infos) {
+  return query(__func__, device, [&](const View& view) {
+    std::vector<Holding> held = holdings(view.machine, view.gpu(device).index);
+    if (view.machine.pids == Pids::kHidden) held.clear();
+    const unsigned room = std::exchange(out(count), static_cast<unsigned>(held.size()));
+    require(held.size() <= room, NVML_ERROR_INSUFFICIENT_SIZE);
+    require(held.empty() || infos != nullptr);
+    const uint32_t shift = view.machine.pids == Pids::kHost ? kAlienPid : 0;
+    for (size_t i = 0; i < held.size(); ++i) infos[i] = {held[i].pid + shift, held[i].bytes, ~0U, ~0U};
+  });
+}
+
+nvmlReturn_t nvmlDeviceGetP2PStatus(nvmlDevice_t first, nvmlDevice_t second, nvmlGpuP2PCapsIndex_t capability,
+                                    nvmlGpuP2PStatus_t* status) {
+  return query(__func__, first, [&](const View& view) {
+    const Gpu& a = view.gpu(first);
+    const Gpu& b = view.gpu(second);
+    const bool needs_nvlink =
+        capability == NVML_P2P_CAPS_INDEX_NVLINK || capability == NVML_P2P_CAPS_INDEX_ATOMICS;
+    const bool able = needs_nvlink ? joined_by_nvlink(a, b) : are_peers(a, b);
+    out(status) = able ? NVML_P2P_STATUS_OK : NVML_P2P_STATUS_NOT_SUPPORTED;
+  });
+}
+
+nvmlReturn_t nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t first, nvmlDevice_t second,
+                                                 nvmlGpuTopologyLevel_t* level) {
+  return query(__func__, first, [&](const View& view) {
+    const bool near = share_a_switch(view.gpu(first), view.gpu(second));
+    out(level) = first == second ? NVML_TOPOLOGY_INTERNAL
+                 : near          ? NVML_TOPOLOGY_SINGLE
+                                 : NVML_TOPOLOGY_SYSTEM;
+  });
+}
+
+nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned* current, unsigned* pending) {
+  return query(__func__, device, [&](const View& view) {
+    // As on the many cards that have no MIG at all.
+    require(view.gpu(device).mig, NVML_ERROR_NOT_SUPPORTED);
+    out(current) = out(pending) = NVML_DEVICE_MIG_ENABLE;
+  });
+}
