@@ -7,10 +7,10 @@ gradkeel_module(sidecar/backend/cpu PUBLIC sidecar_backend PRIVATE hwy::hwy)
 target_include_directories(sidecar_backend_cpu PRIVATE backend/cpu)
 target_compile_definitions(sidecar_backend_cpu PUBLIC
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2)")
-gradkeel_module(sidecar/telemetry PUBLIC sidecar_protocol PRIVATE prometheus-cpp::core)
+gradkeel_module(sidecar/telemetry PUBLIC sidecar_protocol common_gpu PRIVATE prometheus-cpp::core)
 gradkeel_module(sidecar/engine PUBLIC sidecar_backend sidecar_telemetry sidecar_transport PRIVATE common_log)
 gradkeel_module(sidecar/client PRIVATE sidecar_protocol)
-gradkeel_module(sidecar/launcher PUBLIC sidecar_protocol)
+gradkeel_module(sidecar/launcher PUBLIC sidecar_protocol common_gpu)
 gradkeel_module(sidecar PRIVATE sidecar_backend_cpu sidecar_engine common_flags common_http common_log)
 
 gradkeel_program(gradkeel-sidecar main.cc sidecar common)

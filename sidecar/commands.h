@@ -12,6 +12,7 @@ int serve(const std::vector<std::string>& arguments);
 int probe(const std::string& socket_path);
 
 // Copies what the trainer's container needs: the launcher, the client library and the Python package.
-int install(const std::string& folder);
+// `with_sidecar` adds the sidecar and its libraries, for a launcher that starts it in that container.
+int install(const std::string& folder, bool with_sidecar);
 
 }  // namespace gradkeel

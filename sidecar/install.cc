@@ -2,20 +2,41 @@
 
 #include <filesystem>
 
+#include "common/error.h"
 #include "common/process.h"
 #include "sidecar/commands.h"
 
 namespace gradkeel {
+namespace {
 
-int install(const std::string& folder) {
-  namespace fs = std::filesystem;
-  const fs::path prefix = install_prefix();
-  ::umask(022);  // the trainer may be another user
-  for (const char* part : {"bin/gradkeel-launcher", "lib/libgradkeel.so", "include", "python"}) {
-    const fs::path target = fs::path(folder) / part;
-    fs::create_directories(target.parent_path());
-    fs::copy(prefix / part, target, fs::copy_options::recursive | fs::copy_options::overwrite_existing);
+namespace fs = std::filesystem;
+
+// Links stay links, so that a large library with several names is copied once. An init container may run
+// again, so whatever is there is replaced.
+void copy_tree(const fs::path& source, const fs::path& target) {
+  if (fs::is_directory(fs::symlink_status(source))) {
+    fs::create_directories(target);
+    for (const fs::directory_entry& entry : fs::directory_iterator(source))
+      copy_tree(entry.path(), target / entry.path().filename());
+    return;
   }
+  fs::create_directories(target.parent_path());
+  fs::remove(target);
+  fs::copy(source, target, fs::copy_options::copy_symlinks);
+}
+
+}  // namespace
+
+int install(const std::string& folder, bool with_sidecar) {
+  const fs::path prefix = install_prefix();
+  if (std::error_code ignored; fs::equivalent(prefix, folder, ignored))
+    throw InvalidInput(folder + " is where gradkeel is installed already; give another folder");
+  ::umask(022);  // the trainer may be another user
+  // The sidecar's run path finds lib/ beside its bin/. That holds all it needs but glibc and the driver.
+  std::vector<std::string> parts{"bin/gradkeel-launcher", with_sidecar ? "lib" : "lib/libgradkeel.so",
+                                 "include", "python"};
+  if (with_sidecar) parts.emplace_back("bin/gradkeel-sidecar");
+  for (const std::string& part : parts) copy_tree(prefix / part, fs::path(folder) / part);
   return 0;
 }
 

@@ -9,6 +9,7 @@
 #include "sidecar/backend/cpu/kernels.h"
 #include "sidecar/commands.h"
 #include "sidecar/engine/engine.h"
+#include "sidecar/gpus.h"
 
 namespace gradkeel {
 namespace {
@@ -47,6 +48,8 @@ int serve(const std::vector<std::string>& arguments) {
   std::string ranks;
   std::string peers;
   std::string metrics_host;
+  std::string aggregation = "sidecar";
+  gpu::Promise promise;
   int peer_fd = -1;
   Flags flags("gradkeel-sidecar serve", "Serves one worker's ranks. The job's secret is in GRADKEEL_SECRET.");
   flags.required_text("--job", job, "The job's name, for metrics");
@@ -61,12 +64,18 @@ int serve(const std::vector<std::string>& arguments) {
                "A listening socket, in place of this worker's port in --peers");
   flags.text("--metrics-host", metrics_host, "The address to serve /metrics on (default: all)");
   flags.number("--metrics-port", config.metrics_port, 0, 65535, "Its port (default: a free one)");
+  flags.text("--gpus", promise.gpus, gpu::Promise::kGpusHelp);
+  flags.text("--gpu-view", promise.view, gpu::Promise::kViewHelp);
+  flags.text("--gpu-indices", promise.indices, gpu::Promise::kIndicesHelp);
+  flags.choice("--aggregation", aggregation, {"sidecar", "none"}, "none leaves reduction to the framework");
   if (!flags.parse(arguments)) return 0;
 
   log::configure_from_environment();
   membership.ranks = RankMap::parse(ranks);
   const int workers = membership.ranks.workers();
   if (membership.worker >= workers) throw InvalidInput(cat("--worker must be below ", workers));
+  const int first_rank = membership.ranks.first_rank(membership.worker);
+  const std::vector<gpu::Device> gpus = adopt_gpus(promise, membership.ranks.ranks_of(membership.worker));
   Fd listener(peer_fd);
   if (workers > 1) {
     membership.address_of = parse_peers(peers, workers);
@@ -77,15 +86,17 @@ int serve(const std::vector<std::string>& arguments) {
 
   tune_process();
   const sigset_t signals = block_signals({SIGTERM, SIGINT});
-  Metrics metrics(job, node);
+  Metrics metrics(job, node, {gpus, first_rank, parent_launcher()});
+  log_gpus(gpus, first_rank);
   const auto scrape = [&] { return http::Response{200, metrics.scrape(), "text/plain; version=0.0.4"}; };
-  const http::Server server(metrics_host, config.metrics_port, {{"/metrics", scrape}});
+  const auto list = [&] { return http::Response{200, gpus_as_json(gpus, first_rank), "application/json"}; };
+  const http::Server server(metrics_host, config.metrics_port, {{"/metrics", scrape}, {"/gpus", list}});
   config.metrics_port = server.port();
   cpu::CpuBackend backend;
   const Engine engine(config, std::move(listener), backend, metrics);
   log::info("serving ", membership.ranks.describe(membership.worker), " of job ", job, ", world size ",
             membership.ranks.world_size(), ", with the cpu backend (", cpu::instruction_set(),
-            "); metrics on port ", server.port());
+            "), aggregation ", aggregation, "; metrics on port ", server.port());
   int signal = 0;
   ::sigwait(&signals, &signal);
   log::info("stopping");

@@ -39,6 +39,23 @@ void Flags::number(const std::string& name, int& target, int least, int most, co
   impl_->app.add_option_function<std::string>(name, store, help)->type_name("N");
 }
 
+void Flags::repeated(const std::string& name, std::vector<std::string>& target, const std::string& help) {
+  const auto store = [&target](const std::string& word) { target.push_back(word); };
+  impl_->app.add_option_function<std::string>(name, store, help)->trigger_on_parse();
+}
+
+void Flags::choice(const std::string& name, std::string& target, const std::vector<std::string>& words,
+                   const std::string& help) {
+  const auto store = [=, &target](const std::string& word) {
+    if (std::ranges::find(words, word) == words.end())
+      throw InvalidInput(cat(name, ": must be ", join(words, " or "), ", not ", word));
+    target = word;
+  };
+  impl_->app.add_option_function<std::string>(name, store, help)->type_name(join(words, "|"));
+}
+
+bool Flags::given(const std::string& name) const { return impl_->app.count(name) > 0; }
+
 void Flags::command(std::vector<std::string>& target) { impl_->command = &target; }
 
 bool Flags::parse(std::vector<std::string> arguments) {

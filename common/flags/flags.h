@@ -17,6 +17,16 @@ class Flags {
   void required_text(const std::string& name, std::string& target, const std::string& help);
   void number(const std::string& name, int& target, int least, int most, const std::string& help);
 
+  // An option that may be given many times, each with one word.
+  void repeated(const std::string& name, std::vector<std::string>& target, const std::string& help);
+
+  // One of a few words.
+  void choice(const std::string& name, std::string& target, const std::vector<std::string>& words,
+              const std::string& help);
+
+  // Whether the parsed arguments had that option, even with an empty value.
+  bool given(const std::string& name) const;
+
   // Takes all that follows `--`.
   void command(std::vector<std::string>& target);
 

@@ -1,11 +1,28 @@
 #include <fcntl.h>
 
 #include "common/flags/flags.h"
+#include "common/gpu/promise.h"
 #include "common/text.h"
 #include "sidecar/launcher/supervisor.h"
 
 namespace gradkeel {
 namespace {
+
+void write_termination_log(const std::string& path, std::string_view cause) {
+  const Fd log(::open(path.c_str(), O_WRONLY | O_TRUNC | O_CLOEXEC));
+  if (log) write_all(log.get(), cause);
+}
+
+std::vector<gpu::Device> gpus_of(const WorkerSetting& setting, const gpu::Promise& promise) {
+  if (setting.own_gpu_only && setting.per_pod)
+    throw InvalidInput(
+        "--gpu-visibility own needs --launch perRank: one command must see all its ranks' GPUs");
+  std::vector<gpu::Device> gpus = gpu::promised_devices(promise, setting.ranks.ranks_of(setting.worker));
+  // CUDA lists a GPU once, so LOCAL_RANK would no longer be a device's number.
+  if (!setting.own_gpu_only && split(gpu::visible_devices(gpus), ',').size() != gpus.size())
+    throw InvalidInput("ranks that share a GPU need --gpu-visibility own");
+  return gpus;
+}
 
 int launch(const std::vector<std::string>& arguments) {
   WorkerSetting setting{.prefix = install_prefix()};
@@ -15,6 +32,9 @@ int launch(const std::vector<std::string>& arguments) {
   std::string pod;
   std::string mode = "perRank";
   std::string termination_log;
+  std::string visibility = "pod";
+  gpu::Promise promise;
+  std::vector<std::string> sidecar;
   int grace = 30;
   Flags flags("gradkeel-launcher", "Runs one pod's ranks. The operator wraps the trainer's command in it.");
   flags.required_text("--ranks", ranks, "Ranks per worker, such as 1,8x100");
@@ -26,6 +46,12 @@ int launch(const std::vector<std::string>& arguments) {
   flags.text("--launch", mode, "perRank or perPod");
   flags.number("--grace", grace, 0, INT32_MAX, "Seconds between asking ranks to stop and killing them");
   flags.text("--termination-log", termination_log, "A file for the cause of a failure");
+  flags.text("--gpus", promise.gpus, gpu::Promise::kGpusHelp);
+  flags.text("--gpu-view", promise.view, gpu::Promise::kViewHelp);
+  flags.text("--gpu-indices", promise.indices, gpu::Promise::kIndicesHelp);
+  flags.choice("--gpu-visibility", visibility, {"pod", "own"},
+               "Whether a rank sees the pod's GPUs or its own");
+  flags.repeated("--sidecar-arg", sidecar, "Start the sidecar too, with this as its next argument");
   flags.command(command.argv);
   if (!flags.parse(arguments)) return 0;
   setting.ranks = RankMap::parse(ranks);
@@ -34,8 +60,19 @@ int launch(const std::vector<std::string>& arguments) {
   if (!setting.per_pod && mode != "perRank") throw InvalidInput("--launch must be perRank or perPod");
   if (setting.worker >= setting.ranks.workers()) throw InvalidInput("--worker is not one of --ranks");
   if (command.argv.empty()) throw InvalidInput("give the command after --");
+  setting.own_gpu_only = visibility == "own";
+  try {
+    setting.gpus = gpus_of(setting, promise);
+  } catch (const Error& error) {
+    write_termination_log(termination_log, cat(error.what(), " (in pod ", pod, ')'));
+    throw;
+  }
 
   Supervisor supervisor({std::chrono::seconds(grace), setting.per_pod, cat("in pod ", pod)});
+  if (!sidecar.empty()) {
+    sidecar.insert(sidecar.begin(), setting.prefix + "/bin/gradkeel-sidecar");
+    supervisor.start_sidecar({"sidecar", {sidecar, command.environment}}, -1);
+  }
   setting.metrics_port = supervisor.join(setting.socket_path).metrics_port;
   for (const Child& child : plan_children(setting, command)) supervisor.start_rank(child);
   Outcome outcome = supervisor.run();
@@ -43,10 +80,7 @@ int launch(const std::vector<std::string>& arguments) {
   if (const int signal = supervisor.interruption(); signal != 0 && outcome.code == 0) {
     outcome = {128 + signal, cat("pod ", pod, " was stopped by signal ", signal)};
   }
-  if (outcome.code != 0) {
-    const Fd log(::open(termination_log.c_str(), O_WRONLY | O_TRUNC | O_CLOEXEC));
-    if (log) write_all(log.get(), outcome.cause);
-  }
+  if (outcome.code != 0) write_termination_log(termination_log, outcome.cause);
   return outcome.code;
 }
 

@@ -14,7 +14,7 @@ std::vector<Child> plan_children(const WorkerSetting& setting, Command command) 
   environment[kSocketVariable] = setting.socket_path;
   environment["GRADKEEL_ATTEMPT"] = cat(setting.attempt);
   environment["GRADKEEL_METRICS_URL"] = metrics_url(setting.metrics_port);
-  environment["CUDA_VISIBLE_DEVICES"] = "";
+  environment["CUDA_VISIBLE_DEVICES"] = gpu::visible_devices(setting.gpus);
   std::string& python_path = environment["PYTHONPATH"];
   python_path = cat(setting.prefix, "/python", python_path.empty() ? "" : ":", python_path);
   environment.emplace("PYTHONUNBUFFERED", "1");
@@ -39,6 +39,11 @@ std::vector<Child> plan_children(const WorkerSetting& setting, Command command) 
     const int rank = setting.ranks.first_rank(setting.worker) + local;
     environment["RANK"] = cat(rank);
     environment["LOCAL_RANK"] = cat(local);
+    if (setting.own_gpu_only && !setting.gpus.empty()) {
+      // Scripts take LOCAL_RANK for their device's number.
+      environment["CUDA_VISIBLE_DEVICES"] = setting.gpus.at(local).uuid;
+      environment["LOCAL_RANK"] = "0";
+    }
     children.push_back({cat("rank ", rank), command, rank == 0});
   }
   return children;

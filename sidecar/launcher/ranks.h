@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "common/gpu/device.h"
 #include "common/net.h"
 #include "common/process.h"
 #include "common/rank_map.h"
@@ -23,8 +24,10 @@ struct WorkerSetting {
   Address master;
   std::string socket_path;
   int metrics_port = 0;
-  std::string prefix;           // where gradkeel's python/ lies
-  bool shares_machine = false;  // with other workers, whose ranks compete for the cores too
+  std::string prefix;             // where gradkeel's python/ lies
+  bool shares_machine = false;    // with other workers, whose ranks compete for the cores too
+  std::vector<gpu::Device> gpus;  // in rank order; none for CPU ranks
+  bool own_gpu_only = false;
 };
 
 std::string metrics_url(int port);

@@ -36,7 +36,9 @@ Supervisor::Process Supervisor::start(const Child& child, int inherited_fd) {
                                             inherited_fd})};
 }
 
-void Supervisor::start_sidecar(const Child& sidecar, int inherited_fd) {
+void Supervisor::start_sidecar(Child sidecar, int inherited_fd) {
+  // It tells the ranks' GPU memory from others' by their descent from this process.
+  sidecar.command.environment["GRADKEEL_LAUNCHER_PID"] = cat(::getpid());
   sidecars_.push_back(start(sidecar, inherited_fd));
 }
 

@@ -29,7 +29,7 @@ class Supervisor {
   explicit Supervisor(Options options);
   ~Supervisor();
 
-  void start_sidecar(const Child& sidecar, int inherited_fd);
+  void start_sidecar(Child sidecar, int inherited_fd);
 
   // Waits for a sidecar to come up. Through it, a failure here reaches the other workers, and theirs us.
   Welcome join(const std::string& socket_path);

@@ -7,8 +7,10 @@
 #include <prometheus/text_serializer.h>
 
 #include <map>
+#include <utility>
 
 #include "common/text.h"
+#include "sidecar/telemetry/gpu_watch.h"
 #include "sidecar/telemetry/memory.h"
 
 namespace gradkeel {
@@ -37,18 +39,45 @@ struct Metrics::Impl {
     prometheus::Counter* bytes = nullptr;
   };
 
+  using Pair = std::pair<int, int>;  // a rank and its peer
+
+  const gpu::Device* device_of(int rank) const {
+    const int local = rank - gpus.first_rank;
+    return local >= 0 && std::cmp_less(local, gpus.devices.size()) ? &gpus.devices[local] : nullptr;
+  }
+
   prometheus::Labels labels(int rank, prometheus::Labels more = {}) const {
+    const gpu::Device* device = device_of(rank);
+    const bool has_index = device != nullptr && device->index != gpu::kUnknownIndex;
     more.insert({{"training_job", training_job},
                  {"rank", cat(rank)},
                  {"node", node},
-                 {"kind", "cpu"},
-                 {"gpu", ""},
-                 {"uuid", ""}});
+                 {"kind", device != nullptr ? "gpu" : "cpu"},
+                 {"gpu", has_index ? cat(device->index) : ""},
+                 {"uuid", device != nullptr ? device->uuid : ""}});
     return more;
   }
 
-  // Memory is read at each scrape into a registry of its own, so that no series outlives its process.
-  std::vector<prometheus::MetricFamily> collect_memory() {
+  // Of all the ranks on that GPU.
+  uint64_t buffers_on(const gpu::Device& device) const {
+    uint64_t sum = 0;
+    for (const auto& [rank, bytes] : device_buffers) {
+      if (device_of(rank)->uuid == device.uuid) sum += bytes;
+    }
+    return sum;
+  }
+
+  // NCCL does not say what carries a peer-to-peer connection, and another worker's GPU is out of sight.
+  std::string_view nccl_link(const Pair& pair, std::string_view transport) const {
+    if (transport.starts_with("SHM")) return "shm";
+    if (!transport.starts_with("P2P")) return "net";
+    const auto found = hardware_links.find(pair);
+    const bool known = found != hardware_links.end() && found->second != gpu::Link::kHostMemory;
+    return known ? gpu::name_of(found->second) : "p2p";
+  }
+
+  // These are read at each scrape into a registry of their own, so that no series outlives what it describes.
+  std::vector<prometheus::MetricFamily> collect_gauges() {
     prometheus::Registry fresh;
     const auto gauge = [&](const char* name, const char* help) -> auto& {
       return prometheus::BuildGauge().Name(name).Help(help).Register(fresh);
@@ -60,6 +89,7 @@ struct Metrics::Impl {
                         "Memory available: for a CPU rank, its container's limit.");
     auto& held = gauge("gradkeel_device_memory_bytes", "Memory in use, by holder.");
     for (auto& [number, rank] : ranks) {
+      if (device_of(number) != nullptr) continue;
       if (const auto memory = read_process_memory(rank.status_file.get())) {
         const uint64_t buffers = std::min(rank.region->resident_bytes(), memory->resident);
         rank.peak = std::max(rank.peak, memory->peak);
@@ -70,13 +100,40 @@ struct Metrics::Impl {
       set_gauge(peak, labels(number), rank.peak);
       set_gauge(total, labels(number), rank.limit);
     }
+    for (int rank = gpus.first_rank; const gpu::Device* device = device_of(rank); ++rank) {
+      const GpuWatch::Reading reading = gpu_watch->read(*device, buffers_on(*device));
+      if (const auto& holders = reading.holders) {
+        set_gauge(used, labels(rank), reading.memory.used);
+        set_gauge(held, labels(rank, {{"holder", "trainer"}}), holders->trainer);
+        set_gauge(held, labels(rank, {{"holder", "aggregation"}}), holders->aggregation);
+        set_gauge(held, labels(rank, {{"holder", "sidecar"}}), holders->sidecar);
+        set_gauge(held, labels(rank, {{"holder", "other"}}), holders->other);
+      }
+      set_gauge(peak, labels(rank), reading.peak);
+      set_gauge(total, labels(rank), reading.memory.total);
+    }
+
+    auto& links = gauge("gradkeel_peer_link_info",
+                        "What joins two ranks: the hardware's capability, or NCCL's reported choice.");
+    const auto add_link = [&](const Pair& pair, std::string_view link, const char* source) {
+      set_gauge(links,
+                labels(pair.first, {{"peer", cat(pair.second)}, {"link", cat(link)}, {"source", source}}), 1);
+    };
+    for (const auto& [pair, link] : hardware_links) add_link(pair, gpu::name_of(link), "hardware");
+    for (const auto& [pair, transport] : nccl_transports) add_link(pair, nccl_link(pair, transport), "nccl");
     return fresh.Collect();
   }
 
   std::string training_job;
   std::string node;
+  WorkerGpus gpus;
+  std::optional<GpuWatch> gpu_watch;
+  std::map<Pair, gpu::Link> hardware_links;
+
   std::mutex ranks_mutex;
   std::map<int, Rank> ranks;
+  std::map<int, uint64_t> device_buffers;  // by rank
+  std::map<Pair, std::string> nccl_transports;
 
   prometheus::Registry registry;
   prometheus::Family<prometheus::Histogram>& durations =
@@ -93,9 +150,19 @@ struct Metrics::Impl {
   std::map<std::pair<int, Op>, Series> series;
 };
 
-Metrics::Metrics(std::string training_job, std::string node) : impl_(std::make_unique<Impl>()) {
+Metrics::Metrics(std::string training_job, std::string node, WorkerGpus gpus)
+    : impl_(std::make_unique<Impl>()) {
   impl_->training_job = std::move(training_job);
   impl_->node = std::move(node);
+  impl_->gpus = std::move(gpus);
+  if (impl_->gpus.devices.empty()) return;
+  const GpuWatch& watch = impl_->gpu_watch.emplace(impl_->gpus.devices, impl_->gpus.launcher);
+  for (int rank = impl_->gpus.first_rank; const gpu::Device* from = impl_->device_of(rank); ++rank) {
+    for (int peer = rank + 1; const gpu::Device* to = impl_->device_of(peer); ++peer) {
+      if (from->uuid == to->uuid) continue;
+      impl_->hardware_links[{rank, peer}] = impl_->hardware_links[{peer, rank}] = watch.link(*from, *to);
+    }
+  }
 }
 
 Metrics::~Metrics() = default;
@@ -113,6 +180,16 @@ void Metrics::forget_rank(int rank) {
   impl_->ranks[rank].region.reset();
 }
 
+void Metrics::set_device_buffers(int rank, uint64_t bytes) {
+  const std::scoped_lock lock(impl_->ranks_mutex);
+  if (impl_->device_of(rank) != nullptr) impl_->device_buffers[rank] = bytes;
+}
+
+void Metrics::set_nccl_link(int rank, int peer, std::string_view transport) {
+  const std::scoped_lock lock(impl_->ranks_mutex);
+  impl_->nccl_transports[{rank, peer}] = transport;
+}
+
 void Metrics::record(int rank, Op op, uint64_t bytes, Clock::duration duration) {
   const std::scoped_lock lock(impl_->series_mutex);
   Impl::Series& series = impl_->series[{rank, op}];
@@ -127,7 +204,7 @@ void Metrics::record(int rank, Op op, uint64_t bytes, Clock::duration duration) 
 std::string Metrics::scrape() {
   const prometheus::TextSerializer serializer;
   const std::scoped_lock lock(impl_->ranks_mutex);
-  return serializer.Serialize(impl_->collect_memory()) + serializer.Serialize(impl_->registry.Collect());
+  return serializer.Serialize(impl_->collect_gauges()) + serializer.Serialize(impl_->registry.Collect());
 }
 
 }  // namespace gradkeel

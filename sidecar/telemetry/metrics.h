@@ -2,18 +2,28 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "common/clock.h"
 #include "common/fd.h"
+#include "common/gpu/device.h"
 #include "sidecar/protocol/call.h"
 #include "sidecar/protocol/region.h"
 
 namespace gradkeel {
 
+struct WorkerGpus {
+  std::vector<gpu::Device> devices;  // in rank order; none for CPU ranks
+  int first_rank = 0;
+  int launcher = 0;  // the process that the ranks descend from, if this one can see it
+};
+
 // The sidecar's Prometheus series, as docs/metrics.md lists them. Any thread may call it.
 class Metrics {
  public:
-  Metrics(std::string training_job, std::string node);
+  // GPU ranks have their series from now on. Construct it before this process has a CUDA context.
+  Metrics(std::string training_job, std::string node, WorkerGpus gpus = {});
   ~Metrics();
 
   // `status_file` is the process's /proc/self/status, which is read at each scrape.
@@ -21,6 +31,12 @@ class Metrics {
 
   // Its use of memory is no longer reported. Its peak and its counters stay.
   void forget_rank(int rank);
+
+  // The size of the device buffers that a GPU rank shares with the sidecar: 0 once they are freed.
+  void set_device_buffers(int rank, uint64_t bytes);
+
+  // How NCCL says that it reaches `peer`: "P2P", "SHM" or "NET". Both are ranks in the world.
+  void set_nccl_link(int rank, int peer, std::string_view transport);
 
   void record(int rank, Op op, uint64_t bytes, Clock::duration duration);
 

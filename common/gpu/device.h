@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace gradkeel::gpu {
+
+inline constexpr int kUnknownIndex = -1;
+
+struct Device {
+  int index = kUnknownIndex;  // as nvidia-smi shows it
+  std::string uuid;
+  std::string name;
+  std::string pci_address;
+  std::string fault;  // why no rank can run on it, such as "is in MIG mode"; the rest may then be empty
+};
+
+struct Memory {
+  uint64_t used = 0;
+  uint64_t total = 0;
+};
+
+// One with a CUDA context. Depending on the driver, the id is the host's or this namespace's.
+struct Process {
+  int pid = 0;
+  std::optional<uint64_t> bytes;
+};
+
+// What the hardware offers two GPUs of one machine. Without a peer path, data crosses host memory.
+enum class Link : uint8_t { kHostMemory, kPcie, kNvlink };
+
+struct Path {
+  Link link = Link::kHostMemory;
+  int distance = 0;  // in the PCI tree: from 0 on one board, to 50 across processor sockets
+};
+
+// "shm", "pcie-p2p" or "nvlink".
+std::string_view name_of(Link link);
+
+// "GPU 2", or the UUID where the index is not known.
+std::string describe(const Device& device);
+
+// "GPUs 0-2, 5", "GPU 3" or "no GPU", in the order given.
+std::string describe(const std::vector<Device>& devices);
+
+// As CUDA_VISIBLE_DEVICES takes them: in order, and each once.
+std::string visible_devices(const std::vector<Device>& devices);
+
+// "300 MiB" or "79.6 GiB".
+std::string describe_bytes(uint64_t bytes);
+
+}  // namespace gradkeel::gpu

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "common/gpu/holders.h"
+#include "common/gpu/nvml.h"
+
+namespace gradkeel {
+
+// Follows the memory of a worker's GPUs through NVML, without a CUDA context. Any thread may call it.
+class GpuWatch {
+ public:
+  struct Reading {
+    std::optional<gpu::Holders> holders;  // empty while the driver does not answer
+    gpu::Memory memory;
+    uint64_t peak = 0;
+  };
+
+  // `launcher` is the process that the ranks descend from, or 0 if it is in another container.
+  GpuWatch(const std::vector<gpu::Device>& devices, int launcher);
+
+  // `buffers` is the size of the shared buffers on that GPU.
+  Reading read(const gpu::Device& device, uint64_t buffers);
+
+  gpu::Link link(const gpu::Device& from, const gpu::Device& to) const { return nvml_.path(from, to).link; }
+
+ private:
+  struct Card {
+    gpu::Device device;
+    gpu::Memory memory;
+    uint64_t peak = 0;
+    bool own_id_was_absent = false;  // from the driver's list, before the sidecar had any context
+  };
+
+  bool sample(Card& card) const;
+  gpu::Owner owner_of(int pid) const;
+
+  const gpu::Nvml nvml_;
+  const int launcher_;
+  std::mutex mutex_;
+  std::map<std::string, Card> cards_;  // by UUID
+  bool ids_are_ours_;                  // the driver's process ids are those of this namespace
+  std::jthread sampler_;
+};
+
+}  // namespace gradkeel
