@@ -1,0 +1,65 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "core/ledger.h"
+#include "cuda/scheduler.h"
+
+namespace gpusim {
+
+constexpr size_t kGranularity = 2 * kMebibyte;
+
+// A GPU's physical memory. Its bytes lie at an address that the program never learns.
+class Physical {
+ public:
+  // With a file, it is shared with whoever else maps that file.
+  Physical(int ordinal, size_t size, Fd shared, std::optional<Charge> charge);
+  Physical(const Physical&) = delete;
+  ~Physical();
+
+  const int device;
+  const size_t bytes;
+  const Fd file;
+  std::byte* const data;
+
+ private:
+  std::optional<Charge> charge_;
+};
+
+// Addresses that a GPU can use: device memory, or host memory that has been registered.
+struct Mapping {
+  size_t bytes = 0;
+  std::shared_ptr<Physical> physical;  // Null for host memory.
+  const Context* owner = nullptr;      // Null for cuMemMap's, which outlive contexts.
+  std::map<int, CUmemAccess_flags> access;
+};
+
+enum class Use : uint8_t { kRead, kWrite };
+
+class AddressSpace {
+ public:
+  // Addresses that fault on the host. They are never given out again, so a stale pointer stays invalid.
+  static CUdeviceptr fresh_addresses(size_t bytes, size_t alignment);
+
+  // The mapping that holds the address, or null.
+  std::pair<const CUdeviceptr, Mapping>* find(CUdeviceptr address);
+  bool overlaps(CUdeviceptr address, size_t bytes);
+
+  // Where the bytes really are, if that context's GPU may use them. Copy engines also reach other GPUs'
+  // ordinary allocations. Throws CudaError.
+  std::byte* resolve(CUdeviceptr address, size_t bytes, const Context& user, Use use,
+                     bool copy_engine = false);
+
+  std::map<CUdeviceptr, Mapping> mappings;
+  std::map<CUdeviceptr, size_t> reservations;
+};
+
+inline CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
+template <typename Pointer>
+Pointer pointer_at(uintptr_t address) {
+  return reinterpret_cast<Pointer>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+}  // namespace gpusim

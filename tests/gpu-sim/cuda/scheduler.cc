@@ -1,0 +1,153 @@
+#include "cuda/scheduler.h"
+
+#include <algorithm>
+#include <csignal>
+
+#include "core/records.h"
+#include "cuda/driver.h"
+
+namespace gpusim {
+namespace {
+
+using namespace std::chrono_literals;
+
+bool all_reached(const std::vector<Marker>& markers) {
+  return std::ranges::all_of(markers, &Marker::reached);
+}
+
+// As on a GPU, an error in queued work ruins the whole context.
+Progress run_step(Work& work, Context& context) {
+  if (context.error != CUDA_SUCCESS) return Progress::kDone;
+  if (work.fault.still_stalled()) return Progress::kBlocked;
+  try {
+    if (work.fault.async_error != 0) throw CudaError{static_cast<CUresult>(work.fault.async_error)};
+    return work.step ? work.step() : Progress::kDone;
+  } catch (const CudaError& error) {
+    context.error = error.why.empty() ? error.code : CUDA_ERROR_ILLEGAL_ADDRESS;
+    if (!error.why.empty()) report_misuse(work.function, cat("when the stream reached it, ", error.why));
+    return Progress::kDone;
+  }
+}
+
+}  // namespace
+
+bool Marker::reached() const { return !stream || stream->finished >= count; }
+
+void Stream::drop_work() {
+  finished += queue.size();
+  queue.clear();
+}
+
+Scheduler::Scheduler() : latency(whole_number(environment("GPU_SIM_LATENCY_US", "200"))) {
+  start_thread([this] { run(); });
+}
+
+void Scheduler::submit(Stream& stream, Work work) {
+  // The null stream and the blocking streams wait for each other.
+  if (&stream == stream.context.null_stream.get()) {
+    std::ranges::copy(ends(stream.context, true), std::back_inserter(work.after));
+  } else if (stream.blocking) {
+    work.after.push_back(stream.context.null_stream->end());
+  }
+  work.submitted = last_submission_ = Clock::now();
+  stream.queue.push_back(std::move(work));
+  auto shared = stream.shared_from_this();
+  busy_.remove(shared);
+  busy_.push_front(std::move(shared));
+  wake();
+}
+
+void Scheduler::add_chore(Step step) {
+  chores_.push_back(std::move(step));
+  wake();
+}
+
+std::vector<Marker> Scheduler::ends(const Context& context, bool blocking_only) const {
+  std::vector<Marker> markers;
+  for (const auto& stream : busy_) {
+    if (&stream->context == &context && (stream->blocking || !blocking_only))
+      markers.push_back(stream->end());
+  }
+  return markers;
+}
+
+void Scheduler::drop_work(const Context& context) {
+  for (const auto& stream : busy_) {
+    if (&stream->context == &context) stream->drop_work();
+  }
+  progressed_.notify_all();
+}
+
+void Scheduler::wait(Lock& lock, const std::vector<Marker>& markers) {
+  wait(lock, [&] { return all_reached(markers); });
+}
+
+void Scheduler::wake() {
+  last_activity_ = Clock::now();
+  woken_.notify_one();
+}
+
+// Other processes signal with plain stores, so blocked work is polled: the less often, the longer it has
+// waited.
+Clock::time_point Scheduler::next_poll() const {
+  const auto now = Clock::now();
+  return now + std::clamp<Clock::duration>((now - last_activity_) / 8, 50us, 10ms);
+}
+
+bool Scheduler::advance(Stream& stream, Clock::time_point& next_look) {
+  bool moved = false;
+  while (!stream.queue.empty()) {
+    Work& work = stream.queue.front();
+    // Work starts once the host pauses, and the latest stream goes first, so a consumer that does not wait
+    // overtakes its producer.
+    const auto start = std::min(last_submission_ + latency, work.submitted + 8 * latency);
+    if (Clock::now() < start) {
+      next_look = std::min(next_look, start);
+      break;
+    }
+    if (!all_reached(work.after) && stream.context.error == CUDA_SUCCESS) break;
+    const Progress progress = run_step(work, stream.context);
+    moved |= progress != Progress::kBlocked;
+    if (progress != Progress::kDone) {
+      next_look = std::min(next_look, next_poll());
+      break;
+    }
+    stream.queue.pop_front();
+    ++stream.finished;
+  }
+  return moved;
+}
+
+void Scheduler::run() {
+  Lock lock(mutex);
+  for (;;) {
+    auto next_look = Clock::time_point::max();
+    bool moved = chores_.remove_if([](const Step& chore) { return chore() == Progress::kDone; }) > 0;
+    if (!chores_.empty()) next_look = next_poll();
+    for (const auto& stream : busy_) moved |= advance(*stream, next_look);
+    busy_.remove_if([](const auto& stream) { return stream->queue.empty(); });
+
+    if (moved) {
+      last_activity_ = Clock::now();
+      lock.unlock();
+      progressed_.notify_all();
+      lock.lock();
+    } else if (next_look == Clock::time_point::max()) {
+      woken_.wait(lock);
+    } else {
+      woken_.wait_until(lock, next_look);
+    }
+  }
+}
+
+void start_thread(std::function<void()> body) {
+  sigset_t all;
+  sigset_t before;
+  ::sigfillset(&all);
+  for (const int own : {SIGSEGV, SIGBUS}) ::sigdelset(&all, own);
+  ::pthread_sigmask(SIG_SETMASK, &all, &before);
+  std::thread(std::move(body)).detach();
+  ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
+}  // namespace gpusim

@@ -1,0 +1,203 @@
+#include "nccl/communicator.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/records.h"
+#include "nccl/group.h"
+#include "nccl/log.h"
+
+namespace gpusim {
+namespace {
+
+using gradkeel::stable_hash;
+
+void report(const char* function, int device, const NcclError& error) {
+  log_warning(device, function, error.why);
+  if (error.misuse) report_misuse(function, error.why);
+}
+
+// Any other exception is rethrown.
+NcclError current_error() {
+  try {
+    throw;
+  } catch (const NcclError& error) {
+    return error;
+  } catch (const CudaError& error) {
+    if (error.why.empty())
+      return {ncclUnhandledCudaError, cat("Cuda failure ", static_cast<int>(error.code)), false};
+    return {ncclUnhandledCudaError, error.why};
+  } catch (const gradkeel::Error& error) {
+    return {ncclSystemError, error.what(), false};
+  }
+}
+
+Fault apply_fault(const char* function, int gpu) {
+  const Fault fault = take_fault(function, gpu);
+  if (fault.out_of_memory) throw NcclError{ncclUnhandledCudaError, "Cuda failure 2 'out of memory'", false};
+  if (fault.error != 0) throw NcclError{static_cast<ncclResult_t>(fault.error), "an injected error", false};
+  return fault;
+}
+
+std::shared_ptr<Communicator> communicator_at(ncclComm_t handle) {
+  auto communicator = communicators().find(address_of(handle));
+  nccl_require(communicator != nullptr, "the communicator has been destroyed or aborted, or never was one");
+  return communicator;
+}
+
+ncclResult_t run_call(const char* function, std::optional<ncclComm_t> handle,
+                      const std::function<ncclResult_t(NcclCall&)>& body) {
+  std::shared_ptr<Communicator> communicator;
+  try {
+    Driver& driver = Driver::get();
+    Lock lock(driver.scheduler.mutex);
+    if (handle) communicator = communicator_at(*handle);
+    lock.unlock();
+    const Fault fault = apply_fault(function, communicator ? communicator->context.gpu.index : current_gpu());
+    lock.lock();
+    nccl_require(!communicator || !communicator->aborted,
+                 "another thread aborted the communicator during the call");
+    NcclCall call{function, fault, driver, std::move(lock), communicator};
+    return body(call);
+  } catch (...) {
+    const NcclError error = current_error();
+    spoil_group(error.code);
+    if (communicator && !communicator->blocking) {
+      const Lock lock(communicator->driver.scheduler.mutex);
+      communicator->fail(function, error);
+    } else {
+      report(function, communicator ? communicator->context.device : 0, error);
+    }
+    return error.code;
+  }
+}
+
+Member describe_self(const Driver& driver, const Gpu& gpu) {
+  const std::vector<Gpu> visible = driver.machine.visible();
+  const auto index = std::ranges::find(visible, gpu.uuid, &Gpu::uuid) - visible.begin();
+  return {.host = stable_hash(environment("NCCL_HOSTID", driver.machine.name.c_str())),
+          .process = stable_hash(cat(::getpid(), ' ', address_of(&driver))),
+          .uuid = stable_hash(gpu.uuid),
+          .nvml_index = static_cast<int>(index),
+          .nvlink_island = gpu.nvlink_island,
+          .pcie_switch = gpu.pcie_switch};
+}
+
+std::string init_line(const Communicator& own) {
+  return cat("ncclCommInitRankConfig comm 0x", hex(own.handle), " rank ", own.rank, " nranks ", own.size,
+             " cudaDev ", own.context.device, " nvmlDev ", own.fabric->member(own.rank).nvml_index, " busId ",
+             hex(own.context.gpu.bus << 12), " commId 0x", hex(stable_hash(own.id)));
+}
+
+void refuse_shared_gpus(const Communicator& own) {
+  const bool can_be_allowed = own.driver.machine.nccl_version >= NCCL_VERSION(2, 30, 3);
+  if (can_be_allowed && environment("NCCL_MULTI_RANK_GPU_ENABLE", "0") != "0") return;
+  std::set<std::pair<uint64_t, uint64_t>> gpus;
+  for (int rank = 0; rank < own.size; ++rank) {
+    nccl_require(
+        gpus.emplace(own.fabric->member(rank).host, own.fabric->member(rank).uuid).second,
+        "Multiple Ranks are using the same GPU/Partition. Set NCCL_MULTI_RANK_GPU_ENABLE=1 to enable "
+        "this configuration.",
+        ncclInvalidUsage);
+  }
+}
+
+}  // namespace
+
+void Communicator::require_ready() const {
+  nccl_require(state() != ncclInProgress,
+               "Attempt to use communicator before the previous operation returned ncclSuccess");
+  if (error != ncclSuccess) throw NcclError{error, last_warning(), false};
+}
+
+void Communicator::fail(const char* function, const NcclError& cause) {
+  report(function, context.device, cause);
+  if (error == ncclSuccess) error = cause.code;
+}
+
+void Communicator::start_chore(const char* function, const Fault& fault, Step step) {
+  ++chores;
+  const auto start = Clock::now() + 2 * driver.scheduler.latency;
+  driver.scheduler.add_chore([=, self = shared_from_this(), step = std::move(step)] {
+    try {
+      if (!self->aborted) {
+        if (Clock::now() < start || fault.still_stalled()) return Progress::kBlocked;
+        if (fault.async_error != 0) {
+          throw NcclError{static_cast<ncclResult_t>(fault.async_error), "an injected error", false};
+        }
+        if (step() != Progress::kDone) return Progress::kBlocked;
+      }
+    } catch (...) {
+      self->fail(function, current_error());
+    }
+    --self->chores;
+    return Progress::kDone;
+  });
+}
+
+Progress Communicator::join() {
+  if (!fabric) {
+    fabric.emplace(id, rank, size, describe_self(driver, context.gpu));
+    log_info(context.device, "Using network Socket");
+    log_info(context.device, cat("[Rank ", rank, "] ", init_line(*this), " - Init START"));
+  }
+  if (!fabric->all_joined()) return Progress::kBlocked;
+  refuse_shared_gpus(*this);
+  log_info(context.device, cat(init_line(*this), " - Init COMPLETE"));
+  record("communicator", cat("gpu=", context.gpu.uuid, "\tnccl_rank=", rank, "\tnranks=", size));
+  return Progress::kDone;
+}
+
+Transport Communicator::transport_to(int peer) const {
+  const Member& other = fabric->member(peer);
+  if (other.host != fabric->member(rank).host) return Transport::kNet;
+  const bool peers =
+      are_peers(context.gpu, {.nvlink_island = other.nvlink_island, .pcie_switch = other.pcie_switch});
+  return peers && environment("NCCL_P2P_DISABLE", "0") == "0" ? Transport::kP2p : Transport::kShm;
+}
+
+void Communicator::connect(Lane lane, int peer, bool sends) {
+  if (peer == rank || !connections.emplace(lane, peer, sends).second) return;
+  const auto name = [&](int member) { return cat(member, '[', fabric->member(member).nvml_index, ']'); };
+  const std::string path = cat(" : ", name(sends ? rank : peer), " -> ", name(sends ? peer : rank));
+  const std::string channel = cat("Channel 00/", static_cast<int>(lane), path);
+  const Transport transport = transport_to(peer);
+  if (transport == Transport::kNet) {
+    log_info(context.device, cat(channel, sends ? " [send]" : " [receive]", " via NET/Socket/0",
+                                 lane == Lane::kTransfers ? "/Shared" : ""));
+  } else if (sends && transport == Transport::kShm) {
+    log_info(context.device, cat("Channel 00", path, " via SHM/direct"));
+  } else if (sends) {
+    const bool together = fabric->member(peer).process == fabric->member(rank).process;
+    log_info(context.device, cat(channel, together ? " via P2P/direct pointer" : " via P2P/CUMEM"));
+  }
+}
+
+Handles<Communicator>& communicators() {
+  static auto* const all = new Handles<Communicator>;
+  return *all;
+}
+
+ncclResult_t nccl_call(const char* function, const std::function<ncclResult_t(NcclCall&)>& body) {
+  return run_call(function, std::nullopt, body);
+}
+
+ncclResult_t nccl_call(const char* function, ncclComm_t handle,
+                       const std::function<ncclResult_t(NcclCall&)>& body) {
+  return run_call(function, handle, body);
+}
+
+ncclResult_t nccl_call_without_gpu(const char* function, const std::function<void()>& body) {
+  try {
+    apply_fault(function, current_gpu());
+    body();
+    return ncclSuccess;
+  } catch (...) {
+    const NcclError error = current_error();
+    report(function, 0, error);
+    return error.code;
+  }
+}
+
+}  // namespace gpusim

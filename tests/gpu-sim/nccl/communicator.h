@@ -1,0 +1,82 @@
+#pragma once
+
+#include "cuda/driver.h"
+#include "nccl/arithmetic.h"
+#include "nccl/fabric.h"
+
+namespace gpusim {
+
+enum class Transport : uint8_t { kP2p, kShm, kNet };
+
+struct Multiplier {
+  ncclDataType_t type;
+  Scalar factor;
+};
+
+// One rank of a communicator. The driver's mutex guards it.
+struct Communicator : std::enable_shared_from_this<Communicator> {
+  Communicator(Driver& its_driver, Context& its_context, std::string its_id, int own_rank, int ranks,
+               bool blocks)
+      : driver(its_driver),
+        context(its_context),
+        id(std::move(its_id)),
+        rank(own_rank),
+        size(ranks),
+        blocking(blocks) {}
+
+  ncclResult_t state() const {
+    return error != ncclSuccess ? error : chores > 0 ? ncclInProgress : ncclSuccess;
+  }
+  void require_ready() const;
+
+  // The first error sticks.
+  void fail(const char* function, const NcclError& cause);
+
+  // Runs a step in the background, with the communicator in progress until it is done or fails.
+  void start_chore(const char* function, const Fault& fault, Step step);
+
+  Progress join();
+  Transport transport_to(int peer) const;
+
+  // Logs a connection when it is first used.
+  void connect(Lane lane, int peer, bool sends);
+
+  Driver& driver;
+  Context& context;
+  const std::string id;
+  const int rank;
+  const int size;
+  const bool blocking;
+
+  uintptr_t handle = 0;
+  std::optional<Fabric> fabric;
+  ncclResult_t error = ncclSuccess;
+  int chores = 0;
+  bool finalized = false;
+  bool aborted = false;
+  uint64_t launches = 0;
+  Marker last_kernel;
+  std::map<int, Multiplier> multipliers;
+  int next_multiplier = ncclNumOps + 1;
+  std::set<std::tuple<Lane, int, bool>> connections;
+};
+
+// One call into NCCL. It holds the driver's mutex.
+struct NcclCall {
+  const char* function;
+  Fault fault;
+  Driver& driver;
+  Lock lock;
+  std::shared_ptr<Communicator> communicator;
+};
+
+Handles<Communicator>& communicators();
+
+// Applies injected faults, and turns an exception into a code. An error sticks to a non-blocking
+// communicator.
+ncclResult_t nccl_call(const char* function, const std::function<ncclResult_t(NcclCall&)>& body);
+ncclResult_t nccl_call(const char* function, ncclComm_t handle,
+                       const std::function<ncclResult_t(NcclCall&)>& body);
+ncclResult_t nccl_call_without_gpu(const char* function, const std::function<void()>& body);
+
+}  // namespace gpusim

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <nccl.h>
+
+#include <string>
+
+namespace gpusim {
+
+// Ends a call, or a kernel, with that code.
+struct NcclError {
+  ncclResult_t code;
+  std::string why;
+  bool misuse = true;
+};
+
+inline void nccl_require(bool condition, const char* why, ncclResult_t code = ncclInvalidArgument) {
+  if (!condition) throw NcclError{code, why};
+}
+
+}  // namespace gpusim

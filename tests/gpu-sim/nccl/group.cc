@@ -1,0 +1,127 @@
+#include "nccl/group.h"
+
+#include <algorithm>
+
+namespace gpusim {
+namespace {
+
+// A group's calls on one communicator.
+struct Batch {
+  std::shared_ptr<Communicator> communicator;
+  std::vector<Operation> operations;
+  std::function<void()> start_chore;
+};
+
+struct Group {
+  int depth = 0;
+  ncclResult_t error = ncclSuccess;
+  std::vector<Batch> batches;
+};
+
+// Null outside a group. A plain pointer, since NCCL may be called after a thread's destructors have run.
+thread_local Group* open_group = nullptr;
+
+Batch& batch_for(Group& group, const std::shared_ptr<Communicator>& communicator) {
+  const auto found = std::ranges::find(group.batches, communicator, &Batch::communicator);
+  return found != group.batches.end() ? *found : group.batches.emplace_back(Batch{communicator});
+}
+
+// A kernel follows the communicator's last one, and holds up every stream that its operations name.
+void launch(Communicator& own, const std::vector<Operation>& operations) {
+  Scheduler& scheduler = own.driver.scheduler;
+  Stream& first = *operations.front().stream;
+  Work work{
+      operations.front().function, make_kernel(own.shared_from_this(), operations), {}, {own.last_kernel}};
+  std::set<Stream*> others;
+  for (const Operation& operation : operations) {
+    if (operation.stream.get() != &first && others.insert(operation.stream.get()).second) {
+      work.after.push_back(operation.stream->end());
+    }
+    if (operation.is_transfer()) {
+      own.connect(Lane::kTransfers, operation.peer, operation.signature.kind == Kind::kSend);
+    } else {
+      own.connect(Lane::kCollectives, (own.rank + own.size - 1) % own.size, false);
+      own.connect(Lane::kCollectives, (own.rank + 1) % own.size, true);
+    }
+  }
+  scheduler.submit(first, std::move(work));
+  own.last_kernel = first.end();
+  for (Stream* other : others) scheduler.submit(*other, {.after = {own.last_kernel}});
+}
+
+void start(Batch& batch) {
+  Communicator& own = *batch.communicator;
+  nccl_require(!own.aborted, "the communicator was destroyed or aborted inside the group");
+  if (batch.start_chore) batch.start_chore();
+  if (batch.operations.empty()) return;
+  // The real one launches later when it must connect first. Doing so now and then shows who does not wait.
+  if (!own.blocking && own.launches++ % 3 == 0) {
+    own.start_chore(batch.operations.front().function, {}, [&own, operations = batch.operations] {
+      launch(own, operations);
+      return Progress::kDone;
+    });
+  } else {
+    launch(own, batch.operations);
+  }
+}
+
+ncclResult_t finish(NcclCall& call, Group& group) {
+  if (group.error != ncclSuccess) return group.error;
+  for (Batch& batch : group.batches) {
+    nccl_require(batch.communicator->blocking == group.batches.front().communicator->blocking,
+                 "Blocking and nonblocking communicators are not allowed in the same group.");
+  }
+  for (Batch& batch : group.batches) start(batch);
+  ncclResult_t result = ncclSuccess;
+  for (const Batch& batch : group.batches) {
+    const Communicator& own = *batch.communicator;
+    if (own.blocking) call.driver.scheduler.wait(call.lock, [&] { return own.chores == 0; });
+    if (result == ncclSuccess) result = own.state();
+  }
+  return result;
+}
+
+ncclResult_t add(NcclCall& call, const std::function<void(Batch&)>& change) {
+  Group alone;
+  change(batch_for(open_group != nullptr ? *open_group : alone, call.communicator));
+  return finish(call, alone);
+}
+
+}  // namespace
+
+ncclResult_t add_to_group(NcclCall& call, Operation operation) {
+  return add(call, [&](Batch& batch) { batch.operations.push_back(std::move(operation)); });
+}
+
+ncclResult_t add_to_group(NcclCall& call, Step chore) {
+  return add(call, [&](Batch& batch) {
+    batch.start_chore = [own = call.communicator.get(), function = call.function, fault = call.fault, chore] {
+      own->start_chore(function, fault, chore);
+    };
+  });
+}
+
+void spoil_group(ncclResult_t error) {
+  if (open_group != nullptr && open_group->error == ncclSuccess) open_group->error = error;
+}
+
+}  // namespace gpusim
+
+using namespace gpusim;
+
+ncclResult_t ncclGroupStart() {
+  return nccl_call_without_gpu(__func__, [] {
+    if (open_group == nullptr) open_group = new Group;
+    ++open_group->depth;
+  });
+}
+
+ncclResult_t ncclGroupEnd() {
+  if (open_group == nullptr) {
+    return nccl_call_without_gpu(__func__, [] { throw NcclError{ncclInvalidUsage, "not in a group call"}; });
+  }
+  if (--open_group->depth > 0) return ncclSuccess;
+  const std::unique_ptr<Group> group(std::exchange(open_group, nullptr));
+  if (group->batches.empty()) return group->error;
+  return nccl_call(__func__, [&](NcclCall& call) { return finish(call, *group); });
+}

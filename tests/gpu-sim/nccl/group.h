@@ -1,0 +1,15 @@
+#pragma once
+
+#include "nccl/kernel.h"
+
+namespace gpusim {
+
+// Every call is part of the thread's group. Outside ncclGroupStart and ncclGroupEnd, it is a group of its
+// own, and these two end it.
+ncclResult_t add_to_group(NcclCall& call, Operation operation);
+ncclResult_t add_to_group(NcclCall& call, Step chore);
+
+// After a failed call, ncclGroupEnd launches nothing and returns the same error.
+void spoil_group(ncclResult_t error);
+
+}  // namespace gpusim

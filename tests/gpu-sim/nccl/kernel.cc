@@ -1,0 +1,235 @@
+#include "nccl/kernel.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace gpusim {
+namespace {
+
+struct Header {
+  Signature signature;
+  Scalar factor{};
+};
+
+struct Piece {
+  CUdeviceptr address = 0;
+  size_t bytes = 0;
+};
+
+// A header and its data, on their way to or from one peer.
+struct Message {
+  bool done() const { return moved == sizeof header + piece.bytes && acknowledged; }
+
+  int peer = 0;
+  bool sends = false;
+  Header header;
+  Piece piece;  // Without an address, what is received goes to `held`.
+  std::vector<std::byte> held;
+  Header received;
+  size_t moved = 0;
+  bool acknowledged = false;
+};
+
+std::byte* bytes_at(Communicator& own, Piece piece, Use use) {
+  return own.driver.memory.resolve(piece.address, piece.bytes, own.context, use);
+}
+
+void copy(Communicator& own, CUdeviceptr to, Piece from) {
+  if (from.bytes == 0) return;
+  std::memmove(bytes_at(own, {to, from.bytes}, Use::kWrite), bytes_at(own, from, Use::kRead), from.bytes);
+}
+
+// The part of the message that is to move next.
+std::span<std::byte> rest_of(Communicator& own, Message& message) {
+  if (message.moved < sizeof(Header)) {
+    return std::as_writable_bytes(std::span(message.sends ? &message.header : &message.received, 1))
+        .subspan(message.moved);
+  }
+  const size_t offset = message.moved - sizeof(Header);
+  if (offset == message.piece.bytes) return {};
+  if (message.piece.address == 0) return std::span(message.held).subspan(offset);
+  return {bytes_at(own, message.piece, message.sends ? Use::kRead : Use::kWrite) + offset,
+          message.piece.bytes - offset};
+}
+
+// Whether anything changed.
+bool move(Communicator& own, Lane lane, Message& message) {
+  Pipe& pipe = own.fabric->pipe(lane, message.sends ? own.rank : message.peer,
+                                message.sends ? message.peer : own.rank);
+  const size_t before = message.moved;
+  for (auto rest = rest_of(own, message); !rest.empty(); rest = rest_of(own, message)) {
+    const size_t count = message.sends ? pipe.write(rest) : pipe.read(rest);
+    if (count == 0) return message.moved > before;
+    message.moved += count;
+    if (!message.sends && message.moved == sizeof(Header) &&
+        message.received.signature != message.header.signature) {
+      throw NcclError{ncclInvalidUsage,
+                      cat("ranks ", own.rank, " and ", message.peer,
+                          " disagree about the operation, its count, type, operator or root")};
+    }
+  }
+  // NCCL buffers only some sends, so here none is over before it has been received.
+  message.acknowledged = !message.sends || lane == Lane::kCollectives || pipe.drained();
+  return message.moved > before || message.acknowledged;
+}
+
+// Messages that share a pipe go in order.
+Progress exchange(Communicator& own, Lane lane, std::vector<Message>& messages) {
+  bool moved = false;
+  std::set<std::pair<int, bool>> busy;
+  for (Message& message : messages) {
+    if (message.done() || busy.contains({message.peer, message.sends})) continue;
+    // Only the network notices that a peer has gone. Asked first, since it may have finished before it went.
+    const bool gone =
+        own.transport_to(message.peer) == Transport::kNet && !own.fabric->is_present(message.peer);
+    moved |= move(own, lane, message);
+    if (message.done()) continue;
+    if (gone)
+      throw NcclError{ncclRemoteError, cat("Connection closed by remote peer, rank ", message.peer), false};
+    busy.emplace(message.peer, message.sends);
+  }
+  return busy.empty() ? Progress::kDone : moved ? Progress::kMoved : Progress::kBlocked;
+}
+
+// Every collective is two rounds, in each of which every rank sends every other a message, perhaps empty:
+// first the operands to the rank that reduces them, then the results.
+class Collective {
+ public:
+  Collective(Communicator& own, Operation operation) : own_(own), op_(std::move(operation)) {}
+
+  Progress advance() {
+    if (round_ == 0) begin_round();
+    for (;;) {
+      const Progress progress = exchange(own_, Lane::kCollectives, messages_);
+      if (progress != Progress::kDone || round_ == 2) return progress;
+      make_own_result();
+      begin_round();
+    }
+  }
+
+ private:
+  // The part of every input that this rank reduces.
+  Piece operand_for(int rank) const {
+    const Signature& call = op_.signature;
+    if (call.kind == Kind::kReduceScatter) return {op_.input + rank * op_.bytes(), op_.bytes()};
+    if (call.kind == Kind::kReduce && rank == call.root) return {op_.input, op_.bytes()};
+    if (call.kind != Kind::kAllReduce) return {};
+    const auto bound = [&](int slice) { return call.count * slice / own_.size * size_of(call.type); };
+    return {op_.input + bound(rank), bound(rank + 1) - bound(rank)};
+  }
+
+  // The part of every output that this rank supplies.
+  Piece result_from(int rank) const {
+    const Signature& call = op_.signature;
+    if (call.kind == Kind::kAllGather) return {op_.output + rank * op_.bytes(), op_.bytes()};
+    if (call.kind == Kind::kBroadcast && rank == call.root) return {op_.output, op_.bytes()};
+    if (call.kind != Kind::kAllReduce) return {};
+    return {op_.output + (operand_for(rank).address - op_.input), operand_for(rank).bytes};
+  }
+
+  void begin_round() {
+    const bool first = ++round_ == 1;
+    const Header header{op_.signature, op_.factor};
+    const size_t held = first ? operand_for(own_.rank).bytes : 0;
+    messages_.clear();
+    for (int peer = 0; peer < own_.size; ++peer) {
+      if (peer == own_.rank) continue;
+      messages_.push_back({peer, true, header, first ? operand_for(peer) : result_from(own_.rank)});
+      messages_.push_back(
+          {peer, false, header, first ? Piece{0, held} : result_from(peer), std::vector<std::byte>(held)});
+    }
+  }
+
+  void make_own_result() {
+    const Signature& call = op_.signature;
+    const Piece own = operand_for(own_.rank);
+    if (call.kind == Kind::kAllGather || call.kind == Kind::kBroadcast) {
+      copy(own_, result_from(own_.rank).address, {op_.input, result_from(own_.rank).bytes});
+    } else if (own.bytes > 0) {
+      std::vector<Operand> operands;
+      for (const Message& message : messages_) {
+        if (!message.sends) operands.push_back({message.held.data(), message.received.factor});
+      }
+      operands.insert(operands.begin() + own_.rank, {bytes_at(own_, own, Use::kRead), op_.factor});
+      std::vector<std::byte> result(own.bytes);
+      reduce(result.data(), operands, own.bytes / size_of(call.type), call.type, call.op);
+      const CUdeviceptr place = call.kind == Kind::kAllReduce ? result_from(own_.rank).address : op_.output;
+      std::memcpy(bytes_at(own_, {place, own.bytes}, Use::kWrite), result.data(), own.bytes);
+    }
+  }
+
+  Communicator& own_;
+  Operation op_;
+  int round_ = 0;
+  std::vector<Message> messages_;
+};
+
+class Kernel {
+ public:
+  Kernel(std::shared_ptr<Communicator> communicator, const std::vector<Operation>& operations)
+      : own_(std::move(communicator)), function_(operations.front().function) {
+    for (const Operation& operation : operations) {
+      faults_.push_back(operation.fault);
+      const bool sends = operation.signature.kind == Kind::kSend;
+      const Piece piece{sends ? operation.input : operation.output, operation.bytes()};
+      if (!operation.is_transfer()) {
+        collectives_.emplace_back(*own_, operation);
+      } else if (operation.peer == own_->rank) {
+        (sends ? to_self_ : from_self_).push_back(piece);
+      } else {
+        transfers_.push_back({operation.peer, sends, Header{{.count = piece.bytes}}, piece});
+      }
+    }
+    nccl_require(to_self_.size() <= from_self_.size(), "Trying to send to self without a matching recv",
+                 ncclInvalidUsage);
+    nccl_require(std::ranges::equal(to_self_, from_self_, {}, &Piece::bytes, &Piece::bytes),
+                 "Trying to recv to self without a matching send", ncclInvalidUsage);
+  }
+
+  Progress operator()() {
+    if (own_->aborted) return Progress::kDone;
+    if (stuck_ || std::ranges::any_of(faults_, &Fault::still_stalled)) return Progress::kBlocked;
+    try {
+      return advance();
+    } catch (const NcclError& error) {
+      own_->fail(function_, error);
+      stuck_ = true;
+      return Progress::kMoved;
+    }
+  }
+
+ private:
+  Progress advance() {
+    for (const Fault& fault : faults_) {
+      if (fault.async_error == 0) continue;
+      throw NcclError{static_cast<ncclResult_t>(fault.async_error), "an injected error", false};
+    }
+    for (; !to_self_.empty(); to_self_.pop_back(), from_self_.pop_back()) {
+      copy(*own_, from_self_.back().address, to_self_.back());
+    }
+    const Progress transfers = exchange(*own_, Lane::kTransfers, transfers_);
+    Progress collectives = Progress::kDone;
+    while (!collectives_.empty() && (collectives = collectives_.front().advance()) == Progress::kDone) {
+      collectives_.pop_front();
+    }
+    if (transfers == Progress::kMoved || collectives == Progress::kMoved) return Progress::kMoved;
+    return std::min(transfers, collectives);
+  }
+
+  std::shared_ptr<Communicator> own_;
+  const char* function_;
+  std::vector<Fault> faults_;
+  std::list<Collective> collectives_;
+  std::vector<Message> transfers_;
+  std::vector<Piece> to_self_;
+  std::vector<Piece> from_self_;
+  bool stuck_ = false;
+};
+
+}  // namespace
+
+Step make_kernel(std::shared_ptr<Communicator> communicator, const std::vector<Operation>& operations) {
+  return Kernel(std::move(communicator), operations);
+}
+
+}  // namespace gpusim

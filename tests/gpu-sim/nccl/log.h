@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace gpusim {
+
+// NCCL's own log, in its format, as NCCL_DEBUG, NCCL_DEBUG_SUBSYS and NCCL_DEBUG_FILE ask.
+// Every line of information here belongs to the subsystem INIT.
+void log_info(int device, std::string_view text);
+void log_warning(int device, std::string_view function, std::string_view text);
+
+// The latest warning. It stays valid until this thread asks again.
+const char* last_warning();
+
+std::string hex(unsigned long long number);
+
+}  // namespace gpusim
