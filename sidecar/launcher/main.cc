@@ -68,7 +68,8 @@ int launch(const std::vector<std::string>& arguments) {
     throw;
   }
 
-  Supervisor supervisor({std::chrono::seconds(grace), setting.per_pod, cat("in pod ", pod)});
+  Supervisor supervisor(
+      {std::chrono::seconds(grace), setting.per_pod, setting.ranks.workers(), cat("in pod ", pod)});
   if (!sidecar.empty()) {
     sidecar.insert(sidecar.begin(), setting.prefix + "/bin/gradkeel-sidecar");
     supervisor.start_sidecar({"sidecar", {sidecar, command.environment}}, -1);

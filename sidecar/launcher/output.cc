@@ -35,7 +35,7 @@ void upgrade_to_terminal(Pipe& pipe, int like, size_t prefix_width) {
 }  // namespace
 
 Output::Output()
-    : console_([](int fd, std::string_view text) { write_all(fd, text); }),
+    : console_([this](int fd, std::string_view text) { sink_.add(fd, text); }),
       own_(console_.add_source("gradkeel: ", STDERR_FILENO, false)) {}
 
 Fd Output::open(const std::string& name, int fd) {
@@ -49,10 +49,17 @@ Fd Output::open(const std::string& name, int fd) {
 }
 
 void Output::watch(std::vector<pollfd>& entries) const {
+  sink_.watch(entries);
+  if (sink_.full()) return;
   for (const Stream& stream : streams_) entries.push_back({stream.from.get(), POLLIN, 0});
 }
 
-bool Output::pump() {
+void Output::pump() {
+  sink_.write_some();
+  if (!sink_.full()) read_streams();
+}
+
+bool Output::read_streams() {
   bool any = false;
   std::array<char, 65536> buffer;  // NOLINT(*-member-init): written before it is read
   streams_.remove_if([&](const Stream& stream) {
@@ -70,7 +77,7 @@ bool Output::pump() {
 }
 
 void Output::finish() {
-  while (pump()) {
+  while (read_streams()) {
   }
   for (const Stream& stream : streams_) console_.end(*stream.source);
 }

@@ -8,6 +8,7 @@
 
 #include "common/fd.h"
 #include "sidecar/launcher/console.h"
+#include "sidecar/launcher/sink.h"
 
 namespace gradkeel {
 
@@ -22,11 +23,15 @@ class Output {
 
   void watch(std::vector<pollfd>& entries) const;
 
-  // Passes on what has come. False if nothing had.
-  bool pump();
+  // Passes on what has come, and never blocks. While the reader lags, the children wait.
+  void pump();
 
-  // Passes on all that is left, unfinished lines too.
+  // Takes in all that is left, unfinished lines too. Pumping then goes on until it is written.
   void finish();
+  bool written() const { return sink_.empty(); }
+
+  // Whether the reader has gone, as `head` does.
+  bool unwanted() const { return sink_.reader_gone(); }
 
   void show_prompt() { console_.show_prompt(); }
   void say(const std::string& line);
@@ -37,6 +42,9 @@ class Output {
     Console::Source* source;
   };
 
+  bool read_streams();
+
+  Sink sink_;
   Console console_;
   Console::Source& own_;
   std::list<Stream> streams_;

@@ -13,6 +13,7 @@ namespace {
 
 constexpr auto kSidecarStartTimeout = 30s;
 constexpr auto kSidecarStopTimeout = 15s;
+constexpr auto kLastOutputTimeout = 1s;
 constexpr auto kPauseBeforePrompt = 100ms;
 
 Fd watch_signals() {
@@ -26,7 +27,7 @@ Supervisor::Supervisor(Options options) : options_(std::move(options)), signals_
 
 Supervisor::~Supervisor() {
   kill_descendants();
-  output_.finish();
+  finish_output();
 }
 
 Supervisor::Process Supervisor::start(const Child& child, int inherited_fd) {
@@ -66,7 +67,7 @@ Welcome Supervisor::join(const std::string& socket_path) {
 }
 
 Outcome Supervisor::run() {
-  Deadline next_look = options_.per_pod ? kNever : Clock::now();
+  Deadline next_look = Clock::now();
   while (ranks_remain() && Clock::now() < kill_at_) {
     if (Clock::now() >= next_look) {
       look_for_launchers();
@@ -92,7 +93,16 @@ Outcome Supervisor::run() {
   kill_descendants();
   output_.finish();
   if (outcome.code != 0) output_.say(outcome.cause);
+  finish_output();
   return outcome;
+}
+
+// A slow reader is waited for, unless a signal has asked for the end.
+void Supervisor::finish_output() {
+  output_.finish();
+  const Deadline patience = Clock::now() + kLastOutputTimeout;
+  while (!output_.written() && (interruption_ == 0 || Clock::now() < patience))
+    turn(interruption_ == 0 ? kNever : patience);
 }
 
 // A shell that wraps a rank dies of a signal at once, while its child may be writing a checkpoint.
@@ -111,6 +121,7 @@ void Supervisor::turn(Deadline deadline) {
     ::poll(entries.data(), entries.size(), poll_timeout(deadline));
   }
   output_.pump();
+  if (output_.unwanted()) fail_here(128 + SIGPIPE, "the reader of the output has gone");
   // Exits first: a failure that is seen here outranks the report of what it caused elsewhere.
   for (signalfd_siginfo info{}; ::read(signals_.get(), &info, sizeof info) > 0;)
     on_signal(static_cast<int>(info.ssi_signo));
@@ -159,7 +170,8 @@ void Supervisor::hear_sidecars() {
 // A launcher that a script file runs cannot be seen in the command, only among the live processes.
 void Supervisor::look_for_launchers() {
   for (const pid_t process : descendants()) {
-    if (const auto problem = nested_launcher_problem(command_line(process))) return fail(2, *problem);
+    if (const auto problem = launcher_problem(command_line(process), options_.per_pod, options_.workers))
+      return fail(2, *problem);
   }
 }
 

@@ -23,6 +23,7 @@ class Supervisor {
   struct Options {
     Milliseconds grace{};  // between asking the ranks to stop and killing them
     bool per_pod = false;
+    int workers = 1;    // in the whole job
     std::string place;  // such as "in pod x": ends the cause of a failure here, for other workers' sake
   };
 
@@ -56,6 +57,7 @@ class Supervisor {
   void turn(Deadline deadline);
   void on_signal(int signal);
   void reap();
+  void finish_output();
   void hear_sidecars();
   void look_for_launchers();
   void fail(int code, const std::string& cause);

@@ -97,6 +97,29 @@ def test_a_progress_bar_draws_on_a_terminal_before_its_line_ends():
     os.close(ours)
 
 
+def test_a_reader_that_stalls_does_not_keep_signals_from_the_ranks():
+    with started(*ranks(1, "yes")) as process:
+        family = family_once_ready(process, 1)
+        chatter = next(each for each in family if each.name() in ("yes", "sh"))
+        wait_for(lambda: chatter.status() == psutil.STATUS_SLEEPING, "the pipes to fill")
+        process.terminate()
+        assert process.wait(jobs.TIMEOUT) == 128 + signal.SIGTERM
+
+
+def test_a_reader_that_goes_ends_the_run():
+    with started(*ranks(1, "yes")) as process:
+        process.stdout.close()
+        assert process.wait(jobs.TIMEOUT) == 128 + signal.SIGPIPE
+
+
+def test_a_full_disk_is_reported_and_training_goes_on():
+    with open("/dev/full", "w") as full:
+        result = run(*ranks(1, "echo one; echo two; echo done >&2"), stdout=full)
+    assert result.returncode == 0
+    assert result.stderr.count("output is being lost: No space left on device") == 1
+    assert "[rank 0] done" in result.stderr
+
+
 def test_only_rank_0_reads_standard_input():
     assert succeeded(run(*ranks(2, 'echo "got $(cat)"'), stdin="text")) == ["[rank 0] got text", "[rank 1] got "]
 
@@ -171,6 +194,14 @@ def test_a_launcher_under_per_rank_fails_with_the_remedy(tmp_path, script):
     assert result.returncode == 2
     assert "starts ranks of its own" in result.stderr
     assert "run the script directly" in result.stderr
+
+
+def test_a_hidden_launcher_that_would_leave_each_worker_alone_fails(tmp_path):
+    (tmp_path / "deepspeed").write_text("import time; time.sleep(999)")
+    (tmp_path / "hidden.sh").write_text("python deepspeed train.py")
+    result = run(write(tmp_path, job(["sh", "hidden.sh"], launch="perPod")), cwd=tmp_path)
+    assert result.returncode == 2
+    assert "each worker would train alone" in result.stderr
 
 
 def test_a_script_that_sets_its_own_world_size_is_told_so():

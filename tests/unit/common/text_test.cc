@@ -59,7 +59,9 @@ TEST(NestedLauncher, IsFoundWhereverItWouldRun) {
            {"uv", "run", "torchrun", "train.py"},
            {"sh", "-c", "cd /work && exec torchrun train.py"},
            {"bash", "-euxc", "pip install x\nA='b c' torchrun \\\n train.py | tee log"},
-           {"bash", "-c", "if true; then sh -c \"torchrun train.py\"; fi"},
+           {"bash", "-c", "for seed in 1 2; do sh -c \"torchrun train.py\"; done"},
+           {"python", "-W", "ignore", "-Xdev", "-m", "torch.distributed.run", "train.py"},
+           {"python", "-umtorch.distributed.run", "train.py"},
        }) {
     EXPECT_THAT(nested_launcher_problem(argv).value_or(""), HasSubstr("launch: perPod")) << join(argv, " ");
   }
@@ -72,6 +74,14 @@ TEST(NestedLauncher, PerPodIsNotOfferedForThoseThatWouldIgnoreIt) {
   EXPECT_THAT(problem, testing::Not(HasSubstr("perPod")));
 }
 
+TEST(NestedLauncher, OnceAPodOnlyThoseThatFindTheOtherPodsWillDo) {
+  EXPECT_THAT(launcher_problem({"accelerate", "launch", "train.py"}, true, 2).value_or(""),
+              HasSubstr("train alone"));
+  EXPECT_FALSE(launcher_problem({"torchrun", "train.py"}, true, 2));
+  EXPECT_FALSE(
+      launcher_problem({"sh", "-c", "accelerate launch --machine_rank $PET_NODE_RANK train.py"}, true, 2));
+}
+
 TEST(NestedLauncher, AMereMentionIsLeftAlone) {
   for (const Argv& argv : std::vector<Argv>{
            {},
@@ -79,6 +89,8 @@ TEST(NestedLauncher, AMereMentionIsLeftAlone) {
            {"python", "torchrun_notes.py"},
            {"python", "-c", "print('torchrun')"},
            {"accelerate", "env"},
+           {"sh", "-c", "if [ -z $RANK ]\nthen\n torchrun train.py\nelse python train.py; fi"},
+           Argv(100'000, "python"),
            {"sh", "-c", "echo 'a; torchrun b' && python train.py # torchrun; torchrun"},
            {"sh", "-c", "torchrun --help; python train.py"},
            {"sh", "-c", "cat <<END\ntorchrun x\nEND"},
