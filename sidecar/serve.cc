@@ -9,6 +9,7 @@
 #include "sidecar/backend/cpu/kernels.h"
 #include "sidecar/commands.h"
 #include "sidecar/engine/engine.h"
+#include "sidecar/gpu_reduction.h"
 #include "sidecar/gpus.h"
 
 namespace gradkeel {
@@ -84,6 +85,13 @@ int serve(const std::vector<std::string>& arguments) {
     if (!listener) listener = listen_tcp({any_host(), membership.address_of(membership.worker).port});
   }
 
+  config.aggregates = aggregation == "sidecar";
+  std::optional<nccl::Log> nccl_log;
+  if (config.aggregates && !gpus.empty()) {
+    ::unsetenv("NCCL_COMM_BLOCKING");  // it would overrule the backend, which must never block in NCCL
+    nccl_log.emplace();
+  }
+
   tune_process();
   const sigset_t signals = block_signals({SIGTERM, SIGINT});
   Metrics metrics(job, node, {gpus, first_rank, parent_launcher()});
@@ -92,6 +100,8 @@ int serve(const std::vector<std::string>& arguments) {
   const auto list = [&] { return http::Response{200, gpus_as_json(gpus, first_rank), "application/json"}; };
   const http::Server server(metrics_host, config.metrics_port, {{"/metrics", scrape}, {"/gpus", list}});
   config.metrics_port = server.port();
+  const std::jthread nccl_reporter =
+      nccl_log ? reduce_on_gpus(gpus, *nccl_log, metrics, config) : std::jthread();
   cpu::CpuBackend backend;
   const Engine engine(config, std::move(listener), backend, metrics);
   log::info("serving ", membership.ranks.describe(membership.worker), " of job ", job, ", world size ",

@@ -13,12 +13,25 @@ endfunction()
 add_subdirectory(gpu-sim)
 
 gradkeel_tests(common_tests FILES unit/common/*.cc LINK common_yaml common_gpu gpu_sim_support)
+gradkeel_tests(simulator_tests FILES unit/gpu-sim/*.cc LINK gpu_sim_support gpusim cuda_headers)
 gradkeel_tests(operator_tests FILES unit/operator/*.cc LINK operator_control cli)
 gradkeel_tests(launcher_tests FILES unit/launcher/*.cc LINK sidecar_launcher sidecar_telemetry cli gpu_sim_support)
 gradkeel_tests(engine_tests FILES unit/engine/*.cc integration/*.cc
   LINK sidecar_engine sidecar_backend_cpu sidecar_client hwy::hwy common_gpu gpu_sim_support
-  $<TARGET_NAME_IF_EXISTS:sidecar_backend_nccl>)
+  sidecar_backend_nccl)
+# scripts/test-gpu puts it beside the programs.
+set_target_properties(engine_tests PROPERTIES BUILD_RPATH "$ORIGIN/../lib")
+find_library(NCCL_LIBRARY nccl REQUIRED)
+cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_folder)
+set_source_files_properties(integration/gpu_test.cc PROPERTIES COMPILE_DEFINITIONS REAL_NCCL_FOLDER="${nccl_folder}")
 
 # The tests run it as a rank.
 add_executable(allreduce_in_c ../examples/allreduce.c)
 target_link_libraries(allreduce_in_c PRIVATE libgradkeel)
+
+# Linked to the toolkit's stub, with no run path to it: the driver or the simulator is found at run time.
+find_library(CUDA_STUB cuda PATH_SUFFIXES stubs targets/x86_64-linux/lib/stubs REQUIRED)
+add_executable(allreduce_gpu_in_c ../examples/allreduce_gpu.c)
+target_link_libraries(allreduce_gpu_in_c PRIVATE libgradkeel cuda_headers ${CUDA_STUB})
+set_target_properties(allreduce_gpu_in_c PROPERTIES BUILD_WITH_INSTALL_RPATH ON
+  INSTALL_RPATH "/gradkeel/tools/lib;$ORIGIN/../lib;$ORIGIN/../dist/lib")

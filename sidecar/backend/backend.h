@@ -1,8 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <string>
 
 #include "sidecar/backend/collective.h"
+#include "sidecar/protocol/gpu_buffer.h"
+#include "sidecar/protocol/messages.h"
 
 namespace gradkeel {
 
@@ -14,9 +18,8 @@ class Stream {
   // Launches this rank's share of a collective, behind all that was launched before. It is called for
   // every local rank, each on its own thread, and `turn` numbers those calls from 0.
   //
-  // It may return before any data has moved: nothing waits on the return. A step may start once
-  // await_inputs() allows, and is over when the backend calls finish_step(), once per pod and from
-  // any thread, as a device's completion callback would. Throwing fails the job.
+  // It may return before any data has moved: nothing waits on the return. The backend tells the
+  // collective of its progress, from any thread. Throwing fails the job.
   virtual void launch(const std::shared_ptr<Collective>& collective, int turn) = 0;
 };
 
@@ -27,6 +30,27 @@ class Backend {
 
   // Called on the rank's engine thread, at its first collective, so that an unused device costs nothing.
   virtual std::unique_ptr<Stream> open_stream(int rank) = 0;
+};
+
+struct SharedGpuBuffer {
+  Fd file;
+  GpuBufferLayout layout;
+};
+
+// A backend whose data lies in device memory, where the engine cannot copy it.
+class GpuBackend : public Backend {
+ public:
+  // The first call for a rank makes the sidecar's context on its GPU. Throws Error.
+  virtual const SharedGpuBuffer& open_buffer(int rank) = 0;
+
+  // These move a piece of a send from one rank's outbox to another's inbox, and never wait for it. The first
+  // returns a ticket for the second. Pieces between two ranks arrive in the order sent.
+  virtual std::string send_piece(const Note& note, std::function<void()> on_sent) = 0;
+  virtual void receive_piece(const Note& note, std::string_view ticket,
+                             std::function<void()> on_received) = 0;
+
+  // Lets go of the GPUs, and calls nothing more. Unless the job has failed, what was sent still arrives.
+  virtual void close() = 0;
 };
 
 }  // namespace gradkeel

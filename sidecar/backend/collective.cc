@@ -50,7 +50,7 @@ Collective::Collective(Terms agreed, uint64_t largest_part, Transport& transport
       transport_(transport),
       failure_(failure),
       on_finished_(std::move(on_finished)),
-      steps_left_(steps) {
+      parts_left_(terms.signature().on_gpu != 0 ? terms.local.size() : steps) {
   for (const Participant& participant : terms.local) participant.region->control().agreed_steps.store(steps);
 }
 
@@ -69,8 +69,14 @@ void Collective::await_inputs(uint64_t step) const {
   }
 }
 
+void Collective::count_down() {
+  if (parts_left_.fetch_sub(1) == 1) on_finished_(*this);
+}
+
+void Collective::finish_on_gpu() { count_down(); }
+
 void Collective::finish_step(uint64_t step) {
-  if (steps_left_.fetch_sub(1) == 1) on_finished_(*this);
+  count_down();
   for (const Participant& participant : terms.local) {
     Control& control = participant.region->control();
     control.steps_done[step % kSlots].store(participant.call.first_step + step + 1);

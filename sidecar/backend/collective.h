@@ -44,6 +44,10 @@ class Collective {
   Collective(Terms agreed, uint64_t largest_part, Transport& transport, const Failure& failure,
              std::function<void(const Collective&)> on_finished);
 
+  // On GPUs each rank has steps of its own, and this is called once for each local rank, before its last
+  // result is handed over. The next two, `plan` and `steps` are for data in host memory.
+  void finish_on_gpu();
+
   // Returns once every local rank has staged the step's input, and so has emptied its slot.
   void await_inputs(uint64_t step) const;
 
@@ -57,10 +61,12 @@ class Collective {
   const uint64_t steps;
 
  private:
+  void count_down();
+
   Transport& transport_;
   const Failure& failure_;
   std::function<void(const Collective&)> on_finished_;
-  std::atomic<uint64_t> steps_left_;
+  std::atomic<uint64_t> parts_left_;
 };
 
 }  // namespace gradkeel

@@ -1,12 +1,17 @@
 #include "sidecar/client/client.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <unistd.h>
 
+#include "common/text.h"
 #include "sidecar/client/memory_limit.h"
+#include "sidecar/cuda/pacer.h"
 
 namespace gradkeel::client {
 namespace {
+
+constexpr auto kGpuWatchPeriod = 2s;
 
 Admission join_as_rank(const std::string& socket_path, int rank) {
   const Fd status(::open("/proc/self/status", O_RDONLY | O_CLOEXEC));
@@ -22,6 +27,8 @@ Client::Client(const std::string& socket_path, int rank)
       region_(world_size(), std::move(admission_.region)),
       collectives_(region_, failure_),
       transfers_(rank, admission_.channel, region_),
+      turnstile_([this](const Work& work) { return may_be_matched(work); },
+                 [this](std::shared_ptr<Work> work) { start_transfer(std::move(work)); }),
       listener_([this] { listen(); }) {}
 
 Client::~Client() { close(); }
@@ -30,32 +37,138 @@ void Client::close() {
   failure_.trip("this rank has disconnected");
   admission_.channel.shut_down();
   transfers_.fail_all();
+  turnstile_.flush();
   collectives_.drain();
 }
 
 void Client::listen() {
-  while (const std::optional<Message> message = admission_.channel.receive()) {
-    try {
-      if (message->type == MessageType::kNote) {
-        transfers_.take(decode<Note>(message->body));
-      } else {
-        fail(message->body);
-      }
-    } catch (const std::exception& error) {
-      abort(error.what());
+  const Channel& channel = admission_.channel;
+  for (bool uses_gpu = false;;) {
+    if (uses_gpu && !wait_ready(channel.fd(), POLLIN, Clock::now() + kGpuWatchPeriod)) {
+      watch_gpu();
+      continue;
     }
+    std::optional<Message> message = channel.receive();
+    if (!message) break;
+    uses_gpu |= message->type == MessageType::kOpenGpu;
+    take(std::move(*message));
   }
   fail("the gradkeel sidecar has died; see its log");
 }
 
-void Client::submit(const std::shared_ptr<Work>& work, bool will_wait) {
+// The caller may be blocked in CUDA, behind a stream that waits for us, where no error can reach it.
+void Client::watch_gpu() try {
+  Gpu* gpu = opened_gpu();
+  if (!failure_.tripped()) {
+    transfers_.check_clocks();
+  } else if (gpu != nullptr && gpu->awaits_sidecar()) {
+    admission_.channel.send(MessageType::kStop, failure_.message());
+  }
+} catch (const Error& error) {
+  abort(error.what());
+}
+
+void Client::take(Message message) try {
+  if (message.type == MessageType::kNote) {
+    transfers_.take(decode<Note>(message.body));
+  } else if (message.type == MessageType::kOpenGpu) {
+    const std::scoped_lock lock(gpu_mutex_);
+    gpu_answer_ = std::move(message);
+    gpu_answered_.notify_all();
+  } else {
+    fail(message.body);
+  }
+} catch (const std::exception& error) {
+  abort(error.what());
+}
+
+Gpu& Client::open_gpu() {
+  if (*gpu_uuid() == '\0') {
+    throw InvalidInput(cat("rank ", rank_,
+                           " is a CPU rank, but the data is on a GPU; ask for gpus or gpuCount in place "
+                           "of cpuRanks (--gpus or --gpu-count)"));
+  }
+  std::unique_lock lock(gpu_mutex_);
+  if (!std::exchange(gpu_asked_for_, true)) admission_.channel.send(MessageType::kOpenGpu, {});
+  gpu_answered_.wait(lock, failure_.token(), [this] { return gpu_answer_.has_value(); });
+  failure_.throw_if_tripped();
+  if (!gpu_) {
+    gpu_ = std::make_unique<Gpu>(gpu_uuid(), gpu_answer_->attachment,
+                                 decode<GpuBufferLayout>(gpu_answer_->body), region_);
+    transfers_.use_gpu(*gpu_);
+  }
+  return *gpu_;
+}
+
+Gpu* Client::opened_gpu() {
+  const std::scoped_lock lock(gpu_mutex_);
+  return gpu_.get();
+}
+
+void Client::submit(const std::shared_ptr<Work>& work, bool will_wait, void* stream) {
   refuse_if_forked();
   failure_.throw_if_tripped();
-  if (!work->is_transfer()) return collectives_.submit(work, will_wait);
   try {
-    transfers_.submit(work);
+    Gpu* gpu = work->on_gpu() ? &open_gpu() : nullptr;
+    if (gpu != nullptr) gpu->admit(*work, stream);
+    if (work->is_transfer()) {
+      turnstile_.enter(work);
+    } else if (gpu != nullptr) {
+      gpu->enqueue(*work, [&] { collectives_.submit(work, false); });
+    } else {
+      collectives_.submit(work, will_wait);
+    }
+  } catch (const InvalidInput&) {
+    throw;
   } catch (const Error& error) {
-    abort(error.what());
+    abort(cat("rank ", rank_, ": ", error.what()));
+    throw Error(failure_.message());
+  }
+}
+
+bool Client::may_be_matched(const Work& work) try {
+  return !work.on_gpu() || failure_.tripped() || opened_gpu()->reached(work);
+} catch (const Error& error) {
+  abort(cat("rank ", rank_, ": ", error.what()));
+  return true;
+}
+
+void Client::start_transfer(std::shared_ptr<Work> work) try {
+  // Work that is passed on unready must not be matched.
+  if (failure_.tripped()) transfers_.fail_all();
+  transfers_.submit(std::move(work));
+} catch (const Error& error) {
+  abort(error.what());
+}
+
+void Client::order_before(Work& work, void* stream) {
+  refuse_if_forked();
+  if (!work.on_gpu()) throw InvalidInput("a stream can wait only for work on a GPU");
+  if (work.state.load() == Work::State::kDone) return;
+  failure_.throw_if_tripped();
+  if (work.is_transfer()) transfers_.start_clock(work);
+  try {
+    opened_gpu()->order_before(work, stream);
+  } catch (const Error& error) {
+    throw InvalidInput(cat("cannot use that stream: ", error.what()));
+  }
+}
+
+void Client::wait_for_gpu(Work& work, Deadline deadline) {
+  const Gpu& gpu = *opened_gpu();
+  const auto settle = [&](Work::State state) {
+    auto pending = Work::State::kPending;
+    work.state.compare_exchange_strong(pending, state);
+  };
+  try {
+    for (const cuda::Pacer pacer; !gpu.reached(work); pacer.pause()) {
+      if (failure_.tripped()) return settle(Work::State::kFailed);
+      if (Clock::now() >= deadline) return;
+    }
+    settle(Work::State::kDone);
+  } catch (const Error& error) {
+    abort(cat("rank ", rank_, ": ", error.what()));
+    settle(Work::State::kFailed);
   }
 }
 
@@ -63,10 +176,12 @@ bool Client::wait(Work& work, Milliseconds timeout) {
   if (work.pending()) {
     refuse_if_forked();
     try {
-      if (!work.is_transfer()) {
+      if (work.is_transfer()) {
+        if (timeout != 0ms) transfers_.wait(work, deadline_after(timeout));
+      } else if (work.on_gpu()) {
+        wait_for_gpu(work, deadline_after(timeout));
+      } else {
         collectives_.wait(work, deadline_after(timeout));
-      } else if (timeout != 0ms) {
-        transfers_.wait(work, deadline_after(timeout));
       }
     } catch (const Error& error) {
       abort(error.what());

@@ -9,6 +9,7 @@
 #include "common/failure.h"
 #include "sidecar/client/collectives.h"
 #include "sidecar/client/transfers.h"
+#include "sidecar/client/turnstile.h"
 
 namespace gradkeel::client {
 
@@ -21,7 +22,14 @@ class Client {
   int rank() const { return rank_; }
   int world_size() const { return admission_.welcome.world_size; }
 
-  void submit(const std::shared_ptr<Work>& work, bool will_wait);
+  // Empty for a CPU rank.
+  const char* gpu_uuid() const { return admission_.welcome.gpu.data(); }
+
+  // `stream` is the caller's, for work on the GPU.
+  void submit(const std::shared_ptr<Work>& work, bool will_wait, void* stream);
+
+  // Makes a stream wait for work on the GPU.
+  void order_before(Work& work, void* stream);
 
   // False if the timeout came first. Throws Error if the work has failed.
   bool wait(Work& work, Milliseconds timeout);
@@ -34,7 +42,14 @@ class Client {
 
  private:
   void listen();
+  void watch_gpu();
+  void take(Message message);
   void fail(const std::string& reason);
+  Gpu& open_gpu();
+  Gpu* opened_gpu();
+  void wait_for_gpu(Work& work, Deadline deadline);
+  bool may_be_matched(const Work& work);
+  void start_transfer(std::shared_ptr<Work> work);
   void refuse_if_forked() const;
 
   const int rank_;
@@ -42,8 +57,16 @@ class Client {
   Admission admission_;
   const Region region_;
   Failure failure_;
+
+  std::mutex gpu_mutex_;
+  std::condition_variable_any gpu_answered_;
+  bool gpu_asked_for_ = false;
+  std::optional<Message> gpu_answer_;
+  std::unique_ptr<Gpu> gpu_;  // made at the first work on it
+
   Collectives collectives_;
   Transfers transfers_;
+  Turnstile turnstile_;
   std::jthread listener_;
 };
 

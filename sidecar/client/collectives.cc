@@ -1,6 +1,7 @@
 #include "sidecar/client/collectives.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace gradkeel::client {
 
@@ -18,8 +19,12 @@ void Collectives::submit(std::shared_ptr<Work> work, bool will_wait) {
 }
 
 void Collectives::wait(const Work& work, Deadline deadline) {
+  drive_until([&] { return !work.pending(); }, deadline);
+}
+
+void Collectives::drive_until(const std::function<bool()>& done, Deadline deadline) {
   std::unique_lock lock(mutex_);
-  while (work.pending() && Clock::now() < deadline) {
+  while (!done() && Clock::now() < deadline) {
     if (driving_) {
       released_.wait_until(lock, deadline);
     } else {
@@ -30,10 +35,7 @@ void Collectives::wait(const Work& work, Deadline deadline) {
 }
 
 void Collectives::drain() {
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<Work> last = queue_.empty() ? nullptr : queue_.back();
-  lock.unlock();
-  if (last) wait(*last, kNever);
+  drive_until([this] { return queue_.empty(); }, kNever);
 }
 
 void Collectives::run_in_background(const std::stop_token& stop) {
@@ -46,13 +48,13 @@ void Collectives::drive(std::unique_lock<std::mutex>& lock, Deadline deadline) {
   const std::shared_ptr<Work> work = queue_.front();
   driving_ = true;
   lock.unlock();
-  const Work::State state = advance(*work, deadline);
+  const Work::State state = work->on_gpu() ? hand_over(*work, deadline) : advance(*work, deadline);
   lock.lock();
   driving_ = false;
   if (state != Work::State::kPending) {
     progress_ = {};
     queue_.pop_front();
-    work->state.store(state);
+    if (!work->on_gpu()) work->state.store(state);
   }
   released_.notify_all();
 }
@@ -65,9 +67,23 @@ void Collectives::post(const Work& work) {
     std::ranges::transform(work.inputs, region_.send_bytes().begin(), &View::bytes);
     std::ranges::transform(work.outputs, region_.recv_bytes().begin(), &View::bytes);
   }
-  control.call = {work.signature, first_step_, group.timeout.load().count(), work.factor, group.size()};
+  control.call = {work.signature, work.on_gpu() ? work.first_gpu_step : first_step_, work.timeout.count(),
+                  work.factor, group.size()};
   ++control.in_flight;
   ++control.calls_posted;  // the bell rings when the first step is staged
+}
+
+// Done once the sidecar has read the call, so that the next may take its place.
+Work::State Collectives::hand_over(const Work& work, Deadline deadline) {
+  Control& control = region_.control();
+  if (std::exchange(progress_.steps, 1) == 0 && !failure_.tripped()) {
+    post(work);
+    control.for_sidecar.ring();
+  }
+  const auto over = [&] {
+    return control.calls_taken.load() == control.calls_posted.load() || failure_.tripped();
+  };
+  return control.for_rank.wait(over, deadline) ? Work::State::kDone : Work::State::kPending;
 }
 
 Work::State Collectives::advance(const Work& work, Deadline deadline) {

@@ -15,6 +15,7 @@ namespace gradkeel::client {
 
 // A rank's collectives, run one at a time in the order submitted: their data is copied into the region's
 // slots and the results out. A thread that waits does this itself; otherwise a background thread does.
+// One on a GPU is only posted here, in its turn: streams do its copying.
 class Collectives {
  public:
   Collectives(const Region& region, const Failure& failure);
@@ -32,9 +33,11 @@ class Collectives {
     uint64_t drained = 0;
   };
 
+  void drive_until(const std::function<bool()>& done, Deadline deadline);
   void run_in_background(const std::stop_token& stop);
   void drive(std::unique_lock<std::mutex>& lock, Deadline deadline);
   Work::State advance(const Work& work, Deadline deadline);
+  Work::State hand_over(const Work& work, Deadline deadline);
   void post(const Work& work);
 
   const Region& region_;

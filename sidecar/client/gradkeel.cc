@@ -59,6 +59,20 @@ int rank_from_launcher() {
   return static_cast<int>(rank);
 }
 
+// A program that was built with an earlier header passes a shorter call.
+gradkeel_call complete(const gradkeel_call* call) {
+  gradkeel_call whole{};
+  std::memcpy(&whole, call, sizeof whole.size);
+  if (whole.size != sizeof whole && whole.size != offsetof(gradkeel_call, stream)) {
+    throw InvalidInput(cat("the call's size is ", whole.size, "; set it to sizeof(gradkeel_call), which is ",
+                           sizeof whole, " in this library"));
+  }
+  std::memcpy(&whole, call, whole.size);
+  if ((whole.flags & ~uint32_t{GRADKEEL_WILL_WAIT | GRADKEEL_ON_GPU}) != 0)
+    throw InvalidInput("the call has an unknown flag");
+  return whole;
+}
+
 // In the child of a fork the last handle must not try to join the parent's threads.
 void release(auto* handle) {
   if (handle != nullptr && !handle->client->forked()) delete handle;
@@ -80,6 +94,8 @@ gradkeel_status gradkeel_connect(const char* socket_path, int rank, gradkeel_cli
 int gradkeel_rank(const gradkeel_client* client) { return client->client->rank(); }
 
 int gradkeel_world_size(const gradkeel_client* client) { return client->client->world_size(); }
+
+const char* gradkeel_gpu(const gradkeel_client* client) { return client->client->gpu_uuid(); }
 
 void gradkeel_abort(gradkeel_client* client, const char* reason) {
   guarded([&] {
@@ -119,15 +135,9 @@ void gradkeel_group_release(gradkeel_group* group) { release(group); }
 gradkeel_status gradkeel_submit(gradkeel_group* group, const gradkeel_call* call, gradkeel_work** work) {
   return guarded([&] {
     require(group, call, work);
-    if (call->size != sizeof *call) {
-      throw InvalidInput(cat("the call's size is ", call->size,
-                             "; set it to sizeof(gradkeel_call), which is ", sizeof *call,
-                             " in this library"));
-    }
-    if ((call->flags & ~uint32_t{GRADKEEL_WILL_WAIT}) != 0)
-      throw InvalidInput("the call has an unknown flag");
-    auto handle = std::make_unique<gradkeel_work>(group->client, std::make_shared<Work>(group->group, *call));
-    group->client->submit(handle->work, call->flags != 0);
+    const gradkeel_call whole = complete(call);
+    auto handle = std::make_unique<gradkeel_work>(group->client, std::make_shared<Work>(group->group, whole));
+    group->client->submit(handle->work, (whole.flags & GRADKEEL_WILL_WAIT) != 0, whole.stream);
     *work = handle.release();
     return GRADKEEL_OK;
   });
@@ -137,6 +147,14 @@ gradkeel_status gradkeel_wait(gradkeel_work* work, int64_t timeout_ms) {
   return guarded([&] {
     require(work);
     return work->client->wait(*work->work, Milliseconds(timeout_ms)) ? GRADKEEL_OK : GRADKEEL_PENDING;
+  });
+}
+
+gradkeel_status gradkeel_stream_wait(gradkeel_work* work, void* stream) {
+  return guarded([&] {
+    require(work);
+    work->client->order_before(*work->work, stream);
+    return GRADKEEL_OK;
   });
 }
 

@@ -72,10 +72,12 @@ enum {
   GRADKEEL_ANY_SOURCE = -1, /* as the peer of a receive */
   GRADKEEL_FOREVER = -1,    /* as a timeout */
   /* A flag: gradkeel_wait follows at once and starts the collective, which spares a thread switch. */
-  GRADKEEL_WILL_WAIT = 1
+  GRADKEEL_WILL_WAIT = 1,
+  /* A flag: the buffers are contiguous memory of the rank's GPU, and the work follows the call's stream. */
+  GRADKEEL_ON_GPU = 2
 };
 
-/* Host memory. With `dims` 0 it is `bytes` contiguous bytes. Otherwise it is an array, taken in
+/* With `dims` 0 it is `bytes` contiguous bytes. Otherwise it is an array, taken in
  * row-major order, whose items together have `bytes` bytes. */
 typedef struct gradkeel_buffer {
   void* data;
@@ -99,6 +101,8 @@ typedef struct gradkeel_call {
   const gradkeel_buffer* inputs;
   const gradkeel_buffer* outputs;
   double factor;
+  void* stream;       /* with GRADKEEL_ON_GPU: a cudaStream_t or CUstream; null is the default stream */
+  int64_t timeout_ms; /* for this call, in place of its group's; 0 leaves that */
 } gradkeel_call;
 
 /* Why this thread's last call returned GRADKEEL_INVALID or GRADKEEL_FAILED. */
@@ -109,10 +113,14 @@ gradkeel_status gradkeel_connect(const char* socket_path, int rank, gradkeel_cli
 int gradkeel_rank(const gradkeel_client* client);
 int gradkeel_world_size(const gradkeel_client* client);
 
+/* The UUID of this rank's GPU, or "" for a CPU rank. */
+const char* gradkeel_gpu(const gradkeel_client* client);
+
 /* Fails the job, on every rank, with this reason. */
 void gradkeel_abort(gradkeel_client* client, const char* reason);
 
-/* Fails what is pending, after which no buffer is touched. Groups and work must still be released. */
+/* Fails what is pending, after which no host buffer is touched. Groups and work must still be released.
+ * With the last handle, streams that wait for failed work go on, and its outputs are undefined. */
 void gradkeel_disconnect(gradkeel_client* client);
 
 /* Only a group's own ranks create it, each with the same name and list; nothing is sent. A null list is
@@ -129,6 +137,10 @@ gradkeel_status gradkeel_submit(gradkeel_group* group, const gradkeel_call* call
 
 /* A timeout of 0 only asks. After GRADKEEL_PENDING the work goes on. */
 gradkeel_status gradkeel_wait(gradkeel_work* work, int64_t timeout_ms);
+
+/* Makes a stream wait for work on the GPU, and returns at once. If the work fails, the stream stays blocked.
+ */
+gradkeel_status gradkeel_stream_wait(gradkeel_work* work, void* stream);
 
 /* The rank of the group that a finished receive came from. */
 int gradkeel_work_source(const gradkeel_work* work);

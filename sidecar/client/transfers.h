@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 
+#include "sidecar/client/gpu.h"
 #include "sidecar/client/work.h"
 #include "sidecar/protocol/channel.h"
 #include "sidecar/protocol/region.h"
@@ -21,10 +22,18 @@ class Transfers {
  public:
   Transfers(int rank, const Channel& channel, const Region& region);
 
+  // Before the first work on it is submitted.
+  void use_gpu(const Gpu& gpu);
+
   // This and the next two throw Error when the job must fail.
   void submit(std::shared_ptr<Work> work);
   void take(const Note& note);
   void wait(Work& work, Deadline deadline);
+
+  // A receive may be posted long before its send, so the group's timeout runs only once it is waited for.
+  // For one that a stream waits for, no thread is there to see it run out: check_clocks() throws Error then.
+  void start_clock(Work& work);
+  void check_clocks();
 
   // Fails all that is pending, and all that is submitted later.
   void fail_all();
@@ -39,10 +48,21 @@ class Transfers {
   };
   using Receive = std::list<Transfer>::iterator;
 
+  // Host memory has one set of boxes, and the GPU another.
+  struct Boxes {
+    std::deque<Note> pulls;  // waiting for an outbox
+    std::array<bool, kMailSlots> outbox_busy{};
+    std::array<std::optional<Receive>, kMailSlots> inbox_user;
+  };
+
   void match(Receive receive, const Note& offer);
-  void pull_pieces();
-  void answer_pulls();
+  void pull_pieces(uint64_t on_gpu);
+  void answer_pulls(Boxes& boxes);
+  void take_piece(const Note& note, Boxes& boxes);
+  Plan pieces(uint64_t on_gpu) const;
   bool finish_piece(Transfer& transfer, Note::Kind report);
+  void for_each_work(const std::function<void(Work&)>& visit) const;
+  void check_clock(const Work& work) const;
   void tell(const Note& note) const;
 
   const int rank_;
@@ -52,16 +72,15 @@ class Transfers {
   std::mutex mutex_;
   std::condition_variable finished_;
   bool failed_ = false;
+  const Gpu* gpu_ = nullptr;
 
   uint64_t next_send_id_ = 0;
   std::map<uint64_t, Transfer> sends_;
-  std::deque<Note> pulls_;  // waiting for an outbox
-  std::array<bool, kMailSlots> outbox_busy_{};
+  std::array<Boxes, 2> boxes_;
 
   std::list<Note> offers_;  // these two are yet to be matched
   std::list<Transfer> posted_;
   std::list<Transfer> receiving_;
-  std::array<std::optional<Receive>, kMailSlots> inbox_user_;
 };
 
 }  // namespace gradkeel::client

@@ -17,6 +17,9 @@ class View {
   uint64_t bytes() const { return bytes_; }
   View slice(uint64_t offset, uint64_t bytes) const;
 
+  // Null if there are gaps.
+  std::byte* contiguous_data() const { return outer_.empty() ? data_ + start_ : nullptr; }
+
   // Whether a stride of 0 gives several items one address, as in an expanded tensor.
   bool repeats_items() const;
 

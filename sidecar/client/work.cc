@@ -113,10 +113,15 @@ int Group::position_of(int rank) const {
 }
 
 Work::Work(std::shared_ptr<Group> on, const gradkeel_call& call)
-    : group(std::move(on)), factor(call.factor), peer(call.peer), tag(call.tag) {
+    : group(std::move(on)),
+      factor(call.factor),
+      peer(call.peer),
+      tag(call.tag),
+      timeout(call.timeout_ms != 0 ? Milliseconds(call.timeout_ms) : group->timeout.load()) {
   signature.group = group->id;
   signature.op = checked_enum<Op>(call.op, kOpCount, "operation");
   if (signature.op != Op::kBarrier) signature.type = checked_enum<DType>(call.type, kDTypeCount, "type");
+  signature.on_gpu = (call.flags & GRADKEEL_ON_GPU) != 0 && signature.op != Op::kBarrier ? 1 : 0;
   if (reduces(signature.op))
     signature.reduction = checked_enum<Reduction>(call.reduction, kReductionCount, "reduction");
   if (has_root(signature.op)) signature.root = call.peer;

@@ -24,6 +24,8 @@ struct Group {
   uint64_t collectives = 0;  // guarded by the queue of collectives
 };
 
+struct GpuMark;
+
 // One checked operation. No thread touches its buffers once its state has left kPending.
 struct Work {
   enum class State : uint8_t { kPending, kDone, kFailed };
@@ -32,6 +34,7 @@ struct Work {
   Work(std::shared_ptr<Group> on, const gradkeel_call& call);
 
   bool is_transfer() const { return signature.op == Op::kSend || signature.op == Op::kRecv; }
+  bool on_gpu() const { return signature.on_gpu != 0; }
   bool pending() const { return state.load() == State::kPending; }
 
   std::shared_ptr<Group> group;
@@ -39,10 +42,17 @@ struct Work {
   double factor = 1;
   int peer = 0;  // in the group; a receive from any source learns it on matching
   int tag = 0;
+  Milliseconds timeout;
   std::vector<View> inputs;  // one per part
   std::vector<View> outputs;
   std::atomic<State> state = State::kPending;
   Deadline give_up;  // of a send or receive, from when it is first waited for
+
+  // On a GPU.
+  std::shared_ptr<GpuMark> mark;
+  uint64_t first_gpu_step = 0;            // of a collective
+  std::atomic<uint64_t>* flag = nullptr;  // of a send or receive: streams wait for it to reach the goal
+  uint64_t flag_goal = 0;
 };
 
 }  // namespace gradkeel::client

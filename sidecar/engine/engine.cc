@@ -9,6 +9,13 @@
 #include "sidecar/engine/lane.h"
 
 namespace gradkeel {
+namespace {
+
+bool moves_on_gpu(const Note& note) {
+  return note.kind == Note::Kind::kData && note.on_gpu != 0 && note.bytes > 0;
+}
+
+}  // namespace
 
 Engine::Engine(Config config, Fd peer_listener, Backend& backend, Metrics& metrics)
     : config_(std::move(config)),
@@ -19,6 +26,7 @@ Engine::Engine(Config config, Fd peer_listener, Backend& backend, Metrics& metri
                     if (!closing_) log::error(failure_.message());
                     roster_.announce(MessageType::kFail, failure_.message());
                   }),
+      gpu_backend_(config_.make_gpu_backend ? config_.make_gpu_backend(failure_) : nullptr),
       transport_(
           config_.membership, std::move(peer_listener), failure_,
           {.on_note = [this](const Payload& payload) { take_remote_note(payload); },
@@ -33,6 +41,7 @@ Engine::~Engine() {
   closing_ = true;
   acceptor_ = {};
   transport_.close();  // first, so that other workers, which may still be finishing, hear of no failure
+  if (gpu_backend_) gpu_backend_->close();
   failure_.trip("the gradkeel sidecar was stopped");
   for (const Session& session : sessions_) session.outlet.channel().shut_down();
   sessions_.clear();
@@ -66,7 +75,7 @@ void Engine::serve(Outlet& outlet) try {
   }
   const auto hello = decode<Hello>(message->body);
   if (hello.rank != kNoRank) return serve_rank(outlet, hello, std::move(message->attachment));
-  roster_.enter(kNoRank, outlet, nullptr, welcome());
+  roster_.enter(kNoRank, outlet, nullptr, welcome(kNoRank));
   take_messages(outlet, kNoRank, nullptr);
   roster_.leave(kNoRank, outlet);
 } catch (const std::exception& error) {
@@ -81,12 +90,18 @@ void Engine::serve_rank(Outlet& outlet, const Hello& hello, Fd status_file) {
     throw Error(cat("rank ", rank, " does not belong to ", membership.ranks.describe(membership.worker),
                     "; gradkeel sets RANK and WORLD_SIZE, so do not override them"));
   }
+  if (!config_.aggregates) {
+    throw Error(
+        "this job leaves reduction to the framework (aggregation.mode: none); remove that setting, or use "
+        "the "
+        "framework's own backend, such as \"nccl\"");
+  }
   const auto region = std::make_shared<Region>(membership.ranks.world_size());
-  const int generation = roster_.enter(rank, outlet, region.get(), welcome());
+  const int generation = roster_.enter(rank, outlet, region.get(), welcome(rank));
   try {
     log::info("rank ", rank, " joined");
     metrics_.watch_rank(rank, std::move(status_file), hello.memory_limit, region);
-    const Lane lane(rank, generation, region, meetings_, backend_, failure_);
+    const Lane lane(rank, generation, region, meetings_, backend_, gpu_backend_.get(), failure_);
     take_messages(outlet, rank, region.get());
     if (region->control().in_flight.load() != 0)
       failure_.trip(cat("rank ", rank, " ended in the middle of an operation"));
@@ -106,10 +121,12 @@ void Engine::take_messages(Outlet& outlet, int rank, const Region* region) {
         transport_.stop_job(message->body);
       } else if (message->type == MessageType::kFail) {
         failure_.trip(message->body);
+      } else if (message->type == MessageType::kOpenGpu && region != nullptr) {
+        open_gpu(outlet, rank);
       } else if (message->type == MessageType::kNote && region != nullptr && !failure_.tripped()) {
         auto note = decode<Note>(message->body);
         note.from = rank;
-        route(outlet, note, *region);
+        route(note, *region);
       }
     } catch (const std::exception& error) {
       failure_.trip(cat("a send or receive of rank ", rank, " failed: ", error.what()));
@@ -117,40 +134,71 @@ void Engine::take_messages(Outlet& outlet, int rank, const Region* region) {
   }
 }
 
-void Engine::route(Outlet& outlet, Note note, const Region& region) {
+void Engine::open_gpu(const Outlet& outlet, int rank) try {
+  const SharedGpuBuffer& buffer = gpus().open_buffer(rank);
+  outlet.channel().send(MessageType::kOpenGpu, bytes_of(buffer.layout), buffer.file.get());
+} catch (const Error& error) {
+  failure_.trip(error.what());
+}
+
+void Engine::route(Note note, const Region& region) {
   if (note.kind == Note::Kind::kSent || note.kind == Note::Kind::kReceived) {
     const Op op = note.kind == Note::Kind::kSent ? Op::kSend : Op::kRecv;
     return metrics_.record(note.from, op, note.bytes, std::chrono::nanoseconds(note.nanoseconds));
   }
-  const RankMap& ranks = config_.membership.ranks;
   const bool has_data = note.kind == Note::Kind::kData;
-  if (note.to < 0 || note.to >= ranks.world_size() || note.kind > Note::Kind::kData ||
-      (has_data && note.bytes > kSlotBytes)) {
+  if (note.to < 0 || note.to >= config_.membership.ranks.world_size() || note.kind > Note::Kind::kData ||
+      (has_data && note.on_gpu == 0 && note.bytes > kSlotBytes)) {
     throw Error("its request is out of bounds");
   }
-  const Bytes data(region.outbox(note.outbox), has_data ? note.bytes : 0);
-  if (is_local(note.to)) {
-    roster_.deliver(note, data);
-  } else {
-    // The rank that waits for this has a deadline of its own.
-    transport_.send_note(ranks.worker_of(note.to), std::array{as_bytes(bytes_of(note)), data}, kNever);
-  }
-  if (!has_data) return;
-  note.kind = Note::Kind::kReleased;
-  outlet.post(MessageType::kNote, bytes_of(note));
+  if (!has_data) return forward(note, {});
+  Note released = note;
+  released.kind = Note::Kind::kReleased;
+  released.to = note.from;
+  const auto release = [this, released] { roster_.deliver(released, {}); };
+  if (moves_on_gpu(note)) return forward(note, as_bytes(gpus().send_piece(note, release)));
+  forward(note, {region.outbox(note.outbox), note.bytes});
+  release();
+}
+
+void Engine::forward(const Note& note, Bytes data) {
+  if (is_local(note.to)) return deliver(note, data);
+  // The rank that waits for this has a deadline of its own.
+  transport_.send_note(config_.membership.ranks.worker_of(note.to),
+                       std::array{as_bytes(bytes_of(note)), data}, kNever);
+}
+
+// In place of its data, a piece on a GPU comes with the backend's ticket.
+void Engine::deliver(const Note& note, Bytes data) {
+  if (!moves_on_gpu(note)) return roster_.deliver(note, data);
+  gpus().receive_piece(note, {reinterpret_cast<const char*>(data.data()), data.size()},
+                       [this, note] { roster_.deliver(note, {}); });
 }
 
 void Engine::take_remote_note(const Payload& payload) {
   const auto note = decode<Note>(payload.text().substr(0, sizeof(Note)));
   const Bytes data = as_bytes(payload.text().substr(sizeof(Note)));
   if (!is_local(note.to) || data.size() > kSlotBytes) throw Error("it sent a note that is out of bounds");
-  roster_.deliver(note, data);
+  deliver(note, data);
 }
 
 bool Engine::is_local(int rank) const {
   return config_.membership.ranks.worker_of(rank) == config_.membership.worker;
 }
 
-Welcome Engine::welcome() const { return {config_.membership.ranks.world_size(), config_.metrics_port}; }
+GpuBackend& Engine::gpus() const {
+  if (!gpu_backend_) throw Error("this worker has no GPU");
+  return *gpu_backend_;
+}
+
+Welcome Engine::welcome(int rank) const {
+  const Membership& membership = config_.membership;
+  Welcome welcome{membership.ranks.world_size(), config_.metrics_port};
+  if (rank != kNoRank && !config_.gpus.empty()) {
+    config_.gpus.at(rank - membership.ranks.first_rank(membership.worker))
+        .copy(welcome.gpu.data(), welcome.gpu.size() - 1);
+  }
+  return welcome;
+}
 
 }  // namespace gradkeel

@@ -18,7 +18,12 @@ class Engine {
   struct Config {
     Membership membership;
     std::string socket_path;
-    int metrics_port = 0;  // for the launcher to tell the ranks
+    int metrics_port = 0;    // for the launcher to tell the ranks
+    bool aggregates = true;  // else ranks are turned away
+
+    // Both are empty for CPU ranks.
+    std::vector<std::string> gpus;  // UUIDs, in rank order
+    std::function<std::unique_ptr<GpuBackend>(Failure&)> make_gpu_backend;
   };
 
   // `peer_listener` may be empty in a job of one worker.
@@ -37,10 +42,14 @@ class Engine {
   void serve(Outlet& outlet);
   void serve_rank(Outlet& outlet, const Hello& hello, Fd status_file);
   void take_messages(Outlet& outlet, int rank, const Region* region);
-  void route(Outlet& outlet, Note note, const Region& region);
+  void open_gpu(const Outlet& outlet, int rank);
+  void route(Note note, const Region& region);
+  void forward(const Note& note, Bytes data);
+  void deliver(const Note& note, Bytes data);
+  GpuBackend& gpus() const;
   void take_remote_note(const Payload& payload);
   bool is_local(int rank) const;
-  Welcome welcome() const;
+  Welcome welcome(int rank) const;
 
   const Config config_;
   Backend& backend_;
@@ -49,6 +58,7 @@ class Engine {
   Failure failure_;
   Roster roster_;
   std::stop_callback<std::function<void()>> on_failure_;
+  const std::unique_ptr<GpuBackend> gpu_backend_;
   Transport transport_;
   Meetings meetings_;
   Fd listener_;

@@ -5,12 +5,12 @@
 namespace gradkeel {
 
 Lane::Lane(int rank, int generation, std::shared_ptr<Region> region, Meetings& meetings, Backend& backend,
-           Failure& failure)
+           Backend* gpu_backend, Failure& failure)
     : rank_(rank),
       generation_(generation),
       region_(std::move(region)),
       meetings_(meetings),
-      backend_(backend),
+      backends_{&backend, gpu_backend},
       failure_(failure),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
@@ -21,15 +21,19 @@ void Lane::run(const std::stop_token& stop) try {
   const std::stop_callback on_failure(failure_.token(), ring);
   const auto ending = [&] { return stop.stop_requested() || failure_.tripped(); };
 
-  std::unique_ptr<Stream> stream;
+  std::array<std::unique_ptr<Stream>, 2> streams;
   std::vector<int> members;
   for (uint64_t calls_taken = 0;; ++calls_taken) {
     control.for_sidecar.wait([&] { return control.calls_posted.load() > calls_taken || ending(); }, kNever);
     if (ending()) return;
     Participant participant = read_call(members);
+    const size_t place = participant.call.signature.on_gpu;
+    if (backends_[place] == nullptr) throw InvalidInput("it has no GPU");
+    control.calls_taken.store(calls_taken + 1);
+    if (place != 0) control.for_rank.ring();
     const Meetings::Seat seat = meetings_.attend(std::move(participant), members, generation_);
-    if (!stream) stream = backend_.open_stream(rank_);
-    stream->launch(seat.collective, seat.turn);
+    if (!streams[place]) streams[place] = backends_[place]->open_stream(rank_);
+    streams[place]->launch(seat.collective, seat.turn);
   }
 } catch (const InvalidInput& error) {
   failure_.trip(cat("rank ", rank_, " made an impossible call: ", error.what()));

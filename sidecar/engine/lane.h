@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <thread>
 
@@ -12,7 +13,7 @@ namespace gradkeel {
 class Lane {
  public:
   Lane(int rank, int generation, std::shared_ptr<Region> region, Meetings& meetings, Backend& backend,
-       Failure& failure);
+       Backend* gpu_backend, Failure& failure);
 
  private:
   void run(const std::stop_token& stop);
@@ -22,7 +23,7 @@ class Lane {
   const int generation_;
   const std::shared_ptr<Region> region_;
   Meetings& meetings_;
-  Backend& backend_;
+  const std::array<Backend*, 2> backends_;  // for host memory, and for the GPU's if the rank has one
   Failure& failure_;
   std::jthread thread_;
 };

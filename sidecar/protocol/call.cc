@@ -41,9 +41,9 @@ constexpr std::array<std::string_view, kReductionCount> kReductions{
 constexpr size_t kLargestItem = 16;
 static_assert(kSlotBytes / kMaxWorldSize >= kLargestItem);
 
-size_t piece_bytes(Op op, int group_size) {
-  if (works_in_place(op)) return kSlotBytes;
-  const size_t share = kSlotBytes / group_size;
+size_t piece_bytes(Op op, int group_size, size_t slot_bytes) {
+  if (works_in_place(op)) return slot_bytes;
+  const size_t share = slot_bytes / group_size;
   return share - share % (share >= 64 ? 64 : kLargestItem);
 }
 
@@ -73,6 +73,12 @@ bool has_meaning(Reduction reduction, DType type) {
   }
 }
 
+bool works_on_gpu(Reduction reduction, DType type) {
+  if (type == DType::kInt16 || reduction == Reduction::kXor) return false;
+  if (reduction == Reduction::kAnd || reduction == Reduction::kOr) return type == DType::kBool;
+  return reduction != Reduction::kProduct || !is_complex(type);
+}
+
 bool reduces(Op op) { return op == Op::kAllReduce || op == Op::kReduce || op == Op::kReduceScatter; }
 
 bool has_root(Op op) {
@@ -83,7 +89,7 @@ bool works_in_place(Op op) { return op == Op::kAllReduce || op == Op::kReduce ||
 
 void validate(const Signature& signature, int group_size, double factor) {
   if (signature.op > Op::kBarrier || static_cast<int>(signature.type) >= kDTypeCount ||
-      static_cast<int>(signature.reduction) >= kReductionCount) {
+      static_cast<int>(signature.reduction) >= kReductionCount || signature.on_gpu > 1) {
     throw InvalidInput("unknown operation, type or reduction");
   }
   const auto refuse = [&](const auto&... why) {
@@ -98,6 +104,10 @@ void validate(const Signature& signature, int group_size, double factor) {
   if (!reduces(signature.op)) return;
   if (!has_meaning(signature.reduction, signature.type)) {
     refuse(name_of(signature.reduction), " has no meaning for ", name_of(signature.type));
+  }
+  if (signature.on_gpu != 0 && !works_on_gpu(signature.reduction, signature.type)) {
+    refuse("NCCL has no ", name_of(signature.reduction), " of ", name_of(signature.type),
+           "; use another type, or a tensor on the CPU");
   }
   if (signature.reduction == Reduction::kPremulSum && is_integer(signature.type) &&
       (factor != std::trunc(factor) || std::abs(factor) > 0x1p53)) {
@@ -129,10 +139,10 @@ std::string describe(const Signature& signature) {
   text += name_of(signature.type);
   if (reduces(signature.op)) text += cat(", ", name_of(signature.reduction));
   if (has_root(signature.op)) text += cat(", root ", signature.root);
-  return text + ")";
+  return text + (signature.on_gpu != 0 ? ", on the GPU)" : ")");
 }
 
-Plan::Plan(Op op, int group_size) : piece_(piece_bytes(op, group_size)) {}
+Plan::Plan(Op op, int group_size, size_t slot_bytes) : piece_(piece_bytes(op, group_size, slot_bytes)) {}
 
 uint64_t Plan::steps(uint64_t largest_part) const {
   return largest_part == 0 ? 1 : (largest_part - 1) / piece_ + 1;

@@ -52,6 +52,9 @@ bool is_complex(DType type);
 bool is_integer(DType type);
 bool has_meaning(Reduction reduction, DType type);
 
+// Whether NCCL can express it.
+bool works_on_gpu(Reduction reduction, DType type);
+
 bool reduces(Op op);
 bool has_root(Op op);
 
@@ -64,7 +67,7 @@ struct Signature {
   Op op = Op::kBarrier;
   DType type = DType::kBytes;
   Reduction reduction = Reduction::kSum;
-  uint8_t unused = 0;
+  uint8_t on_gpu = 0;
 
   auto operator<=>(const Signature&) const = default;
 };
@@ -83,13 +86,16 @@ std::string describe(const Signature& signature);
 inline constexpr size_t kSlots = 8;
 inline constexpr size_t kSlotBytes = size_t{256} << 10;
 
+// Sends and receives have slots of their own, so that they never wait for a collective.
+inline constexpr size_t kMailSlots = 4;
+
 // Whether a step's result replaces its input in the slot.
 bool works_in_place(Op op);
 
 // How a collective is cut into steps. A step moves one piece of every part.
 class Plan {
  public:
-  Plan(Op op, int group_size);
+  Plan(Op op, int group_size, size_t slot_bytes = kSlotBytes);
 
   size_t piece() const { return piece_; }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <string>
@@ -13,7 +14,7 @@
 namespace gradkeel {
 
 // Raise it with any change to this folder's structures. All parts of a pod come from one image.
-inline constexpr uint32_t kProtocolVersion = 1;
+inline constexpr uint32_t kProtocolVersion = 2;
 
 inline constexpr const char* kSocketVariable = "GRADKEEL_SOCKET";
 
@@ -23,6 +24,7 @@ enum class MessageType : uint8_t {
   kNote,     // a Note
   kFail,     // text: why no collective of this job can succeed any more
   kStop,     // text: which process of the job failed, so that every launcher stops its ranks
+  kOpenGpu,  // empty from a rank; in answer, a GpuBufferLayout with the buffer's descriptor
 };
 
 struct Message {
@@ -42,6 +44,7 @@ struct Hello {
 struct Welcome {
   int32_t world_size = 0;
   int32_t metrics_port = 0;
+  std::array<char, 64> gpu{};  // the UUID of the rank's own, if it has one
 };
 
 // A send is offered to its receiver, which pulls it piece by piece once it has a matching receive.
@@ -68,6 +71,7 @@ struct Note {
   DType type{};
   uint8_t inbox = 0;
   uint8_t outbox = 0;
+  uint64_t on_gpu = 0;  // its data and its boxes are
 };
 
 template <typename T>

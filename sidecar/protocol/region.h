@@ -29,19 +29,23 @@ struct Control {
   PostedCall call;
   alignas(64) std::atomic<uint64_t> calls_posted;
   std::atomic<uint64_t> steps_staged;  // their input is in the slots
-  std::atomic<uint32_t> in_flight;     // operations that other ranks may be waiting on
+  std::atomic<uint32_t> in_flight;     // operations that others may wait on; the sidecar ends those on a GPU
 
   // Written by the sidecar.
   alignas(64) std::atomic<uint64_t> agreed_steps;        // of the current call, before its first result
   std::array<std::atomic<uint64_t>, kSlots> steps_done;  // per slot: 1 + the step whose result it holds
-};
+  std::atomic<uint64_t> calls_taken;                     // `call` may be written again
 
-// Sends and receives have slots of their own, so that they never wait for a collective.
-inline constexpr size_t kMailSlots = 4;
+  // Steps on the GPU are numbered apart. The rank's stream writes the first, and waits on the second.
+  alignas(64) std::atomic<uint64_t> gpu_steps_staged;
+  alignas(64) std::atomic<uint64_t> gpu_steps_done;
+};
 
 // The memory that one rank shares with its sidecar. Its size does not depend on any tensor's.
 class Region {
  public:
+  static constexpr size_t kPage = 4096;  // the first holds Control
+
   // The sidecar makes it, sealed against resizing, and the rank maps the descriptor that it is sent.
   explicit Region(int world_size);
   Region(int world_size, Fd file);
@@ -65,7 +69,6 @@ class Region {
   std::byte* inbox(size_t index) const { return slot(2 * kSlots + kMailSlots + index % kMailSlots); }
 
  private:
-  static constexpr size_t kPage = 4096;
   static constexpr size_t kTables = kPage + 2 * (kSlots + kMailSlots) * kSlotBytes;
   static_assert(sizeof(Control) <= kPage);
 

@@ -1,6 +1,5 @@
 #include "sidecar/telemetry/gpu_watch.h"
 
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -14,13 +13,6 @@ namespace gradkeel {
 namespace {
 
 constexpr auto kSamplePeriod = 100ms;
-
-// In a container, some drivers report the host's process ids and some translate them. On the host all agree.
-bool in_host_namespace() {
-  constexpr ino_t kInitialPidNamespace = 0xEFFFFFFC;  // fixed by the kernel
-  struct stat status{};
-  return ::stat("/proc/self/ns/pid", &status) == 0 && status.st_ino == kInitialPidNamespace;
-}
 
 // It is not where a process has a namespace of its own but has kept its parent's mounts.
 bool proc_is_ours() {
@@ -47,7 +39,7 @@ bool lists_this_process(const std::vector<gpu::Process>& processes) {
 }  // namespace
 
 GpuWatch::GpuWatch(const std::vector<gpu::Device>& devices, int launcher)
-    : launcher_(proc_is_ours() ? launcher : 0), ids_are_ours_(in_host_namespace()) {
+    : launcher_(proc_is_ours() ? launcher : 0), ids_are_ours_(gpu::in_host_pid_namespace()) {
   for (const gpu::Device& device : devices) {
     Card& card = cards_[device.uuid];
     card = {.device = device, .own_id_was_absent = !lists_this_process(nvml_.processes(device))};

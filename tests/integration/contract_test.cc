@@ -1,42 +1,14 @@
 // What every backend must do, on every layout of ranks over pods.
 
-#include <future>
 #include <numeric>
 #include <random>
 
-#include "sidecar/backend/cpu/step.h"
 #include "support/job_in_process.h"
 
 namespace gradkeel {
 namespace {
 
 using Ints = std::vector<int32_t>;
-
-// Behaves as a device does: launch() only queues, and steps finish later on another thread.
-class QueueingBackend final : public Backend {
-  struct Queue final : Stream {
-    void launch(const std::shared_ptr<Collective>& collective, int turn) override {
-      if (turn != 0) return;
-      last = std::async(std::launch::async, [collective, earlier = std::move(last)]() mutable {
-        earlier = {};
-        std::vector<std::byte> scratch;
-        for (uint64_t step = 0; step < collective->steps; ++step) {
-          collective->await_inputs(step);
-          cpu::run_step(*collective, step, scratch);
-          collective->finish_step(step);
-        }
-      });
-    }
-    std::future<void> last;
-  };
-
-  std::unique_ptr<Stream> open_stream(int /*rank*/) override { return std::make_unique<Queue>(); }
-};
-
-struct Setting {
-  const char* layout;
-  bool queueing = false;
-};
 
 // What a rank has for another, at each index.
 Ints values(int from, int to, size_t count) {
@@ -58,7 +30,7 @@ Ints joined(int ranks, const std::function<Ints(int)>& part) {
   return all;
 }
 
-class Contract : public testing::TestWithParam<Setting> {
+class Contract : public testing::TestWithParam<JobShape> {
  protected:
   // Empty, tiny, and enough steps to reuse every slot and to pass a flow-control barrier.
   void on_each_size(int parts, const std::function<void(const TestRank&, size_t)>& body) {
@@ -70,19 +42,15 @@ class Contract : public testing::TestWithParam<Setting> {
 
   static gradkeel_call call(int op, int root = 0) { return {.op = op, .type = GRADKEEL_INT32, .peer = root}; }
 
-  JobInProcess job{GetParam().layout, GetParam().queueing
-                                          ? std::shared_ptr<Backend>(std::make_shared<QueueingBackend>())
-                                          : std::make_shared<cpu::CpuBackend>()};
+  JobInProcess job{GetParam().layout, GetParam().kind};
   const int size = job.ranks.world_size();
   const int root = size / 2;
 };
 INSTANTIATE_TEST_SUITE_P(, Contract,
-                         testing::Values(Setting{"1"}, Setting{"3"}, Setting{"1,2"}, Setting{"2,1,1"},
-                                         Setting{"1,2", true}),
-                         [](const auto& setting) {
-                           return cat(setting.param.queueing ? "queueing_" : "cpu_",
-                                      join(split(setting.param.layout, ','), "_"));
-                         });
+                         testing::Values(JobShape{"1"}, JobShape{"3"}, JobShape{"1,2"}, JobShape{"2,1,1"},
+                                         JobShape{"1", Ranks::kOnGpus}, JobShape{"3", Ranks::kOnGpus},
+                                         JobShape{"2,1,1", Ranks::kOnGpus}),
+                         shape_name);
 
 TEST_P(Contract, AllReduce) {
   on_each_size(1, [&](const TestRank& me, size_t count) {
@@ -205,7 +173,9 @@ TEST_P(Contract, EveryRankAndEveryRunGetsTheSameBits) {
           "ok");
     });
   }
-  for (const auto& result : results) EXPECT_TRUE(result == results[0]);
+  // NCCL does not promise the same order of additions in two runs.
+  for (int each = 0; each < 2 * size; ++each)
+    EXPECT_TRUE(results[each] == results[GetParam().kind == Ranks::kOnGpus ? each / size * size : 0]);
 }
 
 }  // namespace

@@ -163,6 +163,21 @@ TEST(BadCall, IsRefusedWithItsCauseAndHarmsNothing) {
   });
 }
 
+TEST(EarlierHeader, AProgramBuiltWithItStillWorks) {
+  const JobInProcess job("1");
+  const TestRank me = job.connect(0);
+  // It ends after `factor`.
+  const gradkeel_call barrier{.size = 64, .op = GRADKEEL_BARRIER};
+  const Payload call(barrier.size);
+  std::memcpy(call.data(), &barrier, call.size());
+  gradkeel_work* work = nullptr;
+  ASSERT_EQ(
+      result_of(gradkeel_submit(me.world.handle.get(), reinterpret_cast<gradkeel_call*>(call.data()), &work)),
+      "ok");
+  EXPECT_EQ(result_of(gradkeel_wait(work, GRADKEEL_FOREVER)), "ok");
+  gradkeel_work_release(work);
+}
+
 TEST(BadCall, WrittenStraightIntoSharedMemoryFailsTheJobNotTheSidecar) {
   const JobInProcess job("1");
   Admission admission = join_sidecar(job.socket(0), {.rank = 0});

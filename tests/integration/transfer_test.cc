@@ -15,13 +15,16 @@ Pending receive(const TestGroup& group, int from, Ints& data, int tag = 0) {
 }
 
 // Two ranks in one pod, and in two.
-class Transfer : public testing::TestWithParam<const char*> {
+class Transfer : public testing::TestWithParam<JobShape> {
  protected:
-  JobInProcess job{GetParam()};
+  JobInProcess job{GetParam().layout, GetParam().kind};
   TestRank a = job.connect(0);
   TestRank b = job.connect(1);
 };
-INSTANTIATE_TEST_SUITE_P(, Transfer, testing::Values("2", "1,1"));
+INSTANTIATE_TEST_SUITE_P(, Transfer,
+                         testing::Values(JobShape{"2"}, JobShape{"1,1"}, JobShape{"2", Ranks::kOnGpus},
+                                         JobShape{"1,1", Ranks::kOnGpus}),
+                         shape_name);
 
 TEST_P(Transfer, BothSidesMayReceiveFirst) {
   for (const size_t count : {size_t{0}, size_t{1}, 3 * kSlotBytes + 1}) {
@@ -72,7 +75,7 @@ TEST_P(Transfer, AReceiveFromAnySourceKeepsToItsGroupAndLearnsTheSender) {
 }
 
 TEST_P(Transfer, ASendWaitsForARankThatHasYetToConnect) {
-  const JobInProcess late(GetParam());
+  const JobInProcess late(GetParam().layout, GetParam().kind);
   const TestRank early = late.connect(0);
   Ints data{5};
   Ints got{0};
@@ -87,7 +90,8 @@ TEST_P(Transfer, ADifferentSizeFailsBothSides) {
   Ints three(3, 1);
   Ints two(2, 9);
   for (const Pending& work : {send(a.world, 1, three), receive(b.world, 0, two)}) {
-    EXPECT_THAT(work.wait(), HasSubstr("rank 0 sends 3 x int32 with tag 0, but rank 1 receives 2 x int32"));
+    EXPECT_THAT(work.wait(),
+                testing::ContainsRegex("rank 0 sends 3 x int32.* with tag 0, but rank 1 receives 2 x int32"));
   }
   EXPECT_EQ(two, Ints(2, 9));
 }

@@ -204,6 +204,14 @@ def test_views_are_reduced_where_they_lie(on_every_rank):
         assert columns.tolist() == [list(range(size))] * 4
 
 
+def test_complex_half_is_summed(on_every_rank):
+    @on_every_rank
+    def _(rank, size):
+        parts = torch.tensor([[1.0, rank]], dtype=torch.float16)
+        dist.group.WORLD.allreduce([torch.view_as_complex(parts)]).wait()
+        assert parts.tolist() == [[size, sum(range(size))]]
+
+
 def test_objects(on_every_rank):
     @on_every_rank
     def _(rank, size):

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import time
 import weakref
 from datetime import timedelta
 
@@ -123,6 +124,22 @@ def test_a_groups_timeout_names_the_absent_rank(ranks_on):
         if rank == 0:
             with pytest.raises(GradkeelError, match="timed out after 50 ms waiting for rank 1"):
                 dist.barrier(group)
+
+    job.broken = True
+
+
+def test_a_calls_own_timeout_replaces_its_groups(ranks_on):
+    job = ranks_on(2)
+
+    @job.run
+    def _(rank, size):
+        hasty = dist.new_group(timeout=timedelta(milliseconds=1))
+        if rank == 1:
+            time.sleep(0.2)
+        dist.barrier(hasty, timeout=timedelta(minutes=2))
+        if rank == 0:
+            with pytest.raises(GradkeelError, match="timed out after 50 ms waiting for rank 1"):
+                dist.barrier(timeout=timedelta(milliseconds=50))
 
     job.broken = True
 

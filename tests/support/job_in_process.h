@@ -8,10 +8,12 @@
 
 #include "common/text.h"
 #include "sidecar/backend/cpu/cpu_backend.h"
+#include "sidecar/backend/nccl/nccl_backend.h"
 #include "sidecar/client/gradkeel.h"
 #include "sidecar/engine/engine.h"
 #include "support/errors.h"
 #include "support/folder.h"
+#include "support/test_gpu.h"
 
 namespace gradkeel {
 
@@ -27,9 +29,19 @@ inline std::string result_of(gradkeel_status status) {
   return status == GRADKEEL_OK ? "ok" : status == GRADKEEL_PENDING ? "pending" : gradkeel_last_error();
 }
 
+// With a GPU, the host buffers are copied to it, and the outputs back once a wait sees the work finished.
 class Pending {
  public:
-  Pending(gradkeel_group* group, gradkeel_call call, const Buffers& inputs, const Buffers& outputs) {
+  Pending(gradkeel_group* group, std::shared_ptr<TestGpu> gpu, gradkeel_call call, Buffers inputs,
+          Buffers outputs)
+      : gpu_(std::move(gpu)) {
+    if (gpu_) {
+      call.flags |= GRADKEEL_ON_GPU;
+      for (gradkeel_buffer& input : inputs)
+        input = *mirrors_->emplace_back(gpu_->mirror(input), nullptr).first;
+      for (gradkeel_buffer& output : outputs)
+        output = *mirrors_->emplace_back(gpu_->mirror(output), output.data).first;
+    }
     call.size = sizeof call;
     call.inputs = inputs.data();
     call.input_count = static_cast<uint32_t>(inputs.size());
@@ -41,21 +53,36 @@ class Pending {
   }
 
   std::string wait(int64_t timeout_ms = GRADKEEL_FOREVER) const {
-    return work_ ? result_of(gradkeel_wait(work_.get(), timeout_ms)) : refusal_;
+    std::string result = work_ ? result_of(gradkeel_wait(work_.get(), timeout_ms)) : refusal_;
+    if (result != "ok") return result;
+    for (const auto& [device, host] : std::exchange(*mirrors_, {})) {
+      if (host != nullptr) gpu_->download(*device, host);
+    }
+    return result;
+  }
+  std::string order_before(void* stream) const {
+    return work_ ? result_of(gradkeel_stream_wait(work_.get(), stream)) : refusal_;
   }
   int source() const { return gradkeel_work_source(work_.get()); }
 
  private:
+  using Mirrors = std::vector<std::pair<std::shared_ptr<gradkeel_buffer>, void*>>;
+
+  std::shared_ptr<TestGpu> gpu_;
+  std::shared_ptr<Mirrors> mirrors_ = std::make_shared<Mirrors>();
   std::shared_ptr<gradkeel_work> work_;
   std::string refusal_;
 };
 
 struct TestGroup {
+  // The same group, but it passes buffers on as they are.
+  TestGroup as_given() const { return {nullptr, handle}; }
+
   Pending start(const gradkeel_call& call, const Buffers& inputs = {}, const Buffers& outputs = {}) const {
-    return {handle.get(), call, inputs, outputs};
+    return {handle.get(), gpu, call, inputs, outputs};
   }
   std::string run(gradkeel_call call, const Buffers& inputs = {}, const Buffers& outputs = {}) const {
-    call.flags = GRADKEEL_WILL_WAIT;
+    call.flags |= GRADKEEL_WILL_WAIT;
     return start(call, inputs, outputs).wait();
   }
   std::string sum(std::vector<int32_t>& values) const {
@@ -63,6 +90,7 @@ struct TestGroup {
   }
   std::string barrier() const { return run({.op = GRADKEEL_BARRIER}); }
 
+  std::shared_ptr<TestGpu> gpu;
   std::shared_ptr<gradkeel_group> handle;
 };
 
@@ -73,6 +101,7 @@ struct TestRank {
     if (gradkeel_connect(socket.c_str(), rank, &made) != GRADKEEL_OK) throw Error(gradkeel_last_error());
     client.reset(made, gradkeel_disconnect);
     size = gradkeel_world_size(made);
+    if (*gradkeel_gpu(made) != '\0') gpu = std::make_shared<TestGpu>(gradkeel_gpu(made));
     world = group("world", {});
   }
 
@@ -82,28 +111,51 @@ struct TestRank {
                               timeout_ms, &made) != GRADKEEL_OK) {
       throw Error(gradkeel_last_error());
     }
-    return {{made, gradkeel_group_release}};
+    return {gpu, {made, gradkeel_group_release}};
   }
 
   int rank;
   int size = 0;
+  std::shared_ptr<TestGpu> gpu;
   std::shared_ptr<gradkeel_client> client;
   TestGroup world;
 };
 
+enum class Ranks : uint8_t { kOnCpus, kOnGpus };
+
+// A suite's parameter.
+struct JobShape {
+  const char* layout;
+  Ranks kind = Ranks::kOnCpus;
+};
+
+inline std::string shape_name(const testing::TestParamInfo<JobShape>& shape) {
+  return cat(shape.param.kind == Ranks::kOnGpus ? "nccl_" : "cpu_",
+             join(split(shape.param.layout, ','), "_"));
+}
+
 // Real engines on loopback with threads for ranks, so that the sanitizers see all of it.
 class JobInProcess {
  public:
-  explicit JobInProcess(const std::string& layout,
-                        std::shared_ptr<Backend> backend = std::make_shared<cpu::CpuBackend>())
-      : ranks(RankMap::parse(layout)), backend_(std::move(backend)) {
+  explicit JobInProcess(const std::string& layout, Ranks kind = Ranks::kOnCpus, nccl::Setting setting = {})
+      : ranks(RankMap::parse(layout)) {
+    // Small slots, so that a test's tensors take many steps.
+    setting.layout.slot_bytes = kSlotBytes;
+    if (!setting.on_stuck) setting.on_stuck = [](const std::string& cause) { ADD_FAILURE() << cause; };
     std::vector<Fd> listeners;
     for (int worker = 0; worker < ranks.workers(); ++worker) {
       addresses.push_back(local_address(listeners.emplace_back(listen_tcp({kLoopback})).get()));
     }
     for (int worker = 0; worker < ranks.workers(); ++worker) {
-      engines.push_back(std::make_unique<Engine>(Engine::Config{membership(worker), socket(worker)},
-                                                 std::move(listeners[worker]), *backend_,
+      Engine::Config config{membership(worker), socket(worker)};
+      if (kind == Ranks::kOnGpus) {
+        setting.first_rank = ranks.first_rank(worker);
+        for (int local = 0; local < ranks.ranks_of(worker); ++local)
+          config.gpus.push_back(gpu_of_rank(setting.first_rank + local));
+        setting.uuids = config.gpus;
+        config.make_gpu_backend = std::bind_front(nccl::make_backend, setting);
+      }
+      engines.push_back(std::make_unique<Engine>(config, std::move(listeners[worker]), backend_,
                                                  metrics.emplace_back("job", "node")));
     }
   }
@@ -128,7 +180,7 @@ class JobInProcess {
 
  private:
   TemporaryFolder folder_;
-  std::shared_ptr<Backend> backend_;
+  cpu::CpuBackend backend_;
 
  public:
   std::deque<Metrics> metrics;

@@ -14,7 +14,7 @@ from support import jobs
 
 
 class Ranks:
-    def __init__(self, folder, layout):
+    def __init__(self, folder, layout, env=None, **spec):
         self.size = sum(layout)
         self.broken = False
         self._cleanup = contextlib.ExitStack()
@@ -25,9 +25,9 @@ class Ranks:
             listener.settimeout(jobs.TIMEOUT)
             path = os.pathsep.join(str(jobs.ROOT / each) for each in ["tests", "tests/python", "scripts/lib"])
             trainer = {"env": [{"name": "PYTHONPATH", "value": path}]}
-            document = jobs.job([sys.executable, __file__, str(folder / "tests")], layout, trainer=trainer)
+            document = jobs.job([sys.executable, __file__, str(folder / "tests")], layout, trainer=trainer, **spec)
             self.process = self._cleanup.enter_context(
-                jobs.started(jobs.write(folder, document), stdout=log, stderr=log)
+                jobs.started(jobs.write(folder, document), stdout=log, stderr=log, env=env)
             )
             self._links = [
                 self._cleanup.enter_context(Connection(listener.accept()[0].detach())) for _ in range(self.size)

@@ -12,6 +12,7 @@ from typing import Any
 OK, PENDING, INVALID, FAILED = range(4)
 ANY_SOURCE = -1
 WILL_WAIT = 1
+ON_GPU = 2
 
 
 class Op(enum.IntEnum):
@@ -52,6 +53,8 @@ class Call(ctypes.Structure):
         ("inputs", POINTER(Buffer)),
         ("outputs", POINTER(Buffer)),
         ("factor", c_double),
+        ("stream", c_void_p),
+        ("timeout_ms", c_int64),
     )
 
 
@@ -61,12 +64,14 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "gradkeel_connect": (c_int, c_char_p, c_int, _HANDLE_OUT),
     "gradkeel_rank": (c_int, c_void_p),
     "gradkeel_world_size": (c_int, c_void_p),
+    "gradkeel_gpu": (c_char_p, c_void_p),
     "gradkeel_abort": (None, c_void_p, c_char_p),
     "gradkeel_group_create": (c_int, c_void_p, c_char_p, POINTER(c_int), c_size_t, c_int64, _HANDLE_OUT),
     "gradkeel_group_set_timeout": (None, c_void_p, c_int64),
     "gradkeel_group_release": (None, c_void_p),
     "gradkeel_submit": (c_int, c_void_p, POINTER(Call), _HANDLE_OUT),
     "gradkeel_wait": (c_int, c_void_p, c_int64),
+    "gradkeel_stream_wait": (c_int, c_void_p, c_void_p),
     "gradkeel_work_source": (c_int, c_void_p),
     "gradkeel_work_release": (None, c_void_p),
 }

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import ctypes
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 from . import _abi
 
@@ -37,6 +41,7 @@ class Client:
         _check(self.library.gradkeel_connect(None, -1, self.handle))
         self.rank: int = self.library.gradkeel_rank(self.handle)
         self.world_size: int = self.library.gradkeel_world_size(self.handle)
+        self.has_gpu = bool(self.library.gradkeel_gpu(self.handle))
         # These keep their memory alive, even if the caller drops every reference to it.
         self.unfinished: set[Operation] = set()
         self._collectives: deque[Operation] = deque()
@@ -44,6 +49,16 @@ class Client:
         self._tracking = threading.Lock()
         # Nor may the interpreter free that memory as it shuts down, while the library is still copying.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.unfinished))
+        atexit.register(self._finish_gpu_work)
+
+    def _finish_gpu_work(self) -> None:
+        """A blocking call on a GPU returns once it is queued, and other ranks need this one to see it through."""
+        if hasattr(sys, "last_value"):  # an exception is ending the program, and the job with it
+            return
+        with contextlib.suppress(GradkeelError):
+            for operation in self.unfinished.copy():
+                if operation.awaited_by_stream:
+                    operation.wait()
 
     def abort(self, reason: str) -> None:
         self.library.gradkeel_abort(self.handle, reason.encode())
@@ -97,10 +112,12 @@ class Group:
 
 
 class Operation:
-    """A submitted call. `memory` is whatever owns its buffers."""
+    """A submitted call. `memory` is whatever owns its buffers, and `gpu` is whatever names their GPU."""
 
-    def __init__(self, group: Group, call: _abi.Call, memory: object) -> None:
+    def __init__(self, group: Group, call: _abi.Call, memory: object, gpu: Any = None) -> None:
         self.group = group
+        self.gpu = gpu
+        self.awaited_by_stream = False
         self.is_transfer = call.op in (_abi.Op.SEND, _abi.Op.RECV)
         self._memory = memory
         self._library = group.client.library
@@ -127,6 +144,11 @@ class Operation:
             _check(status)
             if status == _abi.OK or left_ms <= 0:
                 return status == _abi.OK
+
+    def order_before(self, stream: int) -> None:
+        """Makes a CUDA stream wait for it. Raises if the job is known to have failed."""
+        _check(self._library.gradkeel_stream_wait(self._handle, stream))
+        self.awaited_by_stream = True
 
     def source(self) -> int:
         return int(self._library.gradkeel_work_source(self._handle))

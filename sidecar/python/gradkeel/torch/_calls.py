@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.distributed import ReduceOp
 
-from .._abi import Buffer, Call, Op
+from .._abi import ON_GPU, Buffer, Call, Op
+from . import _cuda
 
 _BYTES = 0
 _TYPES = {
@@ -35,8 +36,8 @@ _PREMUL_SUM = 1
 
 
 def _buffer(tensor: torch.Tensor) -> Buffer:
-    if not tensor.is_cpu:
-        raise ValueError(f"gradkeel: this job's ranks are CPU ranks, but a tensor is on {tensor.device}")
+    if not tensor.is_cpu and not tensor.is_cuda:
+        raise ValueError(f"gradkeel: tensors must be on the CPU or a CUDA GPU, but one is on {tensor.device}")
     if tensor.layout != torch.strided or tensor.is_quantized:
         raise ValueError("gradkeel: sparse and quantized tensors are not supported; pass a dense one")
     if tensor.is_conj() or tensor.is_neg():
@@ -59,12 +60,18 @@ def describe(
     for tensor in tensors:
         if tensor.dtype != dtype:
             raise ValueError(f"gradkeel: {op.name.lower()} needs tensors of one type, not {dtype} and {tensor.dtype}")
+        if tensor.device != tensors[0].device:
+            raise ValueError(
+                f"gradkeel: {op.name.lower()} needs tensors on one device, not {tensors[0].device} and {tensor.device}"
+            )
     buffers = [_buffer(tensor) for tensor in tensors]
     count = len(inputs)
     call = Call(
         ctypes.sizeof(Call), 0, op, _TYPES.get(dtype, _BYTES), 0, peer, tag, count, len(outputs),
         (Buffer * count)(*buffers[:count]), (Buffer * len(outputs))(*buffers[count:]),
     )  # fmt: skip
+    if tensors and tensors[0].is_cuda:
+        call.flags, call.stream = ON_GPU, _cuda.current_stream(tensors[0].device)
     if reduce_op is not None:
         if call.type == _BYTES:
             raise ValueError(f"gradkeel: {dtype} can be moved but not reduced; convert it to a wider type first")

@@ -14,10 +14,11 @@ import torch.distributed
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from .._abi import ANY_SOURCE, WILL_WAIT, Op
+from .._abi import ANY_SOURCE, ON_GPU, WILL_WAIT, Op
 from .._client import Group, Operation, connect
 from ._calls import describe
 from ._compiler import hidden_from_compiler
+from ._cuda import Packing
 from ._work import Work
 
 BACKEND = "gradkeel"
@@ -25,6 +26,7 @@ BACKEND = "gradkeel"
 # One call's inputs and outputs.
 _Buffers = tuple[Sequence[Tensor], Sequence[Tensor]]
 _REDUCING = (Op.ALLREDUCE, Op.REDUCE, Op.REDUCE_SCATTER)
+_UNSET = timedelta(0)
 _ROOTED = (Op.REDUCE, Op.BROADCAST, Op.GATHER, Op.SCATTER)
 
 
@@ -60,17 +62,25 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
                 reduce_op = ReduceOp(reduce_op)
         if op in _ROOTED and opts is not None:
             peer = opts if isinstance(opts, int) else opts.rootRank
+        timeout_ms = max(0, _milliseconds(getattr(opts, "timeout", _UNSET)))
         blocking = not getattr(opts, "asyncOp", True)
         # Every call is described before any starts, so that a bad one leaves nothing half done.
         calls = list(calls)
-        described = [describe(op, inputs, outputs, reduce_op, peer, tag) for inputs, outputs in calls]
+        packing = Packing()
+        described = [
+            describe(op, packing.inputs(ins), packing.outputs(outs), reduce_op, peer, tag) for ins, outs in calls
+        ]
+        if packing.has_outputs and op == Op.RECV:
+            raise ValueError("gradkeel: a receive on a GPU needs a contiguous tensor")
         operations = []
         for call, tensors in described:
-            call.flags = WILL_WAIT if blocking and len(calls) == 1 else 0
-            operations.append(Operation(self._group, call, tensors))
+            call.timeout_ms = timeout_ms
+            call.flags |= WILL_WAIT if blocking and len(calls) == 1 else 0
+            operations.append(Operation(self._group, call, tensors, tensors[0].device if call.flags & ON_GPU else None))
         work = Work(operations, [tensor for inputs, outputs in calls for tensor in outputs or inputs])
-        if blocking:
+        if blocking or packing.has_outputs:
             work.wait()
+            packing.unpack()
         return work
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
@@ -130,6 +140,10 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
         return Work(work.operations, [output])
 
     def barrier(self, opts: Any = None) -> Work:
+        # Scripts count on NCCL's barrier to have finished the group's earlier work on the GPU.
+        for operation in self._group.unfinished_collectives():
+            if operation.gpu is not None:
+                operation.wait()
         return self._run(Op.BARRIER, [([], [])], opts)
 
     def send(self, tensors: Sequence[Tensor], dst: int, tag: int) -> Work:
@@ -173,7 +187,8 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
         return Work(self._group.unfinished_collectives(), [])
 
     def shutdown(self) -> None:
-        Work(self._group.unfinished_collectives(), []).wait()
+        for operation in self._group.unfinished_collectives():
+            operation.wait()
 
     def abort(self) -> None:
         self._group.client.abort("its process group was aborted")
@@ -210,7 +225,12 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
+        return [torch.device("cpu"), *([torch.device("cuda")] if self._group.client.has_gpu else [])]
+
+    def _get_backend(self, device: torch.device) -> ProcessGroupGradkeel:
+        return self
+
+    supports_splitting = supports_coalescing = supports_time_estimate = False
 
 
 def _paired(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[_Buffers]:

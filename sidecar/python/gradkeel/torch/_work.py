@@ -14,6 +14,7 @@ import torch
 import torch.distributed
 
 from .._client import WAIT_SLICE_MS, GradkeelError, Operation
+from . import _cuda
 from ._compiler import hidden_from_compiler
 
 
@@ -26,10 +27,15 @@ class Work(torch.distributed.Work):
         self._future: torch.futures.Future[Any] | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """A timeout here raises, and leaves the operation running. Zero means none, as elsewhere in PyTorch."""
+        """A timeout here raises, and leaves the operation running. Zero means none, as elsewhere in PyTorch.
+
+        On a GPU, as with PyTorch's NCCL backend, it is the current stream that waits, unless there is a timeout.
+        """
         deadline = time.monotonic() + timeout.total_seconds() if timeout else None
         for operation in self.operations:
-            if not operation.wait(deadline):
+            if operation.gpu is not None and deadline is None:
+                operation.order_before(_cuda.current_stream(operation.gpu))
+            elif not operation.wait(deadline):
                 raise RuntimeError(f"gradkeel: the operation has not finished after {timeout}")
         return True
 
@@ -55,12 +61,17 @@ class Work(torch.distributed.Work):
         self.wait()
 
     def source_rank(self) -> int:
+        self.operations[0].wait()
         return self.operations[0].source()
 
     _source_rank = source_rank
 
     def get_future(self) -> torch.futures.Future[Any]:
-        if self._future is None:
+        gpus = {operation.gpu for operation in self.operations}
+        if self._future is None and gpus and None not in gpus:
+            in_order = not any(operation.is_transfer for operation in self.operations)
+            self._future = _cuda.future_after(gpus.pop(), self.result, in_order)
+        elif self._future is None:
             finished: torch.futures.Future[Any] = torch.futures.Future()
             # An error must be raised in a callback: DDP crashes on one given to set_exception.
             operations, results = self.operations, self._results

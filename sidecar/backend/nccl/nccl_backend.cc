@@ -1,0 +1,149 @@
+#include "sidecar/backend/nccl/nccl_backend.h"
+
+#include "common/text.h"
+#include "sidecar/backend/nccl/gpu_thread.h"
+
+namespace gradkeel::nccl {
+namespace {
+
+using Kind = GpuThread::Route::Kind;
+
+class NcclBackend final : public GpuBackend {
+ public:
+  NcclBackend(Setting setting, Failure& failure)
+      : setting_(std::move(setting)),
+        failure_(failure),
+        watchdog_([this](const std::stop_token& stop) { see_threads_out(stop); }) {}
+
+  void close() override { watchdog_ = {}; }
+
+  const SharedGpuBuffer& open_buffer(int rank) override {
+    std::unique_lock lock(mutex_);
+    if (closed_) throw Error(failure_.tripped() ? failure_.message() : "the gradkeel sidecar was stopped");
+    const std::string& uuid = setting_.uuids.at(rank - setting_.first_rank);
+    const GpuThread& thread = threads_.try_emplace(rank, rank, uuid, setting_.layout, failure_).first->second;
+    lock.unlock();
+    const SharedGpuBuffer& buffer = thread.buffer();
+    if (setting_.on_buffer) setting_.on_buffer(rank, buffer.layout.allocated_bytes);
+    return buffer;
+  }
+
+  std::unique_ptr<Stream> open_stream(int rank) override { return std::make_unique<RankStream>(*this, rank); }
+
+  std::string send_piece(const Note& note, std::function<void()> on_sent) override {
+    check_piece(note);
+    std::string id = id_of({Kind::kTo, {note.from, note.to}}, new_id);
+    thread_of(note.from).submit({Kind::kTo, note.to},
+                                piece_task(note, true, setting_.layout, id, std::move(on_sent)));
+    return id;
+  }
+
+  void receive_piece(const Note& note, std::string_view ticket, std::function<void()> on_received) override {
+    check_piece(note);
+    announce({note.from, note.to});
+    thread_of(note.to).submit(
+        {Kind::kFrom, note.from},
+        piece_task(note, false, setting_.layout, std::string(ticket), std::move(on_received)));
+  }
+
+ private:
+  class RankStream final : public Stream {
+   public:
+    RankStream(NcclBackend& backend, int rank)
+        : backend_(backend), rank_(rank), thread_(backend.thread_of(rank)) {}
+
+    void launch(const std::shared_ptr<Collective>& collective, int /*turn*/) override {
+      std::string id = backend_.id_of({Kind::kCollectives, collective->terms.group->members},
+                                      [&] { return share_new_id(*collective); });
+      thread_.submit({}, collective_task(collective, rank_, backend_.setting_.layout, std::move(id)));
+    }
+
+   private:
+    NcclBackend& backend_;
+    int rank_;
+    GpuThread& thread_;
+  };
+
+  using Key = std::pair<Kind, std::vector<int>>;
+  struct Id {
+    std::mutex mutex;
+    std::string bytes;
+  };
+
+  // The group's first pod makes it, and it travels over the sidecars' own authenticated connections.
+  static std::string share_new_id(const Collective& collective) {
+    const std::unique_ptr<Exchange> exchange = collective.exchange(0);
+    std::string id = exchange->own == 0 ? new_id() : std::string(NCCL_UNIQUE_ID_BYTES, '\0');
+    broadcast(*exchange, std::as_writable_bytes(std::span(id)), 0);
+    return id;
+  }
+
+  // The first of the pod's ranks to ask makes it, and the others wait for that.
+  std::string id_of(const Key& key, const std::function<std::string()>& make) {
+    std::unique_lock lock(mutex_);
+    Id& id = ids_[key];
+    lock.unlock();
+    const std::scoped_lock making(id.mutex);
+    if (id.bytes.empty()) {
+      announce(key.second);
+      id.bytes = make();
+    }
+    return id.bytes;
+  }
+
+  void announce(const std::vector<int>& members) const {
+    if (setting_.on_communicator) setting_.on_communicator(members);
+  }
+
+  void check_piece(const Note& note) const {
+    if (note.bytes > setting_.layout.mail_bytes() || note.from == note.to)
+      throw Error("its piece is out of bounds");
+  }
+
+  GpuThread& thread_of(int rank) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = threads_.find(rank);
+    if (found == threads_.end()) throw Error(cat("rank ", rank, " has not opened its GPU"));
+    return found->second;
+  }
+
+  void see_threads_out(const std::stop_token& stop) {
+    std::stop_source ending;
+    const std::stop_callback on_close(stop, [&] { ending.request_stop(); });
+    const std::stop_callback on_failure(failure_.token(), [&] { ending.request_stop(); });
+    while (sleep_for(ending.get_token(), 24h)) {
+    }
+    {
+      const std::scoped_lock lock(mutex_);
+      closed_ = true;  // so threads_ no longer changes
+    }
+    for (auto& [rank, thread] : threads_) thread.stop();
+    const Deadline deadline = Clock::now() + setting_.patience;
+    for (const auto& [rank, thread] : threads_) {
+      if (thread.ended_by(deadline)) continue;
+      setting_.on_stuck(cat("NCCL has not let go of ", thread.name, " after ", describe(setting_.patience)));
+      thread.ended_by(kNever);
+    }
+  }
+
+  const Setting setting_;
+  Failure& failure_;
+  std::mutex mutex_;
+  bool closed_ = false;
+  std::map<Key, Id> ids_;
+  std::map<int, GpuThread> threads_;
+  std::jthread watchdog_;
+};
+
+}  // namespace
+
+std::string load_libraries() {
+  cuda::driver();
+  return library().version;
+}
+
+std::unique_ptr<GpuBackend> make_backend(Setting setting, Failure& failure) {
+  return std::make_unique<NcclBackend>(std::move(setting), failure);
+}
+
+}  // namespace gradkeel::nccl

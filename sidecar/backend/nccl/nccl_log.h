@@ -1,0 +1,50 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "common/fd.h"
+
+namespace gradkeel::nccl {
+
+// How NCCL joins two ranks of a communicator: "P2P", "SHM" or "NET".
+struct Link {
+  int from = 0;
+  int to = 0;
+  std::string transport;
+
+  auto operator<=>(const Link&) const = default;
+};
+
+// These read one line of NCCL's log.
+std::optional<Link> link_in(std::string_view line);
+std::optional<std::string> network_in(std::string_view line);
+
+// NCCL tells of its choices only in its log. This takes that log in, unless the user has sent it to a file,
+// reports the choices, and passes on as much of the rest as NCCL_DEBUG asks for.
+class Log {
+ public:
+  // Sets environment variables, so no other thread may be running yet.
+  Log();
+
+  // Returns the thread that reads it. NCCL blocks if it writes much while there is none.
+  [[nodiscard]] std::jthread follow(std::function<void(const Link&)> on_link);
+
+  // A line does not say which communicator it is about. Links are reported only until there is one
+  // whose ranks are not numbered as in the job.
+  void expect_communicator(const std::vector<int>& members);
+
+ private:
+  void read_lines(const std::function<void(const Link&)>& on_link);
+
+  Pipe pipe_;
+  Wakeup stop_;
+  bool verbose_;
+  std::atomic<bool> ranks_are_the_jobs_ = true;
+};
+
+}  // namespace gradkeel::nccl

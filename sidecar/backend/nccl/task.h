@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "sidecar/backend/collective.h"
+#include "sidecar/backend/nccl/communicator.h"
+#include "sidecar/cuda/driver.h"
+#include "sidecar/protocol/gpu_buffer.h"
+#include "sidecar/protocol/messages.h"
+
+namespace gradkeel::nccl {
+
+// Where a step runs.
+struct Site {
+  ncclComm_t communicator;
+  CUstream stream;
+  CUdeviceptr buffer;
+};
+
+// One rank's share of an operation, as steps on one communicator. Only its GPU's thread calls it.
+class Task {
+ public:
+  virtual ~Task() = default;
+
+  virtual std::string describe() const = 0;
+
+  // Whether the step's input is in the buffer, and its slot is free.
+  virtual bool may_start(uint64_t step) const = 0;
+  virtual void start(uint64_t step, const Site& site) = 0;
+
+  // The GPU has done the step, and NCCL reports no error.
+  virtual void finish(uint64_t step, const Site& site) = 0;
+
+  Invitation invitation;
+  uint64_t steps = 1;
+  Milliseconds timeout{-1};  // for any one step
+};
+
+std::unique_ptr<Task> collective_task(std::shared_ptr<Collective> collective, int rank,
+                                      const GpuBufferLayout& layout, std::string id);
+
+// One end of a piece of a send. The sender is rank 0 of the pair's communicator.
+std::unique_ptr<Task> piece_task(const Note& note, bool sends, const GpuBufferLayout& layout, std::string id,
+                                 std::function<void()> on_done);
+
+}  // namespace gradkeel::nccl

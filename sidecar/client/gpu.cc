@@ -1,0 +1,185 @@
+#include "sidecar/client/gpu.h"
+
+#include <algorithm>
+
+#include "common/text.h"
+
+namespace gradkeel::client {
+
+struct GpuMark {
+  std::shared_ptr<const cuda::Context> context;  // which the event must not outlive
+  cuda::Event event;
+};
+
+namespace {
+
+CUdeviceptr address_of(const View& view) { return reinterpret_cast<CUdeviceptr>(view.contiguous_data()); }
+
+uint64_t largest_part(const Work& work) {
+  uint64_t largest = work.signature.bytes;
+  for (const auto* side : {&work.inputs, &work.outputs}) {
+    for (const View& part : *side) largest = std::max(largest, part.bytes());
+  }
+  return largest;
+}
+
+}  // namespace
+
+Gpu::Resources::Resources(const cuda::Context& context, const Fd& file, uint64_t bytes, Control& shared,
+                          Flags& own)
+    : buffer(context, file, bytes), control(&shared, Region::kPage), flags(&own, sizeof own) {}
+
+Gpu::Gpu(const std::string& uuid, const Fd& file, const GpuBufferLayout& buffer_layout, const Region& region)
+    : layout(buffer_layout),
+      uuid_(uuid),
+      control_(region.control()),
+      context_(std::make_shared<cuda::Context>(uuid)) {
+  const cuda::Context::Scope scope(*context_);
+  resources_.emplace(*context_, file, layout.allocated_bytes, control_, *flags_);
+}
+
+Gpu::~Gpu() {
+  const bool stuck = awaits_sidecar();
+  for (size_t flag = 0; flag < kFlags; ++flag) (*flags_)[flag].store(flag_goals_[flag]);
+  if (stuck) control_.gpu_steps_done.store(steps_queued_.load());
+  try {
+    const cuda::Context::Scope scope(*context_);
+    cuda::driver().cuStreamSynchronize(resources_->collectives.get());
+    resources_.reset();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down, and has freed all of it
+  }
+}
+
+void Gpu::check_memory(const View& view) const {
+  if (view.bytes() == 0) return;
+  if (view.contiguous_data() == nullptr) throw InvalidInput("a buffer on a GPU must be contiguous");
+  int ordinal = -1;
+  unsigned int kind = 0;
+  const auto ask = [&](void* answer, CUpointer_attribute attribute) {
+    return cuda::driver().cuPointerGetAttribute(answer, attribute, address_of(view)) == CUDA_SUCCESS;
+  };
+  if (!ask(&kind, CU_POINTER_ATTRIBUTE_MEMORY_TYPE) || kind == CU_MEMORYTYPE_HOST ||
+      !ask(&ordinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)) {
+    throw InvalidInput("the call is for a GPU, but a buffer is not in device memory");
+  }
+  if (ordinal != context_->device()) {
+    throw InvalidInput(cat("a buffer is on cuda:", ordinal, ", but this rank's GPU is cuda:",
+                           context_->device(), " (", uuid_, "); use the device LOCAL_RANK"));
+  }
+}
+
+void Gpu::admit(Work& work, void* stream) {
+  const cuda::Context::Scope scope(*context_);
+  for (const auto* side : {&work.inputs, &work.outputs}) {
+    for (const View& part : *side) check_memory(part);
+  }
+  try {
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    GRADKEEL_CUDA(cuStreamIsCapturing, static_cast<CUstream>(stream), &capture);
+    if (capture != CU_STREAM_CAPTURE_STATUS_NONE) throw Error("a CUDA graph cannot capture gradkeel's work");
+    work.mark = std::make_shared<GpuMark>(context_);
+    work.mark->event.record(static_cast<CUstream>(stream));
+  } catch (const Error& error) {
+    throw InvalidInput(cat("cannot use the call's stream: ", error.what()));
+  }
+  if (!work.is_transfer()) return;
+  const std::scoped_lock lock(flags_mutex_);
+  const size_t flag = take_flag();
+  work.flag = &(*flags_)[flag];
+  work.flag_goal = ++flag_goals_[flag];
+}
+
+size_t Gpu::take_flag() {
+  for (size_t flag = 0; flag < kFlags; ++flag) {
+    if ((*flags_)[flag].load() == flag_goals_[flag]) return flag;
+  }
+  throw InvalidInput(cat("a rank can have at most ", kFlags, " unfinished sends and receives on its GPU"));
+}
+
+void Gpu::copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, const cuda::Stream& stream) const {
+  if (bytes > 0) GRADKEEL_CUDA(cuMemcpyDtoDAsync, to, from, bytes, stream.get());
+}
+
+void Gpu::enqueue(Work& work, const std::function<void()>& post) {
+  const Plan plan = layout.plan(work.signature.op, work.group->size());
+  const uint64_t steps = plan.steps(largest_part(work));
+  const cuda::Stream& stream = resources_->collectives;
+  const cuda::Context::Scope scope(*context_);
+  const std::scoped_lock lock(order_mutex_);
+  const uint64_t first = work.first_gpu_step = steps_queued_.fetch_add(steps);
+  // The driver blocks once a stream's queue is full, and only the sidecar can empty it.
+  post();
+
+  const auto for_each_part = [&](const std::vector<View>& parts, uint64_t step, uint64_t place,
+                                 const auto& visit) {
+    for (size_t part = 0; part < parts.size(); ++part) {
+      visit(address_of(parts[part]) + step * plan.piece(),
+            resources_->buffer.address() + place + part * layout.step(work.signature, plan, step).stride,
+            plan.length(parts[part].bytes(), step));
+    }
+  };
+  const auto stage = [&](uint64_t step) {
+    for_each_part(
+        work.inputs, step, layout.step(work.signature, plan, step).input,
+        [&](CUdeviceptr tensor, CUdeviceptr slot, size_t bytes) { copy(slot, tensor, bytes, stream); });
+    GRADKEEL_CUDA(cuStreamWriteValue64, stream.get(),
+                  resources_->control.address_of(&control_.gpu_steps_staged), first + step + 1,
+                  CU_STREAM_WRITE_VALUE_DEFAULT);
+  };
+  const auto drain = [&](uint64_t step) {
+    GRADKEEL_CUDA(cuStreamWaitValue64, stream.get(), resources_->control.address_of(&control_.gpu_steps_done),
+                  first + step + 1, CU_STREAM_WAIT_VALUE_GEQ);
+    for_each_part(
+        work.outputs, step, layout.step(work.signature, plan, step).output,
+        [&](CUdeviceptr tensor, CUdeviceptr slot, size_t bytes) { copy(tensor, slot, bytes, stream); });
+  };
+
+  // Staging runs ahead by the number of slots, so these copies overlap the sidecar's work on other steps.
+  GRADKEEL_CUDA(cuStreamWaitEvent, stream.get(), work.mark->event.get(), 0);
+  for (uint64_t staged = 0, drained = 0; drained < steps;) {
+    staged < std::min(steps, drained + kGpuSlots) ? stage(staged++) : drain(drained++);
+  }
+  work.mark->event.record(stream.get());
+}
+
+void Gpu::order_before(const Work& work, void* stream) const {
+  const cuda::Context::Scope scope(*context_);
+  if (work.is_transfer()) {
+    GRADKEEL_CUDA(cuStreamWaitValue64, static_cast<CUstream>(stream), resources_->flags.address_of(work.flag),
+                  work.flag_goal, CU_STREAM_WAIT_VALUE_GEQ);
+  } else {
+    GRADKEEL_CUDA(cuStreamWaitEvent, static_cast<CUstream>(stream), work.mark->event.get(), 0);
+  }
+}
+
+bool Gpu::reached(const Work& work) const {
+  const cuda::Context::Scope scope(*context_);
+  return work.mark->event.reached();
+}
+
+void Gpu::copy_now(CUdeviceptr to, CUdeviceptr from, size_t bytes) const {
+  const cuda::Context::Scope scope(*context_);
+  copy(to, from, bytes, resources_->mail);
+  GRADKEEL_CUDA(cuStreamSynchronize, resources_->mail.get());
+}
+
+void Gpu::fill_box(const Work& send, uint64_t piece, uint64_t box) const {
+  const Plan plan(Op::kSend, 1, layout.mail_bytes());
+  copy_now(resources_->buffer.address() + box, address_of(send.inputs.front()) + piece * plan.piece(),
+           plan.length(send.signature.bytes, piece));
+}
+
+void Gpu::empty_box(const Work& receive, uint64_t piece, uint64_t box) const {
+  const Plan plan(Op::kRecv, 1, layout.mail_bytes());
+  copy_now(address_of(receive.outputs.front()) + piece * plan.piece(), resources_->buffer.address() + box,
+           plan.length(receive.signature.bytes, piece));
+}
+
+bool Gpu::awaits_sidecar() {
+  const std::scoped_lock lock(flags_mutex_);
+  return control_.gpu_steps_done.load() < steps_queued_.load() ||
+         !std::ranges::equal(
+             *flags_, flag_goals_, [](const auto& flag, uint64_t goal) { return flag.load() == goal; });
+}
+
+}  // namespace gradkeel::client

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "common/failure.h"
+#include "sidecar/client/work.h"
+#include "sidecar/cuda/memory.h"
+#include "sidecar/protocol/gpu_buffer.h"
+#include "sidecar/protocol/region.h"
+
+namespace gradkeel::client {
+
+// A rank's side of its GPU. It copies between the caller's tensors and the buffer that it shares with the
+// sidecar, on streams of its own. Counters in host memory pace those streams, so no thread waits for the GPU.
+class Gpu {
+ public:
+  Gpu(const std::string& uuid, const Fd& file, const GpuBufferLayout& layout, const Region& region);
+
+  // Lets its streams run out, so what failed work was to write is undefined after this.
+  ~Gpu();
+
+  // Checks the work's memory, and marks its place on the caller's stream. Throws InvalidInput.
+  void admit(Work& work, void* stream);
+
+  // Queues all of a collective's copies. `post` is called first, with its first step set, and in their order.
+  void enqueue(Work& work, const std::function<void()>& post);
+
+  // Makes a stream wait for the work.
+  void order_before(const Work& work, void* stream) const;
+
+  // Whether the GPU has passed the work's mark: the start of a send or receive, or a collective's end.
+  bool reached(const Work& work) const;
+
+  // A send's or receive's pieces. These return when the copy is done.
+  void fill_box(const Work& send, uint64_t piece, uint64_t box) const;
+  void empty_box(const Work& receive, uint64_t piece, uint64_t box) const;
+
+  // Whether a stream waits for something that only the sidecar can bring about.
+  bool awaits_sidecar();
+
+  const GpuBufferLayout layout;
+
+ private:
+  static constexpr size_t kFlags = 8192;
+  struct alignas(4096) Flags : std::array<std::atomic<uint64_t>, kFlags> {};
+
+  // What needs the context to be current when it is made and destroyed.
+  struct Resources {
+    Resources(const cuda::Context& context, const Fd& file, uint64_t bytes, Control& shared, Flags& own);
+    cuda::SharedMemory buffer;
+    cuda::HostMapping control;
+    cuda::HostMapping flags;
+    cuda::Stream collectives;
+    cuda::Stream mail;
+  };
+
+  void check_memory(const View& view) const;
+  size_t take_flag();
+  void copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, const cuda::Stream& stream) const;
+  void copy_now(CUdeviceptr to, CUdeviceptr from, size_t bytes) const;
+
+  const std::string uuid_;
+  Control& control_;
+  const std::shared_ptr<const cuda::Context> context_;
+
+  // A stream waits for a send or receive on a flag. Flags only rise, so a late wait on a reused one passes.
+  const std::unique_ptr<Flags> flags_ = std::make_unique<Flags>();
+  std::optional<Resources> resources_;
+
+  std::mutex flags_mutex_;
+  std::array<uint64_t, kFlags> flag_goals_{};
+
+  std::mutex order_mutex_;
+  std::atomic<uint64_t> steps_queued_ = 0;
+};
+
+}  // namespace gradkeel::client

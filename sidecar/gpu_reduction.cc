@@ -1,0 +1,35 @@
+#include "sidecar/gpu_reduction.h"
+
+#include <unistd.h>
+
+#include "common/log/log.h"
+#include "sidecar/backend/nccl/nccl_backend.h"
+
+namespace gradkeel {
+
+std::jthread reduce_on_gpus(const std::vector<gpu::Device>& gpus, nccl::Log& nccl_log, Metrics& metrics,
+                            Engine::Config& config) {
+  log::info("tensors on GPUs are reduced by NCCL ", nccl::load_libraries());
+  const Membership& membership = config.membership;
+  for (const gpu::Device& device : gpus) config.gpus.push_back(device.uuid);
+  const nccl::Setting setting{
+      .first_rank = membership.ranks.first_rank(membership.worker),
+      .uuids = config.gpus,
+      .on_stuck =
+          [](const std::string& cause) {
+            log::error(cause, "; exiting, which frees it");
+            ::_exit(1);
+          },
+      .on_buffer = [&metrics](int rank, uint64_t bytes) { metrics.set_device_buffers(rank, bytes); },
+      .on_communicator =
+          [&nccl_log](const std::vector<int>& members) { nccl_log.expect_communicator(members); }};
+  config.make_gpu_backend = std::bind_front(nccl::make_backend, setting);
+
+  return nccl_log.follow(
+      [&metrics, ranks = membership.ranks, worker = membership.worker](const nccl::Link& link) {
+        if (ranks.worker_of(link.from) == worker) metrics.set_nccl_link(link.from, link.to, link.transport);
+        if (ranks.worker_of(link.to) == worker) metrics.set_nccl_link(link.to, link.from, link.transport);
+      });
+}
+
+}  // namespace gradkeel
