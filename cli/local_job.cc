@@ -42,9 +42,17 @@ Environment variables_of(const Json& container, std::string_view path, std::vect
 
 api::TrainingJob find_job(const std::string& text, const std::string& source) {
   std::vector<Json> jobs;
+  std::vector<std::string> other_kinds;
   for (Json& document : parse_yaml(text, source)) {
-    if (text_at(document, {"kind"}) == api::kKind) jobs.push_back(std::move(document));
+    if (const std::string kind = text_at(document, {"kind"}); kind == api::kKind) {
+      jobs.push_back(std::move(document));
+    } else if (!kind.empty()) {
+      other_kinds.push_back(kind);
+    }
   }
+  if (jobs.empty() && !other_kinds.empty())
+    throw InvalidInput(
+        cat(source, " must hold a document with kind: TrainingJob, not only ", join(other_kinds, ", ")));
   if (jobs.size() != 1) {
     throw InvalidInput(cat(source, " must hold one document with kind: TrainingJob, not ", jobs.size(),
                            jobs.empty() ? "; to run a command, put it after --" : ""));
@@ -56,21 +64,37 @@ api::TrainingJob find_job(const std::string& text, const std::string& source) {
   }
 }
 
+void add_gpu_requests(const Layout& layout, LocalJob& local) {
+  for (int number = 0; number < layout.ranks.workers(); ++number) {
+    const api::Worker& worker = layout.workers[number];
+    if (!worker.uses_gpus()) continue;
+    const bool named = !worker.gpus.empty();
+    local.gpu_requests[number] = {cat("spec.workers[", worker.entry, named ? "].gpus" : "].gpuCount"),
+                                  worker.gpus, worker.gpu_count};
+    if (named && !worker.node.empty() && std::ranges::count(local.gpu_nodes, worker.node) == 0)
+      local.gpu_nodes.push_back(worker.node);
+  }
+}
+
 }  // namespace
 
 LocalJob read_local_job(const std::string& text, const std::string& source, const Environment& inherited) {
   const api::TrainingJob job = find_job(text, source);
   const Json& pod = at(job.pod_template(), {"spec"});
+  const Layout layout(job);
   std::vector<std::string> ignored;
   LocalJob local{.name = job.name.empty() ? text_at(*job.source, {"metadata", "generateName"}) : job.name,
-                 .ranks = Layout(job).ranks,
+                 .ranks = layout.ranks,
                  .per_pod = job.per_pod,
+                 .own_gpu_only = job.own_gpu_only,
+                 .aggregates = job.aggregates,
                  .master_port = job.master_port,
                  .grace = std::chrono::seconds(job.grace_seconds()),
                  .command = {api::command_of(job.trainer()),
                              variables_of(job.trainer(), "spec.template.spec.containers[0]", ignored),
                              text_at(job.trainer(), {"workingDir"})},
                  .sidecar_environment = variables_of(job.sidecar(), "spec.sidecar", ignored)};
+  add_gpu_requests(layout, local);
   for (std::string& word : local.command.argv) word = expand(word, local.command.environment);
   local.command.environment.insert(inherited.begin(), inherited.end());
   local.sidecar_environment.insert(inherited.begin(), inherited.end());

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
 #include "common/clock.h"
+#include "common/gpu/choice.h"
 #include "common/process.h"
 #include "common/rank_map.h"
 
@@ -13,7 +15,11 @@ namespace gradkeel::cli {
 struct LocalJob {
   std::string name;
   RankMap ranks{{1}};
+  std::map<int, gpu::Request> gpu_requests;  // of the workers that have GPU ranks
+  std::vector<std::string> gpu_nodes;        // where the job names GPUs
   bool per_pod = false;
+  bool own_gpu_only = false;
+  bool aggregates = true;
   int master_port = 0;
   Milliseconds grace = 30s;
   Command command;

@@ -1,5 +1,6 @@
 #include <iostream>
 
+#include "cli/gpus.h"
 #include "cli/run.h"
 #include "common/error.h"
 #include "common/text.h"
@@ -11,6 +12,7 @@ constexpr const char* kUsage = R"(gradkeel runs distributed training, with gradi
 Usage: gradkeel COMMAND [OPTIONS]
 
   run    Run a command or a TrainingJob file on this machine
+  gpus   List this machine's GPUs, their users and their peer links
 
 See gradkeel COMMAND --help, or gradkeel --version.
 )";
@@ -22,6 +24,7 @@ int main(int argc, char** argv) {
   return run_main("gradkeel", [&] {
     const std::string command = argc > 1 ? argv[1] : "";
     if (command == "run") return cli::run({argv + 2, argv + argc});
+    if (command == "gpus") return cli::gpus({argv + 2, argv + argc});
     if (command == "--help" || command == "-h" || command == "--version") {
       std::cout << (command == "--version" ? "gradkeel " GRADKEEL_VERSION "\n" : kUsage);
       return 0;

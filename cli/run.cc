@@ -2,12 +2,15 @@
 
 #include <unistd.h>
 
+#include <array>
 #include <filesystem>
 #include <iostream>
 
+#include "cli/local_gpus.h"
 #include "cli/local_job.h"
 #include "cli/rendezvous.h"
 #include "common/flags/flags.h"
+#include "common/gpu/names.h"
 #include "common/log/log.h"
 #include "common/nested_launcher.h"
 #include "sidecar/launcher/process_tree.h"
@@ -17,43 +20,78 @@ namespace gradkeel::cli {
 namespace {
 
 constexpr const char* kExamples = R"(Examples:
-  gradkeel run --cpu-ranks 4 -- python train.py       four ranks
+  gradkeel run --gpus 2,3 -- python train.py          rank 0 on GPU 2, and rank 1 on GPU 3
+  gradkeel run --gpu-count 2 -- python train.py       two idle, well-connected GPUs
+  gradkeel run --cpu-ranks 4 -- python train.py       four ranks without a GPU
   gradkeel run job.yaml                               every worker of a job, on this machine
   gradkeel run job.yaml --worker 1 --master host-0    one worker of a job that spans machines)";
+
+constexpr std::array kRankFlags{"--gpus", "--gpu-count", "--cpu-ranks"};
 
 struct Options {
   std::string file;
   std::vector<std::string> command;
+  std::vector<std::string> rank_flags;  // those of kRankFlags that were given
+  std::string gpus;
+  int gpu_count = 0;
   int cpu_ranks = 0;
   std::string launch;
+  std::string gpu_visibility;
+  std::string aggregation;
   int worker = -1;
   std::string master;
 };
 
-LocalJob job_from_flags(const Options& options) {
-  if (options.command.empty())
-    throw InvalidInput("give a job file, or --cpu-ranks N -- COMMAND; see gradkeel run --help");
-  if (options.cpu_ranks == 0) throw InvalidInput("--cpu-ranks: is missing; say how many ranks to run");
+void check_flags(const Options& options) {
+  if (options.command.empty()) {
+    throw InvalidInput(
+        "give a job file, or --gpus LIST, --gpu-count N or --cpu-ranks N and then -- COMMAND; "
+        "see gradkeel run --help");
+  }
+  if (options.rank_flags.empty())
+    throw InvalidInput("--cpu-ranks: is missing; say how many ranks to run, or give --gpus or --gpu-count");
+  if (options.rank_flags.size() > 1) {
+    throw InvalidInput(
+        cat(join(options.rank_flags, " and "), ": give just one of --gpus, --gpu-count and --cpu-ranks"));
+  }
   if (options.worker >= 0)
     throw InvalidInput("--worker: needs a job file, which says what the other workers are");
+  if (options.cpu_ranks != 0 && !options.gpu_visibility.empty())
+    throw InvalidInput("--gpu-visibility: CPU ranks see no GPU; leave it out, or give --gpus or --gpu-count");
   const bool per_pod = options.launch == "perPod";
-  if (!per_pod && !options.launch.empty() && options.launch != "perRank") {
-    throw InvalidInput(cat("--launch: must be perRank or perPod, not ", options.launch));
-  }
+  if (per_pod && options.gpu_visibility == "own")
+    throw InvalidInput(
+        "--gpu-visibility: own needs --launch perRank, since under perPod the command starts the ranks");
   if (const auto problem = nested_launcher_problem(options.command); problem && !per_pod)
     throw InvalidInput(*problem);
-  return {.name = "local",
-          .ranks = RankMap({options.cpu_ranks}),
-          .per_pod = per_pod,
-          .command = {options.command, current_environment()},
-          .sidecar_environment = current_environment()};
+}
+
+LocalJob job_from_flags(const Options& options) {
+  check_flags(options);
+  gpu::Request request{.field = options.rank_flags.front(), .count = options.gpu_count};
+  if (request.field == "--gpus") request.names = gpu::parse_names(options.gpus, request.field);
+  LocalJob job{.name = "local",
+               .ranks = RankMap({static_cast<int>(request.names.size()) + request.count + options.cpu_ranks}),
+               .per_pod = options.launch == "perPod",
+               .own_gpu_only = options.gpu_visibility == "own",
+               .aggregates = options.aggregation != "none",
+               .command = {options.command, current_environment()},
+               .sidecar_environment = current_environment()};
+  if (options.cpu_ranks == 0) job.gpu_requests[0] = request;
+  return job;
+}
+
+void warn(const std::vector<std::string>& warnings) {
+  for (const std::string& warning : warnings) std::cerr << cat("gradkeel: warning: ", warning, '\n');
 }
 
 LocalJob job_from_file(const Options& options) {
-  if (!options.command.empty() || options.cpu_ranks != 0 || !options.launch.empty()) {
-    throw InvalidInput(cat('"', options.file,
-                           "\" is taken for a job file, which has its own ranks, launch and command; "
-                           "to run a command, put all of it after --"));
+  if (!options.command.empty() || !options.rank_flags.empty() || !options.launch.empty() ||
+      !options.gpu_visibility.empty() || !options.aggregation.empty()) {
+    throw InvalidInput(
+        cat('"', options.file,
+            "\" is taken for a job file, which has its own ranks, GPUs, launch, aggregation and command; "
+            "to run a command, put all of it after --"));
   }
   const bool piped = options.file == "-";
   LocalJob job = read_local_job(piped ? read_all(STDIN_FILENO, "standard input") : read_file(options.file),
@@ -62,7 +100,7 @@ LocalJob job_from_file(const Options& options) {
     throw InvalidInput(
         cat("--worker: the job has workers 0 to ", job.ranks.workers() - 1, ", not ", options.worker));
   }
-  for (const std::string& warning : job.warnings) std::cerr << cat("gradkeel: warning: ", warning, '\n');
+  warn(job.warnings);
   return job;
 }
 
@@ -77,8 +115,8 @@ std::string make_socket_folder() {
 
 std::string socket_path(const std::string& folder, int worker) { return cat(folder, '/', worker, ".sock"); }
 
-Child sidecar_of(const LocalJob& job, const Wiring& wiring, int worker, const std::string& folder,
-                 bool spans_machines) {
+Child sidecar_of(const LocalJob& job, const Wiring& wiring, int worker, const std::vector<gpu::Device>& gpus,
+                 const std::string& folder, bool spans_machines) {
   std::vector<std::string> peers;
   peers.reserve(wiring.sidecars.size());
   for (const Address& address : wiring.sidecars) peers.push_back(address.to_string());
@@ -101,17 +139,24 @@ Child sidecar_of(const LocalJob& job, const Wiring& wiring, int worker, const st
                    "--peer-fd",
                    cat(wiring.listeners.at(worker).get()),
                    "--metrics-host",
-                   spans_machines ? any_host() : kLoopback},
+                   spans_machines ? any_host() : kLoopback,
+                   "--aggregation",
+                   job.aggregates ? "sidecar" : "none"},
                   job.sidecar_environment};
+  if (!gpus.empty()) command.argv.insert(command.argv.end(), {"--gpus", gpu::visible_devices(gpus)});
   command.environment["GRADKEEL_SECRET"] = wiring.secret;
   command.environment.emplace("GRADKEEL_LOG_LEVEL", "warning");
   return {cat("sidecar ", worker), command};
 }
 
-int supervise(const LocalJob& job, const Wiring& wiring, const std::string& folder, bool spans_machines) {
-  Supervisor supervisor({job.grace, job.per_pod, spans_machines ? "on " + host_name() : ""});
+int supervise(const LocalJob& job, const Wiring& wiring, const HeldGpus& held, const std::string& folder,
+              bool spans_machines) {
+  Supervisor supervisor(
+      {job.grace, job.per_pod, job.ranks.workers(), spans_machines ? "on " + host_name() : ""});
   for (const auto& [worker, listener] : wiring.listeners) {
-    supervisor.start_sidecar(sidecar_of(job, wiring, worker, folder, spans_machines), listener.get());
+    const std::vector<gpu::Device> gpus = held.of(worker);
+    if (!gpus.empty()) supervisor.say(cat(job.ranks.describe(worker), " has ", gpu::describe(gpus)));
+    supervisor.start_sidecar(sidecar_of(job, wiring, worker, gpus, folder, spans_machines), listener.get());
   }
   std::vector<WorkerSetting> settings;
   for (const auto& [worker, listener] : wiring.listeners) {
@@ -125,7 +170,9 @@ int supervise(const LocalJob& job, const Wiring& wiring, const std::string& fold
                         .socket_path = socket,
                         .metrics_port = port,
                         .prefix = install_prefix(),
-                        .shares_machine = wiring.listeners.size() > 1});
+                        .shares_machine = wiring.listeners.size() > 1,
+                        .gpus = held.of(worker),
+                        .own_gpu_only = job.own_gpu_only});
   }
   for (const WorkerSetting& setting : settings) {
     for (const Child& child : plan_children(setting, job.command)) supervisor.start_rank(child);
@@ -140,26 +187,37 @@ int run(const std::vector<std::string>& arguments) {
   Flags flags("gradkeel run", "Runs a command as several ranks, or a TrainingJob file, without Kubernetes.",
               kExamples);
   flags.text("JOB", options.file, "A TrainingJob file, or - for standard input");
-  flags.number("--cpu-ranks", options.cpu_ranks, 1, kMaxRanksPerWorker,
-               "Run the command after -- as so many ranks");
-  flags.text("--launch", options.launch,
-             "perRank (the default), or perPod to run the command once, as for torchrun");
+  flags.text("--gpus", options.gpus,
+             "Run the command after -- on these GPUs, in rank order: nvidia-smi's indices, ranges or UUIDs");
+  flags.number("--gpu-count", options.gpu_count, 1, kMaxRanksPerWorker, "Or on so many idle GPUs");
+  flags.number("--cpu-ranks", options.cpu_ranks, 1, kMaxRanksPerWorker, "Or as so many ranks without a GPU");
+  flags.choice("--gpu-visibility", options.gpu_visibility, {"pod", "own"},
+               "A rank sees all the run's GPUs (the default), or only its own with LOCAL_RANK=0");
+  flags.choice("--aggregation", options.aggregation, {"sidecar", "none"},
+               "The sidecar reduces (the default), or leaves that to the framework");
+  flags.choice("--launch", options.launch, {"perRank", "perPod"},
+               "perRank (the default), or perPod to run the command once, as for torchrun");
   flags.number("--worker", options.worker, 0, kMaxWorldSize, "Run only this worker of the job");
   flags.text("--master", options.master,
              "HOST[:PORT] of worker 0; the port defaults to the job's masterPort");
   flags.command(options.command);
   if (!flags.parse(arguments)) return 0;
+  for (const char* flag : kRankFlags) {
+    if (flags.given(flag)) options.rank_flags.emplace_back(flag);
+  }
   log::configure_from_environment();
   const bool spans_machines = options.worker >= 0;
   if (spans_machines == options.master.empty())
     throw InvalidInput("--worker and --master go together; give both");
 
   const LocalJob job = options.file.empty() ? job_from_flags(options) : job_from_file(options);
+  const HeldGpus held = take_gpus(job, options.worker);
+  warn(held.warnings);
   const Wiring wiring = spans_machines ? wire_across_machines(job, options.worker,
                                                               Address::parse(options.master, job.master_port))
                                        : wire_locally(job);
   const std::string folder = make_socket_folder();
-  return run_guarded([&] { return supervise(job, wiring, folder, spans_machines); },
+  return run_guarded([&] { return supervise(job, wiring, held, folder, spans_machines); },
                      [&] {
                        std::error_code ignored;
                        std::filesystem::remove_all(folder, ignored);

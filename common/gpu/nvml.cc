@@ -1,6 +1,7 @@
 #include "common/gpu/nvml.h"
 
 #include <nvml.h>
+#include <sys/stat.h>
 
 #include <array>
 #include <csignal>
@@ -167,6 +168,12 @@ Path Nvml::path(const Device& from, const Device& to) const {
   if (impl_->can(one, other, NVML_P2P_CAPS_INDEX_READ) && impl_->can(one, other, NVML_P2P_CAPS_INDEX_WRITE))
     path.link = impl_->can(one, other, NVML_P2P_CAPS_INDEX_NVLINK) ? Link::kNvlink : Link::kPcie;
   return path;
+}
+
+bool in_host_pid_namespace() {
+  constexpr ino_t kInitialPidNamespace = 0xEFFFFFFC;  // fixed by the kernel
+  struct stat status{};
+  return ::stat("/proc/self/ns/pid", &status) == 0 && status.st_ino == kInitialPidNamespace;
 }
 
 }  // namespace gradkeel::gpu

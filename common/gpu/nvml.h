@@ -33,4 +33,7 @@ class Nvml {
   std::unique_ptr<Impl> impl_;
 };
 
+// In a container, some drivers report the host's process ids and some translate them. On the host all agree.
+bool in_host_pid_namespace();
+
 }  // namespace gradkeel::gpu
