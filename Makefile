@@ -1,6 +1,6 @@
 # Each target does its own set-up. docs/contributing.md says what is installed, and where.
 .NOTPARALLEL:
-.PHONY: help build demo images lint format test test-quick test-sanitizers test-python test-cluster
+.PHONY: help build demo images lint format test test-quick test-sanitizers test-python test-cluster test-gpu gpu-bundle
 
 PYTEST := scripts/dev pytest
 
@@ -42,3 +42,9 @@ test-python: ## Run the tests that use real processes and PyTorch
 test-cluster: ## Run the tests that need a cluster
 	scripts/build release
 	$(PYTEST) tests/cluster
+
+test-gpu: ## Run the tests that need a real GPU, with $PYTHON's PyTorch
+	scripts/test-gpu
+
+gpu-bundle: ## Pack those tests, to run them on another machine
+	scripts/test-gpu bundle

@@ -46,6 +46,7 @@ dependencies:
   - clang-22 # its headers, which clang-tidy needs
   - clang-tools=22
   - cloudpickle
+  - cuda-sanitizer-api # compute-sanitizer, for make test-gpu
   - grpclib
   - mypy=1.20
   - pytest
