@@ -18,6 +18,7 @@ int operate(const std::vector<std::string>& arguments) {
   std::string context;
   std::string image;
   std::string settings = "{}";
+  std::string gpu_allocation = "auto";
   std::string host;
   int port = 8080;
   Flags flags("gradkeel-operator", "Turns TrainingJobs into pods. Version " GRADKEEL_VERSION ".");
@@ -26,6 +27,8 @@ int operate(const std::vector<std::string>& arguments) {
   flags.text("--context", context, "The kubeconfig's context (default: its current one)");
   flags.required_text("--sidecar-image", image, "The image of the containers that gradkeel adds to pods");
   flags.text("--sidecar-settings", settings, "More fields of those containers, as JSON");
+  flags.text("--gpu-allocation", gpu_allocation,
+             "How GPUs are handed out: dra, devicePlugin, direct or auto (default)");
   flags.text("--host", host, "The address to serve /healthz and /readyz on (default: all)");
   flags.number("--port", port, 0, 65535, "Their port (default: 8080)");
   if (!flags.parse(arguments)) return 0;
@@ -33,6 +36,9 @@ int operate(const std::vector<std::string>& arguments) {
   Json sidecar_defaults = Json::parse(settings, nullptr, false);
   if (!sidecar_defaults.is_object()) throw InvalidInput("--sidecar-settings must be a JSON object");
   sidecar_defaults["image"] = image;
+  const std::optional<GpuAllocation> allocation = allocation_named(gpu_allocation);
+  if (!allocation && gpu_allocation != "auto")
+    throw InvalidInput("--gpu-allocation must be dra, devicePlugin, direct or auto, not " + gpu_allocation);
 
   const sigset_t signals = block_signals({SIGTERM, SIGINT});
   kube::Client client(kube::load_config(kubeconfig, context));
@@ -56,7 +62,7 @@ int operate(const std::vector<std::string>& arguments) {
     }
     if (state == State::kHeld && !controller) {
       log::info("leading");
-      controller.emplace(client, sidecar_defaults);
+      controller.emplace(client, sidecar_defaults, allocation);
     }
     ready = controller ? controller->synced() : state == State::kStandingBy;
   }

@@ -1,3 +1,7 @@
+# How the cluster hands out GPUs: dra, devicePlugin, direct, or auto, which is dra where the DeviceClass
+# gpu.nvidia.com exists and devicePlugin elsewhere. direct is only for nodes given over to gradkeel.
+gpuAllocation: auto
+
 operator:
   image: gradkeel-operator:dev
   imagePullPolicy: IfNotPresent

@@ -29,6 +29,11 @@ inline constexpr const char* kGpuClaim = "gradkeel-gpus";
 
 inline bool is_uuid(std::string_view gpu) { return gpu.starts_with("GPU-"); }
 
+// What NVIDIA's device plugin may call a GPU, a share of one or a part of one.
+inline bool is_gpu_resource(std::string_view name) {
+  return name.starts_with(kGpuResource) || name.starts_with("nvidia.com/mig-");
+}
+
 // Just one of gpus, gpu_count and cpu_ranks is set.
 struct Worker {
   int ranks() const { return static_cast<int>(gpus.size()) + gpu_count + cpu_ranks; }

@@ -68,20 +68,25 @@ int64_t check_ranks(const Field& worker, NamedGpus& named) {
                              : cpu_ranks.count(kMaxRanksPerWorker, "say how many ranks this worker runs");
 }
 
-void check_workers(const Field& workers) {
+// Returns the number of pods.
+int64_t check_workers(const Field& workers) {
   if (workers.value.empty())
-    return workers.refuse("a job needs at least one worker; add one, such as {cpuRanks: 2}");
+    workers.refuse("a job needs at least one worker; add one, such as {cpuRanks: 2}");
+  int64_t pods = 0;
   int64_t world_size = 0;
   NamedGpus named;
   for (const Field& worker : workers.items()) {
     worker.allow_only({"gpus", "gpuCount", "cpuRanks", "node", "replicas", "resources"});
     const int64_t ranks = check_ranks(worker, named);
-    world_size += ranks * worker["replicas"].count(kMaxWorldSize, "leave it out for one pod");
+    const int64_t replicas = worker["replicas"].count(kMaxWorldSize, "leave it out for one pod");
+    pods += replicas;
+    world_size += ranks * replicas;
     check_resources(worker["resources"]);
   }
   if (world_size > kMaxWorldSize) workers.refuse("a job has at most ", kMaxWorldSize, " ranks; use fewer");
   if (workers.value.size() > kMaxWorkerEntries)
     workers.refuse("has over ", kMaxWorkerEntries, " entries; use replicas");
+  return pods;
 }
 
 void check_variables(const Field& env, Words derived) {
@@ -101,7 +106,7 @@ void check_mounts(const Field& mounts) {
   }
 }
 
-void check_trainer(const Field& trainer, bool per_pod) {
+void check_trainer(const Field& trainer, bool per_pod, int64_t pods) {
   if (trainer["command"].value.empty()) {
     trainer["command"].refuse(
         "the trainer needs one, since gradkeel wraps it and cannot see the image's entrypoint; "
@@ -113,7 +118,7 @@ void check_trainer(const Field& trainer, bool per_pod) {
       word.text();
     }
   }
-  if (const auto problem = nested_launcher_problem(command_of(trainer.value)); problem && !per_pod) {
+  if (const auto problem = launcher_problem(command_of(trainer.value), per_pod, pods)) {
     trainer["command"].refuse(*problem);
   }
   trainer["workingDir"].text();
@@ -122,11 +127,11 @@ void check_trainer(const Field& trainer, bool per_pod) {
   check_mounts(trainer["volumeMounts"]);
 }
 
-void check_pod(const Field& pod, bool per_pod) {
+void check_pod(const Field& pod, bool per_pod, int64_t pods) {
   if (pod["containers"].value.empty()) {
     pod["containers"].refuse("a job needs a trainer; add a container with an image and a command");
   } else if (pod["containers"].value.is_array()) {
-    check_trainer(pod["containers"].items().front(), per_pod);
+    check_trainer(pod["containers"].items().front(), per_pod, pods);
   }
   for (const char* list : {"containers", "initContainers", "volumes"}) {
     for (const Field& item : pod[list].items()) {
@@ -163,8 +168,10 @@ void check_sidecar(const Field& sidecar) {
 void refuse_own_gpus(const Field& container) {
   constexpr const char* kRemedy = "gradkeel gives this job its GPUs, from gpus or gpuCount; remove it";
   for (const char* kind : {"requests", "limits"}) {
-    if (const Field amount = container["resources"][kind][kGpuResource]; amount.present())
-      amount.refuse(kRemedy);
+    const Field amounts = container["resources"][kind];
+    for (const auto& amount : amounts.value.items()) {
+      if (is_gpu_resource(amount.key())) amounts[amount.key()].refuse(kRemedy);
+    }
   }
   if (!container["env"].value.is_array()) return;
   for (const Field& variable : container["env"].items()) {
@@ -221,8 +228,8 @@ std::vector<std::string> validate(const Json& job) {
     spec["masterPort"].refuse("the sidecar listens on ", kMetricsPort, " and ", kPeerPort,
                               "; choose another port");
   }
-  check_workers(spec["workers"]);
-  check_pod(spec["template"]["spec"], launch == "perPod");
+  const int64_t pods = check_workers(spec["workers"]);
+  check_pod(spec["template"]["spec"], launch == "perPod", pods);
   check_sidecar(spec["sidecar"]);
   if (const Json& workers = spec["workers"].value; std::any_of(workers.begin(), workers.end(), asks_for_gpus))
     check_gpu_job(spec);

@@ -4,6 +4,8 @@
 
 #include "common/text.h"
 #include "operator/api/training_job.h"
+#include "operator/layout/inventory.h"
+#include "operator/render/names.h"
 
 namespace gradkeel::control {
 namespace {
@@ -90,6 +92,16 @@ std::string find_obstacle(const Json& status) {
   return "";
 }
 
+WorkerGpus held_gpus(const Json& object) {
+  const std::vector<std::string> parts =
+      split(text_at(object, {"metadata", "annotations", render::kHeldGpusAnnotation}), '/');
+  if (parts.size() != 2) return {};
+  WorkerGpus held{parts[0]};
+  for (const std::string& index : split(parts[1], ','))
+    held.gpus.push_back({static_cast<int>(parse_integer(index).value_or(-1))});
+  return held;
+}
+
 }  // namespace
 
 Child summarize_child(const Json& object) {
@@ -117,7 +129,23 @@ Pod summarize_pod(const Json& object) {
   pod.trainer_started = state.contains("running") || state.contains("terminated");
   pod.obstacle = find_obstacle(status);
   if (!pod.succeeded) pod.failure = find_failure(object, pod, trainer);
+  pod.held = held_gpus(object);
+  const Json& sidecar = find_by(at(status, {"initContainerStatuses"}), "name", api::kSidecarContainer);
+  if (!pod.ended && (pod.trainer_started || at(sidecar, {"state"}).contains("running")))
+    pod.sidecar_address = text_at(status, {"podIP"});
   return pod;
+}
+
+Claim summarize_claim(const Json& object) {
+  Claim claim{summarize_child(object)};
+  claim.key = cat(text_at(object, {"metadata", "namespace"}), '/', claim.name);
+  for (const Json& result : at(object, {"status", "allocation", "devices", "results"})) {
+    // Administrative access, as a monitor has, keeps no one else out.
+    if (text_at(result, {"driver"}) != kGpuDriver || at(result, {"adminAccess"}) == true) continue;
+    claim.pool = text_at(result, {"pool"});
+    claim.devices.insert(text_at(result, {"device"}));
+  }
+  return claim;
 }
 
 }  // namespace gradkeel::control

@@ -2,9 +2,10 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 
-#include "common/yaml/json.h"
+#include "operator/layout/assignment.h"
 
 namespace gradkeel::control {
 
@@ -36,6 +37,15 @@ struct Pod : Child {
   bool trainer_started = false;
   std::string obstacle;  // why it has not started, where Kubernetes says
   std::optional<PodFailure> failure;
+  WorkerGpus held;              // under direct allocation
+  std::string sidecar_address;  // while it may be listening
+};
+
+// And of a ResourceClaim, whoever made it.
+struct Claim : Child {
+  std::string key;
+  std::string pool;
+  std::set<std::string> devices;  // the GPUs allocated to it
 };
 
 // Setting a pod's activeDeadlineSeconds to this stops it, and keeps its logs.
@@ -43,5 +53,6 @@ inline constexpr int kStopDeadline = 1;
 
 Child summarize_child(const Json& object);
 Pod summarize_pod(const Json& object);
+Claim summarize_claim(const Json& object);
 
 }  // namespace gradkeel::control

@@ -34,13 +34,19 @@ void ignoring(std::initializer_list<int> codes, const auto& request) {
 
 }  // namespace
 
-Controller::Controller(kube::Client& client, const Json& sidecar_defaults)
+Controller::Controller(kube::Client& client, const Json& sidecar_defaults,
+                       std::optional<GpuAllocation> allocation)
     : client_(client),
       sidecar_defaults_(sidecar_defaults),
       events_(client, "gradkeel"),
       jobs_(summarize_job, [this](const Job& job) { queue_.add(kube::key_of(*job)); }),
       services_(summarize_child, [this](const Child& service) { queue_.add(service.owner_key); }),
-      pods_(summarize_pod, [this](const Pod& pod) { queue_.add(pod.owner_key); }) {
+      pods_(summarize_pod,
+            [this](const Pod& pod) {
+              queue_.add(pod.owner_key);
+              if (!pod.held.gpus.empty()) allocator_.wake_waiting_jobs();
+            }),
+      allocator_(client, allocation, pods_, queue_) {
   watchers_.emplace_back(client, kJobs, "", jobs_);
   watchers_.emplace_back(client, kube::kServices, render::kJobLabel, services_);
   watchers_.emplace_back(client, kube::kPods, render::kJobLabel, pods_);
@@ -48,12 +54,17 @@ Controller::Controller(kube::Client& client, const Json& sidecar_defaults)
     workers_.emplace_back([this](const std::stop_token& stop) { work(stop); });
 }
 
-bool Controller::synced() const { return std::ranges::all_of(watchers_, &kube::Watcher::synced); }
+bool Controller::synced() const {
+  return allocator_.synced() && std::ranges::all_of(watchers_, &kube::Watcher::synced);
+}
 
 void Controller::work(const std::stop_token& stop) {
   // Before then, a pod that is merely not listed yet would look deleted.
   while (!synced() && sleep_for(stop, 20ms)) {
   }
+  std::call_once(restored_, [&] {
+    for (const Job& job : jobs_.with_prefix("")) allocator_.restore(*job);
+  });
   while (const std::optional<std::string> key = queue_.take(stop)) {
     bool succeeded = false;
     try {
@@ -72,20 +83,29 @@ void Controller::work(const std::stop_token& stop) {
 bool Controller::reconcile(const std::string& key) {
   const Job job = jobs_.find(key).value_or(nullptr);
   // Kubernetes removes a deleted job's children, through their owner references.
-  if (!job || !at(*job, {"metadata", "deletionTimestamp"}).is_null()) return true;
+  if (!job || !at(*job, {"metadata", "deletionTimestamp"}).is_null()) {
+    allocator_.release(key);
+    return true;
+  }
 
-  Observed observed = observe(*job);
-  std::unique_ptr<const render::Blueprint> blueprint;
+  Observed observed{.status = read_status(at(*job, {"status"}))};
+  observe(*job, observed);
+  std::unique_ptr<render::Blueprint> blueprint;
   try {
     blueprint = std::make_unique<render::Blueprint>(api::parse_job(job));
+    blueprint->gpus = observed.status.gpus;
   } catch (const InvalidInput& error) {
     observed.refusal = {true, error.what()};
   }
+  if (observed.status.finished()) {
+    allocator_.release(key);
+  } else if (blueprint) {
+    allocator_.arrange(*blueprint, observed);
+  }
   Decision decision = decide(blueprint.get(), observed);
   if (decision.create_service || !decision.create_pods.empty()) {
-    std::optional<Refusal> refusal = create_children(*blueprint, decision);
-    observed = observe(*job);
-    observed.refusal = std::move(refusal);
+    observed.refusal = create_children(*blueprint, decision);
+    observe(*job, observed);
     decision = decide(blueprint.get(), observed);
   }
   // The cause is stored before any pod is stopped, which would give it rivals.
@@ -94,16 +114,14 @@ bool Controller::reconcile(const std::string& key) {
   return !observed.refusal || observed.refusal->final;
 }
 
-Observed Controller::observe(const Json& job) const {
+void Controller::observe(const Json& job, Observed& observed) const {
   const std::string name_space = text_at(job, {"metadata", "namespace"});
   const std::string uid = text_at(job, {"metadata", "uid"});
   const std::string base =
       cat(name_space, '/', render::Names(text_at(job, {"metadata", "name"}), name_space, uid).base());
-  Observed observed{.status = read_status(at(job, {"status"})),
-                    .has_service = services_.find(base).value_or(Child{}).owner_uid == uid,
-                    .pods = pods_.with_prefix(base)};
+  observed.has_service = services_.find(base).value_or(Child{}).owner_uid == uid;
+  observed.pods = pods_.with_prefix(base);
   std::erase_if(observed.pods, [&](const Pod& pod) { return pod.owner_uid != uid; });
-  return observed;
 }
 
 std::optional<Refusal> Controller::create_children(const render::Blueprint& blueprint,
@@ -117,6 +135,11 @@ std::optional<Refusal> Controller::create_children(const render::Blueprint& blue
       create(kube::kServices, render::service(blueprint), job.uid, services_);
     }
     for (const int worker : decision.create_pods | std::views::take(kPodsPerTurn)) {
+      if (blueprint.allocation_of(worker) == GpuAllocation::kDra) {
+        const Json claim = render::claim(blueprint, worker);
+        if (allocator_.claims().find(kube::key_of(claim)).value_or(Claim{}).owner_uid != job.uid)
+          create(kClaims, claim, job.uid, allocator_.claims());
+      }
       create(kube::kPods, render::pod(blueprint, worker, sidecar_defaults_), job.uid, pods_);
     }
     return std::nullopt;

@@ -4,7 +4,7 @@
 #include <memory>
 #include <thread>
 
-#include "operator/control/decide.h"
+#include "operator/control/allocator.h"
 #include "operator/kube/events.h"
 #include "operator/kube/watcher.h"
 #include "operator/kube/work_queue.h"
@@ -14,7 +14,7 @@ namespace gradkeel::control {
 // Watches TrainingJobs and their children, and applies what decide() says, until it is destroyed.
 class Controller {
  public:
-  Controller(kube::Client& client, const Json& sidecar_defaults);
+  Controller(kube::Client& client, const Json& sidecar_defaults, std::optional<GpuAllocation> allocation);
 
   bool synced() const;
 
@@ -23,7 +23,7 @@ class Controller {
 
   void work(const std::stop_token& stop);
   bool reconcile(const std::string& key);
-  Observed observe(const Json& job) const;
+  void observe(const Json& job, Observed& observed) const;
   std::optional<Refusal> create_children(const render::Blueprint& blueprint, const Decision& decision);
   template <typename T>
   void create(const kube::Resource& resource, const Json& object, const std::string& owner_uid,
@@ -38,6 +38,8 @@ class Controller {
   kube::Cache<Job> jobs_;
   kube::Cache<Child> services_;
   kube::Cache<Pod> pods_;
+  Allocator allocator_;
+  std::once_flag restored_;
   std::list<kube::Watcher> watchers_;
   std::vector<std::jthread> workers_;
 };

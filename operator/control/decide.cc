@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <map>
 
 #include "common/text.h"
@@ -9,33 +10,51 @@
 namespace gradkeel::control {
 namespace {
 
-constexpr int kMostRanksListed = 256;
 constexpr std::array kFailureReasons{"PodLost", "SidecarFailed", "ContainerFailed"};
 
-// By worker; null where there is none.
-using Pods = std::vector<const Pod*>;
-
-Pods by_worker(const render::Blueprint& blueprint, const std::vector<Pod>& pods) {
-  std::map<std::string_view, const Pod*> by_name;
-  for (const Pod& pod : pods) by_name[pod.name] = &pod;
-  Pods result(blueprint.layout.workers.size());
-  for (int worker = 0; const Pod*& pod : result) {
-    const auto found = by_name.find(blueprint.names.pod(blueprint.attempt, worker++));
-    if (found != by_name.end()) pod = found->second;
-  }
-  return result;
+Gpu gpu_of(const render::Blueprint& blueprint, const Observed& observed, int rank) {
+  const int worker = blueprint.layout.ranks.worker_of(rank);
+  const int local_rank = rank - blueprint.layout.ranks.first_rank(worker);
+  const WorkerGpus* named = blueprint.named_gpus(worker);
+  Gpu gpu = named == nullptr ? Gpu() : named->gpus.at(local_rank);
+  const auto learn = [&](const Gpu& from) {
+    if (!gpu.index) gpu.index = from.index;
+    if (gpu.uuid.empty()) gpu.uuid = from.uuid;
+  };
+  if (rank < std::ssize(observed.status.ranks)) learn(observed.status.ranks[rank].gpu);
+  const auto found = observed.gpus.found.find(worker);
+  if (found != observed.gpus.found.end() && !found->second.empty()) learn(found->second.at(local_rank));
+  return gpu;
 }
 
-std::vector<RankStatus> list_ranks(const RankMap& ranks, const Pods& pods) {
+std::vector<RankStatus> list_ranks(const render::Blueprint& blueprint, const Observed& observed,
+                                   const PodsByWorker& pods) {
+  const RankMap& ranks = blueprint.layout.ranks;
   std::vector<RankStatus> list;
   for (int rank = 0; rank < std::min(ranks.world_size(), kMostRanksListed); ++rank) {
     const Pod& pod = *pods[ranks.worker_of(rank)];
-    list.push_back({rank, pod.name, pod.node});
+    list.push_back({rank, pod.name, pod.node, gpu_of(blueprint, observed, rank)});
   }
   return list;
 }
 
-std::optional<PodFailure> first_failure(const render::Blueprint& blueprint, const Pods& pods,
+// Notes the pods that have succeeded, and puts a stand-in in place of each that has been deleted since.
+std::deque<Pod> remember_successes(const render::Blueprint& blueprint, PodsByWorker& pods, Status& status) {
+  std::deque<Pod> stand_ins;
+  for (int worker = 0; worker < std::ssize(pods); ++worker) {
+    if (pods[worker] != nullptr && pods[worker]->succeeded) status.succeeded_workers.insert(worker);
+    if (pods[worker] != nullptr || !status.succeeded_workers.contains(worker)) continue;
+    Pod& pod = stand_ins.emplace_back();
+    pod.name = blueprint.names.pod(blueprint.attempt, worker);
+    pod.succeeded = pod.ended = pod.trainer_started = true;
+    if (const int rank = blueprint.layout.ranks.first_rank(worker); rank < std::ssize(status.ranks))
+      pod.node = status.ranks[rank].node;
+    pods[worker] = &pod;
+  }
+  return stand_ins;
+}
+
+std::optional<PodFailure> first_failure(const render::Blueprint& blueprint, const PodsByWorker& pods,
                                         bool all_were_made) {
   std::optional<PodFailure> first;
   for (int worker = 0; const Pod* pod : pods) {
@@ -58,7 +77,7 @@ void enter(Status& status, Phase phase, std::string reason, std::string message)
   status.message = std::move(message);
 }
 
-void follow_pods(Status& status, const Pods& pods) {
+void follow_pods(Status& status, const PodsByWorker& pods, const std::string& wait) {
   const auto stuck = std::ranges::find_if(pods, [](const Pod* pod) { return !pod->obstacle.empty(); });
   const auto or_obstacle = [&](const char* usual) {
     return stuck == pods.end() ? usual : cat("pod ", (*stuck)->name, ": ", (*stuck)->obstacle);
@@ -67,8 +86,9 @@ void follow_pods(Status& status, const Pods& pods) {
     enter(status, Phase::kSucceeded, "Succeeded", "every rank has finished");
   } else if (std::ranges::all_of(pods, &Pod::trainer_started)) {
     enter(status, Phase::kRunning, "Running", "every pod is running");
-  } else if (std::ranges::any_of(pods, [](const Pod* pod) { return pod->node.empty(); })) {
-    enter(status, Phase::kPending, "Scheduling", or_obstacle("waiting for the pods to be scheduled"));
+  } else if (std::ranges::any_of(pods, [](const Pod* pod) { return pod->node.empty() && !pod->ended; })) {
+    enter(status, Phase::kPending, "Scheduling",
+          cat(wait, wait.empty() ? "" : "; ", or_obstacle("waiting for the pods to be scheduled")));
   } else {
     enter(status, Phase::kStarting, "Starting", or_obstacle("waiting for the pods to start"));
   }
@@ -80,17 +100,25 @@ void advance(const render::Blueprint& blueprint, const Observed& observed, Decis
   status.master_addr = blueprint.master_host();
   status.master_port = blueprint.job.master_port;
 
-  const Pods pods = by_worker(blueprint, observed.pods);
+  // Nothing is made until the reservation has been stored and read back, so any later operator knows of it.
+  if (blueprint.job.uses_gpus() && !observed.status.has_gpus()) {
+    status.gpus = observed.gpus.assignment;
+    return status.has_gpus() ? enter(status, Phase::kPending, "Creating", "creating the pods")
+                             : enter(status, Phase::kPending, "WaitingForGpus", observed.gpus.wait);
+  }
+
+  PodsByWorker pods = by_worker(blueprint, observed.pods);
+  const std::deque<Pod> stand_ins = remember_successes(blueprint, pods, status);
   const std::optional<PodFailure> failure = first_failure(blueprint, pods, !status.ranks.empty());
   const bool complete = std::ranges::count(pods, nullptr) == 0;
-  if (complete) status.ranks = list_ranks(blueprint.layout.ranks, pods);
+  if (complete) status.ranks = list_ranks(blueprint, observed, pods);
   if (failure) {
     return enter(status, Phase::kFailed, kFailureReasons.at(static_cast<size_t>(failure->kind)),
                  failure->message);
   }
 
   if (complete) {
-    follow_pods(status, pods);
+    follow_pods(status, pods, observed.gpus.wait);
   } else if (observed.refusal) {
     enter(status, Phase::kPending, "Blocked", observed.refusal->message);
   } else {
@@ -104,6 +132,17 @@ void advance(const render::Blueprint& blueprint, const Observed& observed, Decis
 
 }  // namespace
 
+PodsByWorker by_worker(const render::Blueprint& blueprint, const std::vector<Pod>& pods) {
+  std::map<std::string_view, const Pod*> by_name;
+  for (const Pod& pod : pods) by_name[pod.name] = &pod;
+  PodsByWorker result(blueprint.layout.workers.size());
+  for (int worker = 0; const Pod*& pod : result) {
+    const auto found = by_name.find(blueprint.names.pod(blueprint.attempt, worker++));
+    if (found != by_name.end()) pod = found->second;
+  }
+  return result;
+}
+
 Decision decide(const render::Blueprint* blueprint, const Observed& observed) {
   Decision decision{observed.status};
   if (!observed.status.finished()) {
@@ -113,6 +152,7 @@ Decision decide(const render::Blueprint* blueprint, const Observed& observed) {
       advance(*blueprint, observed, decision);
     }
   }
+  if (decision.status.finished() && decision.status.gpus) decision.status.gpus->reserved = false;
   if (decision.status.phase != Phase::kFailed) return decision;
   for (const Pod& pod : observed.pods) {
     if (!pod.ended && !pod.stopping)

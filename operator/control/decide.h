@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,11 +17,19 @@ struct Refusal {
   std::string message;
 };
 
+// What the allocator has found out for a job.
+struct GpuNews {
+  std::optional<Assignment> assignment;   // to be stored
+  std::string wait;                       // why it cannot have its GPUs, or a pod its node
+  std::map<int, std::vector<Gpu>> found;  // by worker: what the pods turned out to get
+};
+
 struct Observed {
   Status status;
   bool has_service = false;  // it is made after the Secret, which the operator may not read
   std::vector<Pod> pods;     // the job's own
   std::optional<Refusal> refusal;
+  GpuNews gpus;
 };
 
 struct Decision {
@@ -30,6 +39,10 @@ struct Decision {
   std::vector<Pod> stop_pods;    // these keep their logs
   std::vector<Pod> delete_pods;  // these have none
 };
+
+// Null where there is none.
+using PodsByWorker = std::vector<const Pod*>;
+PodsByWorker by_worker(const render::Blueprint& blueprint, const std::vector<Pod>& pods);
 
 // What should be done for a job, from its present state alone. The blueprint is null for a job that is
 // not valid, and the refusal then says why.

@@ -1,19 +1,23 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "common/yaml/json.h"
+#include "operator/layout/assignment.h"
 
 namespace gradkeel::control {
 
 enum class Phase : uint8_t { kPending, kStarting, kRunning, kSucceeded, kFailed };
 
+inline constexpr int kMostRanksListed = 256;
+
 struct RankStatus {
   int rank = 0;
   std::string pod;
   std::string node;
+  Gpu gpu;
 };
 
 struct Status {
@@ -24,7 +28,10 @@ struct Status {
   std::string master_addr;
   int master_port = 0;
   std::vector<RankStatus> ranks;  // empty until every pod has been made
+  std::optional<Assignment> gpus;
+  std::set<int> succeeded_workers;  // whose pods may be cleared away while the others run
 
+  bool has_gpus() const { return gpus && gpus->reserved; }
   bool finished() const { return phase == Phase::kSucceeded || phase == Phase::kFailed; }
 };
 

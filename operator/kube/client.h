@@ -29,6 +29,7 @@ inline constexpr std::string_view kVersionTooLarge = "Too large resource version
 struct Resource {
   std::string_view group_path;  // "/api/v1"
   std::string_view plural;
+  bool optional = false;  // some clusters do not serve it, and it is then watched as empty
 
   // Without a namespace it is the collection across all of them.
   std::string path(std::string_view name_space = "", std::string_view name = "") const;

@@ -5,6 +5,7 @@
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <thread>
 
 #include "common/crypto/crypto.h"
 #include "common/error.h"
@@ -70,8 +71,14 @@ Json run_plugin(const Entry& user, const Entry& cluster) {
   Pipe pipe;
   const pid_t child = spawn(command, {.output = pipe.write_end.get()});
   pipe.write_end = Fd();
-  if (!wait_ready(pipe.read_end.get(), POLLIN, Clock::now() + kPluginTimeout)) ::kill(-child, SIGKILL);
+  // The watchdog ends before the child is reaped, after which its number could be another program's.
+  std::jthread watchdog([child](const std::stop_token& stop) {
+    if (sleep_for(stop, kPluginTimeout)) ::kill(-child, SIGKILL);
+  });
   const std::string output = read_all(pipe.read_end.get(), program);
+  siginfo_t ended{};
+  ::waitid(P_PID, child, &ended, WEXITED | WNOWAIT);
+  watchdog = {};
   int status = 0;
   ::waitpid(child, &status, 0);
   if (exit_code(status) != 0) throw Error(cat("the credential plugin ", program, ' ', describe_exit(status)));

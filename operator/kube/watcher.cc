@@ -39,7 +39,13 @@ void Watcher::run(const std::stop_token& stop) {
     } catch (const std::exception& error) {
       const auto* refusal = dynamic_cast<const ApiError*>(&error);
       if (refusal != nullptr && version_is_lost(*refusal)) version_.clear();
-      if (!stop.stop_requested()) log::warning("watching ", resource_.plural, ": ", error.what());
+      if (refusal != nullptr && refusal->code == kNotFound && resource_.optional) {
+        version_.clear();
+        store_.keep_only({}, UINT64_MAX);
+        synced_ = true;
+      } else if (!stop.stop_requested()) {
+        log::warning("watching ", resource_.plural, ": ", error.what());
+      }
     }
     if (progressed || Clock::now() - began >= kHealthyWatch) {
       backoff.reset();

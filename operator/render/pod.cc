@@ -1,12 +1,13 @@
 #include <nlohmann/json.hpp>
 
 #include "common/text.h"
-#include "operator/render/render.h"
+#include "operator/render/gpus.h"
 
 namespace gradkeel::render {
 namespace {
 
 constexpr const char* kSidecarProgram = "/opt/gradkeel/bin/gradkeel-sidecar";
+constexpr const char* kVerbsProviders = "/opt/gradkeel/lib/libibverbs";
 constexpr const char* kSharedMemoryPath = "/dev/shm";
 constexpr int kImageUser = 65532;
 
@@ -25,10 +26,37 @@ const Json* find_mount(const Json& container, std::string_view path) {
 }
 
 // Where the launcher and the sidecar are told the same things.
-Json with_place(const Blueprint& blueprint, int worker, Json command) {
+Json with_place(const Blueprint& blueprint, int worker, const Json& container, Json command) {
   command.insert(command.end(), {"--ranks", blueprint.layout.ranks.to_string(), "--worker", cat(worker),
                                  "--attempt", cat(blueprint.attempt), "--socket", socket_path()});
+  for (const std::string& word : gpu_flags(blueprint, worker, container)) command.push_back(word);
   return command;
+}
+
+Json serve_arguments(const Blueprint& blueprint, int worker, const Json& container) {
+  const api::TrainingJob& job = blueprint.job;
+  Json arguments =
+      with_place(blueprint, worker, container,
+                 {"serve", "--job", job.name, "--job-id", job.uid, "--node", "$(GRADKEEL_NODE)", "--peers",
+                  cat(blueprint.names.host(blueprint.attempt, "{}"), ':', api::kPeerPort), "--metrics-port",
+                  cat(api::kMetricsPort)});
+  if (!job.aggregates) arguments.insert(arguments.end(), {"--aggregation", "none"});
+  return arguments;
+}
+
+// What the container that runs the sidecar needs. Of two variables with one name, the later wins.
+void host_sidecar(const Blueprint& blueprint, Json& container) {
+  container["ports"].push_back({{"name", "metrics"}, {"containerPort", api::kMetricsPort}});
+  container["ports"].push_back({{"name", "gradkeel-peer"}, {"containerPort", api::kPeerPort}});
+  for (const Json& own : at(blueprint.job.sidecar(), {"volumeMounts"})) {
+    if (find_mount(container, text_at(own, {"mountPath"})) == nullptr)
+      container["volumeMounts"].push_back(own);
+  }
+  Json& env = container["env"];
+  for (const Json& variable : at(blueprint.job.sidecar(), {"env"})) env.push_back(variable);
+  env.push_back({{"name", "GRADKEEL_NODE"}, {"valueFrom", {{"fieldRef", {{"fieldPath", "spec.nodeName"}}}}}});
+  env.push_back({{"name", "GRADKEEL_SECRET"},
+                 {"valueFrom", {{"secretKeyRef", {{"name", blueprint.names.base()}, {"key", kSecretKey}}}}}});
 }
 
 Json own_container(const Blueprint& blueprint, const char* name, Json container) {
@@ -43,9 +71,10 @@ Json own_container(const Blueprint& blueprint, const char* name, Json container)
   return container;
 }
 
-Json install_container(const Blueprint& blueprint, const Json& defaults) {
+Json install_container(const Blueprint& blueprint, int worker, const Json& defaults) {
   Json container = own_container(blueprint, api::kInstallContainer, defaults);
   container["command"] = {kSidecarProgram, "install", tools_path()};
+  if (sidecar_joins_trainer(blueprint, worker)) container["command"].push_back("--with-sidecar");
   container["volumeMounts"].push_back(mount(api::kToolsVolume, tools_path()));
   // Every container counts towards the pod's quality of service, and a quota may demand limits of each.
   if (const Json& resources = at(blueprint.job.sidecar(), {"resources"}); !resources.is_null())
@@ -61,29 +90,18 @@ Json sidecar_container(const Blueprint& blueprint, int worker, const Json& defau
     if (const Json& own = at(job.sidecar(), {field}); !own.is_null()) container[field] = own;
   }
   container["restartPolicy"] = "Always";
-  container["command"] = with_place(
-      blueprint, worker,
-      {kSidecarProgram, "serve", "--job", job.name, "--job-id", job.uid, "--node", "$(GRADKEEL_NODE)",
-       "--peers", cat(blueprint.names.host(blueprint.attempt, "{}"), ':', api::kPeerPort), "--metrics-port",
-       cat(api::kMetricsPort)});
-  container["ports"].push_back({{"name", "metrics"}, {"containerPort", api::kMetricsPort}});
-  container["ports"].push_back({{"name", "gradkeel-peer"}, {"containerPort", api::kPeerPort}});
+  Json& command = container["command"] = serve_arguments(blueprint, worker, container);
+  command.insert(command.begin(), kSidecarProgram);
   container["startupProbe"] = {{"exec", {{"command", {kSidecarProgram, "probe", socket_path()}}}},
                                {"periodSeconds", 1},
                                {"timeoutSeconds", 5},
                                {"failureThreshold", 120}};
+  for (const Json& variable : at(job.trainer(), {"env"})) {
+    if (text_at(variable, {"name"}).starts_with("NCCL_")) container["env"].push_back(variable);
+  }
+  host_sidecar(blueprint, container);
   if (find_mount(container, kSharedMemoryPath) == nullptr) container["volumeMounts"].push_back(shared_memory);
   container["volumeMounts"].push_back(mount(api::kSocketVolume, socket_folder()));
-
-  // Of two variables with one name, the later wins.
-  Json& env = container["env"];
-  for (const Json& variable : at(job.trainer(), {"env"})) {
-    if (text_at(variable, {"name"}).starts_with("NCCL_")) env.push_back(variable);
-  }
-  for (const Json& variable : at(job.sidecar(), {"env"})) env.push_back(variable);
-  env.push_back({{"name", "GRADKEEL_NODE"}, {"valueFrom", {{"fieldRef", {{"fieldPath", "spec.nodeName"}}}}}});
-  env.push_back({{"name", "GRADKEEL_SECRET"},
-                 {"valueFrom", {{"secretKeyRef", {{"name", blueprint.names.base()}, {"key", kSecretKey}}}}}});
   return container;
 }
 
@@ -91,18 +109,29 @@ void wrap_trainer(const Blueprint& blueprint, int worker, Json& trainer) {
   const api::TrainingJob& job = blueprint.job;
   const std::string termination_log = text_at(trainer, {"terminationMessagePath"});
   Json command = with_place(
-      blueprint, worker,
+      blueprint, worker, trainer,
       {tools_path() + "/bin/gradkeel-launcher", "--pod", blueprint.names.pod(blueprint.attempt, worker),
        "--master", cat(blueprint.master_host(), ':', job.master_port), "--launch",
        job.per_pod ? "perPod" : "perRank", "--grace", cat(job.grace_seconds()), "--termination-log",
        termination_log.empty() ? "/dev/termination-log" : termination_log});
+  if (job.own_gpu_only) command.insert(command.end(), {"--gpu-visibility", "own"});
+  if (sidecar_joins_trainer(blueprint, worker)) {
+    for (const Json& word : serve_arguments(blueprint, worker, trainer))
+      command.push_back("--sidecar-arg=" + word.get<std::string>());
+    host_sidecar(blueprint, trainer);
+  }
   command.push_back("--");
   command.insert(command.end(), trainer["command"].begin(), trainer["command"].end());
   trainer["command"] = std::move(command);
 
   Json tools = mount(api::kToolsVolume, tools_path());
   tools["readOnly"] = true;
-  trainer["volumeMounts"].push_back(std::move(tools));
+  trainer["volumeMounts"].push_back(tools);
+  if (sidecar_joins_trainer(blueprint, worker)) {
+    // libibverbs looks for its providers only where the sidecar's image has them.
+    tools.update({{"mountPath", kVerbsProviders}, {"subPath", "lib/libibverbs"}});
+    trainer["volumeMounts"].push_back(tools);
+  }
   trainer["volumeMounts"].push_back(mount(api::kSocketVolume, socket_folder()));
   if (const Json& resources = *blueprint.layout.workers[worker].resources; !resources.is_null()) {
     trainer["resources"].merge_patch(resources);
@@ -127,7 +156,9 @@ Json render_spec(const Blueprint& blueprint, int worker, const Json& sidecar_def
   spec["hostname"] = blueprint.names.pod(blueprint.attempt, worker);
   spec["subdomain"] = blueprint.names.base();
   if (at(spec, {"hostNetwork"}) == true) spec.emplace("dnsPolicy", "ClusterFirstWithHostNet");
-  if (const std::string& node = blueprint.layout.workers[worker].node; !node.empty())
+  const WorkerGpus* named = blueprint.named_gpus(worker);
+  if (const std::string& node = named == nullptr ? blueprint.layout.workers[worker].node : named->node;
+      !node.empty())
     require_node(spec, node);
 
   Json& trainer = spec["containers"][0];
@@ -141,7 +172,8 @@ Json render_spec(const Blueprint& blueprint, int worker, const Json& sidecar_def
   wrap_trainer(blueprint, worker, trainer);
 
   // After the user's, so that a mesh proxy is up first and a slow download keeps no sidecar waiting.
-  spec["initContainers"].push_back(install_container(blueprint, sidecar_defaults));
+  spec["initContainers"].push_back(install_container(blueprint, worker, sidecar_defaults));
+  if (sidecar_joins_trainer(blueprint, worker)) return spec;
   spec["initContainers"].push_back(
       sidecar_container(blueprint, worker, sidecar_defaults, *find_mount(trainer, kSharedMemoryPath)));
   return spec;
@@ -161,6 +193,7 @@ Json pod(const Blueprint& blueprint, int worker, const Json& sidecar_defaults) {
   const std::string trainer = text_at(blueprint.job.trainer(), {"name"});
   metadata["annotations"][api::kTrainerAnnotation] = trainer;
   metadata["annotations"].emplace("kubectl.kubernetes.io/default-container", trainer);
+  attach_gpus(blueprint, worker, pod);
   return pod;
 }
 

@@ -7,6 +7,15 @@ namespace gradkeel::render {
 Blueprint::Blueprint(api::TrainingJob parsed)
     : job(std::move(parsed)), layout(job), names(job.name, job.name_space, job.uid) {}
 
+std::optional<GpuAllocation> Blueprint::allocation_of(int worker) const {
+  if (!layout.workers[worker].uses_gpus()) return std::nullopt;
+  return gpus.value().allocation;
+}
+
+const WorkerGpus* Blueprint::named_gpus(int worker) const {
+  return layout.workers[worker].gpus.empty() ? nullptr : &gpus.value().named.at(worker);
+}
+
 Json child_metadata(const Blueprint& blueprint, const std::string& name, Json metadata) {
   const api::TrainingJob& job = blueprint.job;
   metadata["name"] = name;

@@ -2,27 +2,37 @@
 
 #include <string>
 
+#include "operator/layout/assignment.h"
 #include "operator/layout/layout.h"
 #include "operator/render/names.h"
 
 namespace gradkeel::render {
 
-// A job, and all that follows from it alone.
+// A job, its GPUs, and all that follows from them.
 struct Blueprint {
   explicit Blueprint(api::TrainingJob parsed);
 
   std::string master_host() const { return names.host(attempt, "0"); }
 
+  // Empty for a worker without GPUs.
+  std::optional<GpuAllocation> allocation_of(int worker) const;
+  // Null unless the worker names its GPUs.
+  const WorkerGpus* named_gpus(int worker) const;
+
   api::TrainingJob job;
   Layout layout;
   Names names;
   int attempt = 0;
+  std::optional<Assignment> gpus;  // a job that uses GPUs has no children without it
 };
 
 inline constexpr const char* kSecretKey = "secret";
 
 Json service(const Blueprint& blueprint);
 Json secret(const Blueprint& blueprint, const std::string& value);
+
+// Under DRA. It has its pod's name.
+Json claim(const Blueprint& blueprint, int worker);
 
 // `sidecar_defaults` holds the chart's fields of the containers that gradkeel adds: image and the like.
 Json pod(const Blueprint& blueprint, int worker, const Json& sidecar_defaults);

@@ -80,6 +80,11 @@ disable_hugetlb_controller = true
 bin_dir = "$(cni_plugins)"
 conf_dir = "$folder/cni"
 END
+  [ ! -e "$folder/runc" ] || cat >>"$folder/containerd.toml" <<END
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+options = {BinaryName = "$folder/runc"}
+END
   spawn "containerd-${folder##*/}" containerd --config "$folder/containerd.toml"
   wait_for 60 containerd ctr -a "$folder/containerd.sock" version
   for archive in "${@:2}"; do ctr -a "$folder/containerd.sock" -n k8s.io images import "$archive" >/dev/null; done
@@ -136,7 +141,8 @@ resolvConf: ""
 evictionHard: {memory.available: 10Mi, nodefs.available: 10Mi, imagefs.available: 10Mi}
 imageGCHighThresholdPercent: 100
 END
-  start_containerd "$folder" "$root"/build/images/{operator,sidecar}.tar
+  start_containerd "$folder" "$root"/build/images/{operator,sidecar-thin}.tar
+  [ ! -d "$folder/gpus" ] || start_gpu_plugins "$folder"
   shield_host_sysctls
   exec kubelet --config "$folder/kubelet.yaml" --kubeconfig "$KUBECONFIG" --node-ip "$address"
 }

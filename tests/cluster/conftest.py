@@ -3,22 +3,25 @@ import subprocess
 import uuid
 
 import pytest
+from gpu_jobs import GpuJobs
 
 from support.cluster import CLUSTER, Namespace
 
 
 @pytest.fixture(scope="session")
 def cluster():
+    give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
     check = subprocess.run([CLUSTER, "check"], capture_output=True, text=True)
     if check.returncode != 0:
         assert check.stdout, check.stderr
-        pytest.skip(f"this host cannot run a cluster: {check.stdout.strip()}")
-    # A cluster that the developer has named is used as it is, and left up.
+        if check.returncode == 1:
+            pytest.skip(f"this host cannot run a cluster: {check.stdout.strip()}")
+        give_up(f"this host could run a cluster, but {check.stdout.strip()}")
+    # A cluster that the developer has named is used as it is, and left up. It needs --sim-gpus 8.
     own = "GRADKEEL_CLUSTER" not in os.environ
     if own:
         os.environ["GRADKEEL_CLUSTER"] = f"test-{os.getpid()}"
-        if subprocess.run([CLUSTER, "up"]).returncode != 0:
-            give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        if subprocess.run([CLUSTER, "up", "--sim-gpus", "8"]).returncode != 0:
             give_up("the cluster did not start, though this host should be able to run it; see scripts/cluster up")
     yield
     if own:
@@ -34,3 +37,13 @@ def namespace(cluster):
     print(space.kubectl("get", "trainingjobs,pods,events", "-o", "wide"))
     print(space.kubectl("logs", "-l", "gradkeel.io/job", "--all-containers", "--prefix", "--tail=30", check=False))
     space.kubectl("delete", "namespace", space.name, "--wait=false")
+
+
+@pytest.fixture
+def gpu_jobs(namespace, tmp_path, request):
+    failures = request.session.testsfailed
+    yield GpuJobs(namespace, tmp_path)
+    if request.session.testsfailed > failures:
+        print(namespace.kubectl("logs", "-l", "gradkeel.io/job", "--all-containers", "--prefix", check=False))
+    # The next test may need these GPUs.
+    namespace.kubectl("delete", "trainingjobs,pods", "--all")

@@ -80,6 +80,8 @@ def test_a_pod_that_it_did_not_make_is_never_adopted(namespace):
         "create pods --subresource=exec",
         "update trainingjobs",
         "get nodes",
+        "update resourceclaims",
+        "create resourceslices",
     ],
 )
 def test_the_operator_has_no_rights_to_spare(cluster, request_):
@@ -147,10 +149,26 @@ def test_images_hold_only_their_own_programs_and_run_as_non_root(cluster, image,
     with tarfile.open(ROOT / f"build/images/{image}.tar") as archive:
         (manifest,) = json.load(archive.extractfile("manifest.json"))
         assert json.load(archive.extractfile(manifest["Config"]))["config"]["User"] == "65532:65532"
-        (layer,) = manifest["Layers"]
-        with tarfile.open(fileobj=archive.extractfile(layer)) as files:
-            names = [each.name for each in files if each.isfile()]
+        names = []
+        for layer in manifest["Layers"]:
+            with tarfile.open(fileobj=archive.extractfile(layer)) as files:
+                names += [each.name for each in files if each.isfile()]
     assert sorted(name for name in names if "bin/" in name) == [
         f"opt/gradkeel/bin/gradkeel-{each}" for each in programs
     ]
     assert all(name.startswith(("opt/gradkeel/", "lib64/", "etc/nsswitch.conf")) for name in names)
+
+
+def test_the_sidecar_image_has_nccl_and_verbs_with_every_provider(cluster, tmp_path):
+    with tarfile.open(ROOT / "build/images/sidecar.tar") as archive:
+        (manifest,) = json.load(archive.extractfile("manifest.json"))
+        with tarfile.open(fileobj=archive.extractfile(manifest["Layers"][0])) as files:
+            files.extractall(tmp_path, filter="data")
+    lib = "opt/gradkeel/lib"
+    assert f"/{lib}/libibverbs/drivers\0".encode() in (tmp_path / lib / "libibverbs.so.1").read_bytes()
+    providers = [path.relative_to(tmp_path) for path in (tmp_path / lib).glob("libibverbs/*.so")]
+    assert len(providers) == len(list((tmp_path / lib).glob("libibverbs/drivers/*"))) > 1
+    for library in [f"{lib}/libnccl.so.2", *providers]:
+        loader = ["/lib64/ld-linux-x86-64.so.2", "--library-path", f"/{lib}", "--list"]
+        subprocess.run(["chroot", tmp_path, *loader, f"/{library}"], check=True, stdout=subprocess.DEVNULL)
+    shutil.rmtree(tmp_path / "opt")

@@ -62,3 +62,37 @@ def test_set_up_uses_the_hosts_manager_once_and_says_what_it_installs(bare_host,
     assert re.search(r"called with .*create .*environment\.yml", first.stderr)
     assert "pytorch" in first.stderr
     assert bare_host().stderr == ""
+
+
+@pytest.fixture
+def as_another_user(tmp_path):
+    """An environment in which the scripts take this user for one without root's rights."""
+    (tmp_path / "id").write_text('#!/bin/sh\n[ "$1" = -u ] && echo 1000 || echo newcomer\n')
+    (tmp_path / "id").chmod(0o755)
+    return {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+
+
+def one_cluster_test(environment):
+    command = ["pytest", "-x", "-p", "no:cacheprovider", "tests/cluster/test_jobs.py"]
+    return subprocess.run(command, cwd=ROOT, env={**environment, "CI": "true"}, capture_output=True, text=True)
+
+
+def test_cluster_tests_say_why_they_are_skipped(as_another_user):
+    result = one_cluster_test(as_another_user)
+    assert result.returncode == 0
+    assert "this host cannot run a cluster: a kubelet needs root" in result.stdout
+
+
+def test_in_ci_a_setting_that_rules_the_cluster_out_is_a_failure():
+    if subprocess.run([ROOT / "scripts/cluster", "check"], capture_output=True).returncode == 1:
+        pytest.skip("this host cannot run a cluster under any setting")
+    result = one_cluster_test({**os.environ, "GRADKEEL_CLUSTER": "x" * 80})
+    assert result.returncode == 1
+    assert "this host could run a cluster, but" in result.stdout
+
+
+def test_without_root_the_demo_says_so_and_trains_on_this_machine(as_another_user):
+    result = subprocess.run([ROOT / "scripts/demo"], env=as_another_user, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "No cluster: a kubelet needs root, and this is user newcomer" in result.stderr
+    assert float(re.search(r"accuracy\D*([\d.]+)%", result.stdout)[1]) >= 95

@@ -257,6 +257,9 @@ spec:
                 masterAddr: {type: string}
                 masterPort: {type: integer, format: int32}
                 restarts: {type: integer, format: int32}
+                succeededWorkers:
+                  description: The workers whose pods have succeeded, such as 0-2,5.
+                  type: string
                 ranks:
                   description: Where the first 256 ranks run.
                   type: array
@@ -268,3 +271,27 @@ spec:
                       rank: {type: integer, format: int32}
                       pod: {type: string}
                       node: {type: string}
+                      gpu: {type: integer, format: int32, description: The GPU's index as nvidia-smi shows it on the node.}
+                      uuid: {type: string}
+                gpuAssignment:
+                  description: The named GPUs, as they were resolved before any pod was made.
+                  type: object
+                  properties:
+                    allocation: {type: string, enum: [dra, devicePlugin, direct]}
+                    reserved:
+                      description: Whether they are kept for this job.
+                      type: boolean
+                    workers:
+                      type: array
+                      items:
+                        type: object
+                        properties:
+                          worker: {type: integer, format: int32}
+                          node: {type: string}
+                          gpus:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                index: {type: integer, format: int32}
+                                uuid: {type: string}

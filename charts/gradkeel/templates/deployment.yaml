@@ -19,6 +19,8 @@ spec:
           image: {{ required "operator.image is empty" .Values.operator.image | quote }}
           imagePullPolicy: {{ .Values.operator.imagePullPolicy }}
           args:
+            - --gpu-allocation
+            - {{ include "gradkeel.gpuAllocation" . }}
             - --sidecar-image
             - {{ required "sidecar.image is empty" .Values.sidecar.image | quote }}
             - --sidecar-settings

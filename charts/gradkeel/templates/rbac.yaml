@@ -25,6 +25,17 @@ rules:
   - apiGroups: [""]
     resources: [secrets, events]
     verbs: [create]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  {{- if has (include "gradkeel.gpuAllocation" .) (list "auto" "dra") }}
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceslices]
+    verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get, list, watch, create]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

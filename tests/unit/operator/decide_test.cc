@@ -106,6 +106,23 @@ TEST_F(Decide, ADeletedPodFailsTheJobAndIsNotMadeAgain) {
   EXPECT_THAT(decision.create_pods, IsEmpty());
 }
 
+TEST_F(Decide, APodThatHasSucceededMayBeDeleted) {
+  given({kRunning, kSucceeded});
+  const Decision decision = given({kRunning});
+  EXPECT_EQ(decision.status.phase, Phase::kRunning);
+  EXPECT_EQ(decision.status.ranks.back().node, "node");
+  EXPECT_THAT(decision.create_pods, IsEmpty());
+  EXPECT_EQ(given({kSucceeded}).status.phase, Phase::kSucceeded);
+}
+
+TEST(StatusJson, KeepsTheSucceededWorkersAsRanges) {
+  const Status status{.succeeded_workers = {0, 1, 2, 5, 7, 8}};
+  const Json stored = write_status(status, Json(), "now");
+  EXPECT_EQ(stored["succeededWorkers"], "0-2,5,7-8");
+  EXPECT_EQ(read_status(stored).succeeded_workers, status.succeeded_workers);
+  EXPECT_THAT(read_status(Json::object()).succeeded_workers, IsEmpty());
+}
+
 TEST_F(Decide, AFinishedJobStaysAsItIs) {
   given({kSucceeded, kSucceeded});
   const Decision decision = given({});

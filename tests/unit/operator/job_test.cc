@@ -52,6 +52,16 @@ TEST(Job, ALauncherNeedsPerPod) {
   EXPECT_EQ(refusal(trainer + "\nlaunch: perPod"), "no error");
 }
 
+TEST(Job, ALauncherThatWouldLeaveEachPodAloneIsRefused) {
+  const auto per_pod = [](const std::string& command) { return with_trainer(command) + "\nlaunch: perPod"; };
+  const std::string alone = per_pod("command: [accelerate, launch, train.py]");
+  EXPECT_THAT(refusal(alone), HasSubstr("each worker would train alone; use torchrun"));
+  EXPECT_THAT(refusal(alone + "\nworkers: [{cpuRanks: 1, replicas: 2}]"), HasSubstr("would train alone"));
+  EXPECT_EQ(refusal(alone + "\nworkers: [{cpuRanks: 2}]"), "no error");
+  EXPECT_EQ(refusal(per_pod("command: [sh, -c, 'accelerate launch --machine_rank $PET_NODE_RANK train.py']")),
+            "no error");
+}
+
 TEST(Job, AValueOfTheWrongTypeIsNamedWhereverItIs) {
   for (const char* patch :
        {"workers: 3", "workers: [3]", "template: 3", "template: {spec: {containers: 3}}",

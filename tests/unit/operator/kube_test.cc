@@ -1,5 +1,6 @@
 #include "operator/kube/events.h"
 #include "operator/kube/store.h"
+#include "operator/kube/watcher.h"
 #include "operator/kube/work_queue.h"
 #include "support/errors.h"
 #include "support/jobs.h"
@@ -18,6 +19,21 @@ class CacheTest : public testing::Test {
   std::vector<uint64_t> changes;
   Cache<uint64_t> cache{version_of, [this](const uint64_t& version) { changes.push_back(version); }};
 };
+
+TEST_F(CacheTest, AnOptionalResourceIsEmptyUntilTheClusterServesIt) {
+  std::atomic<bool> served = false;
+  const Json list = {{"metadata", {{"resourceVersion", "7"}}}, {"items", {object("a", 5)}}};
+  const auto answer = [&] {
+    return served ? http::Response{200, list.dump() + '\n'} : http::Response{404, "not found"};
+  };
+  const http::Server server("127.0.0.1", 0, {{"/apis/new/v1/things", answer}});
+  Client client({"http://127.0.0.1:" + std::to_string(server.port()), "n", [] { return Credentials(); }});
+  const Watcher watcher(client, {"/apis/new/v1", "things", true}, "", cache);
+  while (!watcher.synced()) std::this_thread::sleep_for(1ms);
+  EXPECT_FALSE(cache.find("n/a"));
+  served = true;
+  while (!cache.find("n/a")) std::this_thread::sleep_for(1ms);
+}
 
 TEST_F(CacheTest, AWriteIsReadBackAndALateEventDoesNotUndoIt) {
   cache.put_written(object("a", 5));

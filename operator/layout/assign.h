@@ -1,0 +1,23 @@
+#pragma once
+
+#include "common/error.h"
+#include "operator/layout/inventory.h"
+#include "operator/layout/layout.h"
+
+namespace gradkeel {
+
+// The cluster has not yet said what a node holds, as while its driver starts.
+class NotListedYet : public Error {
+ public:
+  using Error::Error;
+};
+
+// Finds the GPUs that a job names, and reserves none. Throws NotListedYet, or InvalidInput with one line
+// for each problem: the field's path, the cause and what is available.
+Assignment assign(const api::TrainingJob& job, const Layout& layout, GpuAllocation allocation,
+                  const Inventory& inventory);
+
+// Why no node could take a worker even if all were idle. Empty if one could.
+std::string why_no_node_fits(const api::Worker& worker, GpuAllocation allocation, const Inventory& inventory);
+
+}  // namespace gradkeel

@@ -1,0 +1,138 @@
+#include "operator/render/gpus.h"
+
+#include <nlohmann/json.hpp>
+
+#include "common/text.h"
+#include "operator/layout/inventory.h"
+
+namespace gradkeel::render {
+namespace {
+
+std::string indices_of(const WorkerGpus& named) {
+  std::vector<std::string> indices;
+  for (const Gpu& gpu : named.gpus) {
+    if (gpu.index) indices.push_back(cat(*gpu.index));
+  }
+  return join(indices, ",");
+}
+
+std::vector<std::string> uuids_of(const WorkerGpus& named) {
+  std::vector<std::string> uuids;
+  for (const Gpu& gpu : named.gpus) {
+    if (!gpu.uuid.empty()) uuids.push_back(gpu.uuid);
+  }
+  return uuids;
+}
+
+// A selector that names an attribute which some device lacks would abort the allocation.
+std::string is_among(const std::vector<std::string>& uuids) {
+  return cat("device.attributes['", kGpuDriver, "'].?uuid.orValue('') in ['", join(uuids, "', '"), "']");
+}
+
+std::string selector(const Blueprint& blueprint, int worker) {
+  if (const WorkerGpus* named = blueprint.named_gpus(worker)) return is_among(uuids_of(*named));
+  // Otherwise this worker could take a GPU that another of the job names, which would then wait for ever.
+  const std::string& node = blueprint.layout.workers[worker].node;
+  std::vector<std::string> spoken_for;
+  for (const auto& [other, named] : blueprint.gpus->named) {
+    if (node.empty() || node == named.node)
+      std::ranges::move(uuids_of(named), std::back_inserter(spoken_for));
+  }
+  return spoken_for.empty() ? "" : cat("!(", is_among(spoken_for), ')');
+}
+
+bool sets_visible_devices(const Json& variable) {
+  return text_at(variable, {"name"}) == api::kVisibleDevices;
+}
+
+// An empty value leaves the variable to the device plugin.
+void set_visible_devices(Json& container, const std::string& value) {
+  Json& env = container.emplace("env", Json::array()).first.value();
+  if (env.is_array()) env.erase(std::remove_if(env.begin(), env.end(), sets_visible_devices), env.end());
+  if (!value.empty()) env.push_back({{"name", api::kVisibleDevices}, {"value", value}});
+}
+
+// Only a job without GPU workers may.
+bool asks_by_itself(const Json& container) {
+  const Json& env = at(container, {"env"});
+  for (const auto& limit : at(container, {"resources", "limits"}).items()) {
+    if (api::is_gpu_resource(limit.key())) return true;
+  }
+  return std::any_of(env.begin(), env.end(), sets_visible_devices);
+}
+
+void give_gpus(const Blueprint& blueprint, int worker, Json& container) {
+  switch (blueprint.gpus->allocation) {
+    case GpuAllocation::kDra:
+      container["resources"]["claims"].push_back({{"name", api::kGpuClaim}});
+      return set_visible_devices(container, "void");
+    case GpuAllocation::kDevicePlugin:
+      container["resources"]["limits"][api::kGpuResource] = blueprint.layout.workers[worker].gpu_count;
+      return set_visible_devices(container, "");
+    case GpuAllocation::kDirect:
+      return set_visible_devices(container, indices_of(*blueprint.named_gpus(worker)));
+  }
+}
+
+}  // namespace
+
+bool sidecar_joins_trainer(const Blueprint& blueprint, int worker) {
+  return blueprint.allocation_of(worker) == GpuAllocation::kDevicePlugin;
+}
+
+std::vector<std::string> gpu_flags(const Blueprint& blueprint, int worker, const Json& container) {
+  if (!blueprint.allocation_of(worker)) return {};
+  const WorkerGpus* named = blueprint.named_gpus(worker);
+  if (named == nullptr) return {"--gpus", "all", "--gpu-view", "exact"};
+  const std::string uuids = join(uuids_of(*named), ",");
+  const std::string indices = indices_of(*named);
+  // A privileged container has every GPU of its node, under the node's own indices.
+  const bool wider = at(container, {"securityContext", "privileged"}) == true;
+  std::vector<std::string> flags{"--gpus", uuids.empty() ? indices : uuids, "--gpu-view",
+                                 wider ? "wider" : "exact"};
+  if (!indices.empty()) flags.insert(flags.end(), {"--gpu-indices", indices});
+  return flags;
+}
+
+void attach_gpus(const Blueprint& blueprint, int worker, Json& pod) {
+  const std::optional<GpuAllocation> allocation = blueprint.allocation_of(worker);
+  Json& spec = pod["spec"];
+  const Json* trainer = &spec["containers"][0];
+  for (const char* list : {"initContainers", "containers"}) {
+    for (Json& container : spec[list]) {
+      if (allocation && (&container == trainer || text_at(container, {"name"}) == api::kSidecarContainer)) {
+        give_gpus(blueprint, worker, container);
+      } else if (!asks_by_itself(container)) {
+        // CUDA images set it to "all", which NVIDIA's runtime would honour.
+        set_visible_devices(container, "void");
+      }
+    }
+  }
+  if (allocation == GpuAllocation::kDra) {
+    spec["resourceClaims"].push_back(
+        {{"name", api::kGpuClaim}, {"resourceClaimName", blueprint.names.pod(blueprint.attempt, worker)}});
+  }
+  Json& annotations = pod["metadata"]["annotations"];
+  annotations.erase(kHeldGpusAnnotation);
+  if (allocation == GpuAllocation::kDirect) {
+    const WorkerGpus& named = *blueprint.named_gpus(worker);
+    annotations[kHeldGpusAnnotation] = cat(named.node, '/', indices_of(named));
+  }
+}
+
+Json claim(const Blueprint& blueprint, int worker) {
+  Json request = {{"deviceClassName", kGpuDriver},
+                  {"allocationMode", "ExactCount"},
+                  {"count", blueprint.layout.workers[worker].ranks()}};
+  if (const std::string expression = selector(blueprint, worker); !expression.empty())
+    request["selectors"][0]["cel"]["expression"] = expression;
+  Json claim = {
+      {"apiVersion", "resource.k8s.io/v1"},
+      {"kind", "ResourceClaim"},
+      {"metadata", child_metadata(blueprint, blueprint.names.pod(blueprint.attempt, worker), Json())}};
+  claim["metadata"]["labels"][kNodeRankLabel] = cat(worker);
+  claim["spec"]["devices"]["requests"].push_back({{"name", "gpus"}, {"exactly", std::move(request)}});
+  return claim;
+}
+
+}  // namespace gradkeel::render

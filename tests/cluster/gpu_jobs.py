@@ -1,0 +1,145 @@
+"""GPU jobs on the private cluster, and what its simulated machines have seen."""
+
+import contextlib
+import functools
+import json
+import re
+from pathlib import Path
+
+import machine
+from support.cluster import Namespace, in_cluster
+from support.jobs import ROOT, TIMEOUT, job, shell, wait_for
+
+SYSTEM = Namespace("gradkeel-system")
+NODES = ("node-0", "node-1")
+ALL_REDUCE = "LD_LIBRARY_PATH=$LD_LIBRARY_PATH:/gradkeel/tools/lib /built/allreduce_gpu_in_c"
+
+
+@functools.cache
+def machine_of(node):
+    return Path(in_cluster("printenv", "KUBECONFIG").strip()).parent / node / "gpus"
+
+
+def gpus(node, *indices):
+    return [machine.read(machine_of(node))[index] for index in indices]
+
+
+def uuids(node, *indices):
+    return [gpu.uuid for gpu in gpus(node, *indices)]
+
+
+def records():
+    return {node: machine.records(machine_of(node)) for node in NODES}
+
+
+def records_since(before, kind):
+    return [each for node, now in records().items() for each in now[len(before[node]) :] if each["kind"] == kind]
+
+
+class GpuJobs:
+    """Jobs whose ranks run a script, and then hold their GPUs until the test lets them finish."""
+
+    def __init__(self, namespace, folder):
+        self.namespace, self.folder = namespace, folder
+
+    def apply(self, workers, script="true", name="job", others=(), **spec):
+        paths = {"gate": self.folder, "built": ROOT / "build/release/tests"}
+        document = job(
+            shell(f"{script} && echo done && until [ -e /gate/{name} ]; do sleep 0.3; done"),
+            name=name,
+            workers=workers,
+            trainer={"volumeMounts": [{"name": name, "mountPath": f"/{name}", "readOnly": True} for name in paths]},
+            pod={"volumes": [{"name": name, "hostPath": {"path": str(path)}} for name, path in paths.items()]},
+            **spec,
+        )
+        document["spec"]["template"]["spec"]["containers"] += others
+        self.namespace.apply(document)
+
+    def wait_until(self, condition, name="job"):
+        def check():
+            status = self.namespace.status(name)
+            assert status.get("phase") != "Failed", status["message"]
+            return status if status and condition(status) else None
+
+        return wait_for(check, f"the status of {name}")
+
+    def running(self, name="job"):
+        """Its status, once every rank runs and has a UUID."""
+        return self.wait_until(
+            lambda status: status["phase"] == "Running" and all("uuid" in rank for rank in status["ranks"]), name
+        )
+
+    def waiting(self, text, name="job"):
+        status = self.wait_until(lambda status: text in status["message"], name)
+        assert status["phase"] == "Pending"
+        return status
+
+    def finish(self, name="job"):
+        (self.folder / name).touch()
+        return self.wait_until(lambda status: status["phase"] == "Succeeded", name)
+
+    def output(self, name="job"):
+        """The first line of each rank, in rank order."""
+        text = self.namespace.kubectl("logs", "-l", f"gradkeel.io/job={name}", "--tail=-1")
+        lines = {int(rank): line for rank, line in reversed(re.findall(r"^\[rank (\d+)\] (.*)$", text, re.M))}
+        return [line for _, line in sorted(lines.items())]
+
+    def pods(self, name):
+        return self.namespace.get("pods", "-l", f"gradkeel.io/job={name}")["items"]
+
+    def claimed(self):
+        """The pool and the name of the devices in each claim that has any."""
+        statuses = (claim["status"] for claim in self.namespace.get("resourceclaims")["items"])
+        return [
+            {(result["pool"], result["device"]) for result in status["allocation"]["devices"]["results"]}
+            for status in statuses
+            if "allocation" in status
+        ]
+
+
+def places(status):
+    return [(rank["node"], rank.get("gpu"), rank["uuid"]) for rank in status["ranks"]]
+
+
+def places_of(node, *indices):
+    return [(node, gpu.index, gpu.uuid) for gpu in gpus(node, *indices)]
+
+
+def replace_operator(*command):
+    """Runs a command that replaces the operator's pod, and waits for the new one to lead."""
+    old = [pod["metadata"]["name"] for pod in SYSTEM.pods()]
+    in_cluster(*command)
+    SYSTEM.kubectl("wait", "--for=delete", "pod", *old, f"--timeout={TIMEOUT}s")
+
+    def leads():
+        holder = SYSTEM.get("lease", "gradkeel-operator")["spec"].get("holderIdentity")
+        return holder and holder.split("_")[0] not in old
+
+    wait_for(leads, "the new operator")
+
+
+def restart_operator():
+    replace_operator("kubectl", "-n", SYSTEM.name, "delete", "pods", "--all")
+
+
+def set_allocation(value):
+    chart = ROOT / "charts/gradkeel"
+    replace_operator("helm", "upgrade", "gradkeel", chart, "-n", SYSTEM.name, f"--set=gpuAllocation={value}")
+
+
+@contextlib.contextmanager
+def changed(kind, name, change):
+    """Changes the spec of a cluster-wide object for a while."""
+
+    def put(spec):
+        SYSTEM.kubectl(
+            "patch", kind, name, "--type=json", "-p", json.dumps([{"op": "add", "path": "/spec", "value": spec}])
+        )
+
+    original, spec = (SYSTEM.get(kind, name)["spec"] for _ in range(2))
+    change(spec)
+    put(spec)
+    try:
+        yield
+    finally:
+        put(original)
