@@ -45,6 +45,8 @@ Gpu::~Gpu() {
   try {
     const cuda::Context::Scope scope(*context_);
     cuda::driver().cuStreamSynchronize(resources_->collectives.get());
+    // A stream of the caller's may have yet to read its flag.
+    if (flag_goals_.front() > 0) cuda::driver().cuCtxSynchronize();
     resources_.reset();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down, and has freed all of it
   }

@@ -120,7 +120,8 @@ const char* gradkeel_gpu(const gradkeel_client* client);
 void gradkeel_abort(gradkeel_client* client, const char* reason);
 
 /* Fails what is pending, after which no host buffer is touched. Groups and work must still be released.
- * With the last handle, streams that wait for failed work go on, and its outputs are undefined. */
+ * With the last handle, streams that wait for failed work go on, and its outputs are undefined.
+ * If there were sends or receives on the GPU, that waits for all its streams. */
 void gradkeel_disconnect(gradkeel_client* client);
 
 /* Only a group's own ranks create it, each with the same name and list; nothing is sent. A null list is

@@ -43,6 +43,7 @@ struct Driver {
   GRADKEEL_LOADED(cuStreamCreateWithPriority);
   GRADKEEL_LOADED(cuStreamDestroy);
   GRADKEEL_LOADED(cuStreamSynchronize);
+  GRADKEEL_LOADED(cuCtxSynchronize);
   GRADKEEL_LOADED(cuStreamIsCapturing);
   GRADKEEL_LOADED(cuStreamWaitEvent);
   GRADKEEL_LOADED(cuStreamWaitValue64);

@@ -42,7 +42,9 @@ class Driver:
         self._gate[0] += 1
 
 
-driver = functools.cache(Driver)
+@functools.cache
+def driver():
+    return Driver()
 
 
 class OnGpu(torch.Tensor):
