@@ -263,7 +263,7 @@ def test_only_gpu_ranks_need_a_driver(sim):
 
 def test_a_partitioned_or_broken_gpu_is_refused_and_the_others_work(tmp_path):
     sim = Machine(tmp_path, 4, mig=[0])
-    lost = {"GPU_SIM_FAULTS": "nvmlDeviceGetHandleByIndex:error=15,gpu=1"}
+    lost = {"GPU_SIM_FAULTS": "nvmlDeviceGetUUID:error=15,gpu=1"}
     assert "GPU 0 is in MIG mode" in refusal(sim, "--gpus", 0, "--", "true", **lost)
     assert "GPU 1 does not answer" in refusal(sim, "--gpus", 1, "--", "true", **lost)
     assert given(sim, "--gpu-count", 2, **lost) == [2, 3]

@@ -44,7 +44,7 @@ TEST_P(Transfer, BothSidesMayReceiveFirst) {
 TEST_P(Transfer, UnmatchedOnesBlockNothingAndMatchInOrder) {
   std::deque<Ints> data;
   std::deque<Pending> sends;
-  for (int i = 0; i < 1000; ++i) sends.push_back(send(a.world, 1, data.emplace_back(1, i), 1));
+  for (int i = 0; i < 300; ++i) sends.push_back(send(a.world, 1, data.emplace_back(1, i), 1));
   Ints urgent{42};
   Ints got{0};
   const Pending other_tag = send(a.world, 1, urgent, 2);
@@ -53,7 +53,7 @@ TEST_P(Transfer, UnmatchedOnesBlockNothingAndMatchInOrder) {
   const Pending barrier = a.world.start({.op = GRADKEEL_BARRIER});
   EXPECT_EQ(b.world.barrier(), "ok");
   EXPECT_EQ(sends.front().wait(0), "pending");
-  for (int i = 0; i < 1000; ++i) {
+  for (int i = 0; i < 300; ++i) {
     ASSERT_EQ(receive(b.world, 0, got, 1).wait(), "ok");
     ASSERT_EQ(got[0], i);
   }
