@@ -1,0 +1,149 @@
+# The 148 parameter tensors of the smallest GPT-2, for `gradkeel plan`: 124,439,808 elements.
+- {name: wte.weight, shape: [50257, 768], dtype: float32}
+- {name: wpe.weight, shape: [1024, 768], dtype: float32}
+- {name: h.0.ln_1.weight, shape: [768], dtype: float32}
+- {name: h.0.ln_1.bias, shape: [768], dtype: float32}
+- {name: h.0.attn.c_attn.weight, shape: [768, 2304], dtype: float32}
+- {name: h.0.attn.c_attn.bias, shape: [2304], dtype: float32}
+- {name: h.0.attn.c_proj.weight, shape: [768, 768], dtype: float32}
+- {name: h.0.attn.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.0.ln_2.weight, shape: [768], dtype: float32}
+- {name: h.0.ln_2.bias, shape: [768], dtype: float32}
+- {name: h.0.mlp.c_fc.weight, shape: [768, 3072], dtype: float32}
+- {name: h.0.mlp.c_fc.bias, shape: [3072], dtype: float32}
+- {name: h.0.mlp.c_proj.weight, shape: [3072, 768], dtype: float32}
+- {name: h.0.mlp.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.1.ln_1.weight, shape: [768], dtype: float32}
+- {name: h.1.ln_1.bias, shape: [768], dtype: float32}
+- {name: h.1.attn.c_attn.weight, shape: [768, 2304], dtype: float32}
+- {name: h.1.attn.c_attn.bias, shape: [2304], dtype: float32}
+- {name: h.1.attn.c_proj.weight, shape: [768, 768], dtype: float32}
+- {name: h.1.attn.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.1.ln_2.weight, shape: [768], dtype: float32}
+- {name: h.1.ln_2.bias, shape: [768], dtype: float32}
+- {name: h.1.mlp.c_fc.weight, shape: [768, 3072], dtype: float32}
+- {name: h.1.mlp.c_fc.bias, shape: [3072], dtype: float32}
+- {name: h.1.mlp.c_proj.weight, shape: [3072, 768], dtype: float32}
+- {name: h.1.mlp.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.2.ln_1.weight, shape: [768], dtype: float32}
+- {name: h.2.ln_1.bias, shape: [768], dtype: float32}
+- {name: h.2.attn.c_attn.weight, shape: [768, 2304], dtype: float32}
+- {name: h.2.attn.c_attn.bias, shape: [2304], dtype: float32}
+- {name: h.2.attn.c_proj.weight, shape: [768, 768], dtype: float32}
+- {name: h.2.attn.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.2.ln_2.weight, shape: [768], dtype: float32}
+- {name: h.2.ln_2.bias, shape: [768], dtype: float32}
+- {name: h.2.mlp.c_fc.weight, shape: [768, 3072], dtype: float32}
+- {name: h.2.mlp.c_fc.bias, shape: [3072], dtype: float32}
+- {name: h.2.mlp.c_proj.weight, shape: [3072, 768], dtype: float32}
+- {name: h.2.mlp.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.3.ln_1.weight, shape: [768], dtype: float32}
+- {name: h.3.ln_1.bias, shape: [768], dtype: float32}
+- {name: h.3.attn.c_attn.weight, shape: [768, 2304], dtype: float32}
+- {name: h.3.attn.c_attn.bias, shape: [2304], dtype: float32}
+- {name: h.3.attn.c_proj.weight, shape: [768, 768], dtype: float32}
+- {name: h.3.attn.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.3.ln_2.weight, shape: [768], dtype: float32}
+- {name: h.3.ln_2.bias, shape: [768], dtype: float32}
+- {name: h.3.mlp.c_fc.weight, shape: [768, 3072], dtype: float32}
+- {name: h.3.mlp.c_fc.bias, shape: [3072], dtype: float32}
+- {name: h.3.mlp.c_proj.weight, shape: [3072, 768], dtype: float32}
+- {name: h.3.mlp.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.4.ln_1.weight, shape: [768], dtype: float32}
+- {name: h.4.ln_1.bias, shape: [768], dtype: float32}
+- {name: h.4.attn.c_attn.weight, shape: [768, 2304], dtype: float32}
+- {name: h.4.attn.c_attn.bias, shape: [2304], dtype: float32}
+- {name: h.4.attn.c_proj.weight, shape: [768, 768], dtype: float32}
+- {name: h.4.attn.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.4.ln_2.weight, shape: [768], dtype: float32}
+- {name: h.4.ln_2.bias, shape: [768], dtype: float32}
+- {name: h.4.mlp.c_fc.weight, shape: [768, 3072], dtype: float32}
+- {name: h.4.mlp.c_fc.bias, shape: [3072], dtype: float32}
+- {name: h.4.mlp.c_proj.weight, shape: [3072, 768], dtype: float32}
+- {name: h.4.mlp.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.5.ln_1.weight, shape: [768], dtype: float32}
+- {name: h.5.ln_1.bias, shape: [768], dtype: float32}
+- {name: h.5.attn.c_attn.weight, shape: [768, 2304], dtype: float32}
+- {name: h.5.attn.c_attn.bias, shape: [2304], dtype: float32}
+- {name: h.5.attn.c_proj.weight, shape: [768, 768], dtype: float32}
+- {name: h.5.attn.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.5.ln_2.weight, shape: [768], dtype: float32}
+- {name: h.5.ln_2.bias, shape: [768], dtype: float32}
+- {name: h.5.mlp.c_fc.weight, shape: [768, 3072], dtype: float32}
+- {name: h.5.mlp.c_fc.bias, shape: [3072], dtype: float32}
+- {name: h.5.mlp.c_proj.weight, shape: [3072, 768], dtype: float32}
+- {name: h.5.mlp.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.6.ln_1.weight, shape: [768], dtype: float32}
+- {name: h.6.ln_1.bias, shape: [768], dtype: float32}
+- {name: h.6.attn.c_attn.weight, shape: [768, 2304], dtype: float32}
+- {name: h.6.attn.c_attn.bias, shape: [2304], dtype: float32}
+- {name: h.6.attn.c_proj.weight, shape: [768, 768], dtype: float32}
+- {name: h.6.attn.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.6.ln_2.weight, shape: [768], dtype: float32}
+- {name: h.6.ln_2.bias, shape: [768], dtype: float32}
+- {name: h.6.mlp.c_fc.weight, shape: [768, 3072], dtype: float32}
+- {name: h.6.mlp.c_fc.bias, shape: [3072], dtype: float32}
+- {name: h.6.mlp.c_proj.weight, shape: [3072, 768], dtype: float32}
+- {name: h.6.mlp.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.7.ln_1.weight, shape: [768], dtype: float32}
+- {name: h.7.ln_1.bias, shape: [768], dtype: float32}
+- {name: h.7.attn.c_attn.weight, shape: [768, 2304], dtype: float32}
+- {name: h.7.attn.c_attn.bias, shape: [2304], dtype: float32}
+- {name: h.7.attn.c_proj.weight, shape: [768, 768], dtype: float32}
+- {name: h.7.attn.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.7.ln_2.weight, shape: [768], dtype: float32}
+- {name: h.7.ln_2.bias, shape: [768], dtype: float32}
+- {name: h.7.mlp.c_fc.weight, shape: [768, 3072], dtype: float32}
+- {name: h.7.mlp.c_fc.bias, shape: [3072], dtype: float32}
+- {name: h.7.mlp.c_proj.weight, shape: [3072, 768], dtype: float32}
+- {name: h.7.mlp.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.8.ln_1.weight, shape: [768], dtype: float32}
+- {name: h.8.ln_1.bias, shape: [768], dtype: float32}
+- {name: h.8.attn.c_attn.weight, shape: [768, 2304], dtype: float32}
+- {name: h.8.attn.c_attn.bias, shape: [2304], dtype: float32}
+- {name: h.8.attn.c_proj.weight, shape: [768, 768], dtype: float32}
+- {name: h.8.attn.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.8.ln_2.weight, shape: [768], dtype: float32}
+- {name: h.8.ln_2.bias, shape: [768], dtype: float32}
+- {name: h.8.mlp.c_fc.weight, shape: [768, 3072], dtype: float32}
+- {name: h.8.mlp.c_fc.bias, shape: [3072], dtype: float32}
+- {name: h.8.mlp.c_proj.weight, shape: [3072, 768], dtype: float32}
+- {name: h.8.mlp.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.9.ln_1.weight, shape: [768], dtype: float32}
+- {name: h.9.ln_1.bias, shape: [768], dtype: float32}
+- {name: h.9.attn.c_attn.weight, shape: [768, 2304], dtype: float32}
+- {name: h.9.attn.c_attn.bias, shape: [2304], dtype: float32}
+- {name: h.9.attn.c_proj.weight, shape: [768, 768], dtype: float32}
+- {name: h.9.attn.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.9.ln_2.weight, shape: [768], dtype: float32}
+- {name: h.9.ln_2.bias, shape: [768], dtype: float32}
+- {name: h.9.mlp.c_fc.weight, shape: [768, 3072], dtype: float32}
+- {name: h.9.mlp.c_fc.bias, shape: [3072], dtype: float32}
+- {name: h.9.mlp.c_proj.weight, shape: [3072, 768], dtype: float32}
+- {name: h.9.mlp.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.10.ln_1.weight, shape: [768], dtype: float32}
+- {name: h.10.ln_1.bias, shape: [768], dtype: float32}
+- {name: h.10.attn.c_attn.weight, shape: [768, 2304], dtype: float32}
+- {name: h.10.attn.c_attn.bias, shape: [2304], dtype: float32}
+- {name: h.10.attn.c_proj.weight, shape: [768, 768], dtype: float32}
+- {name: h.10.attn.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.10.ln_2.weight, shape: [768], dtype: float32}
+- {name: h.10.ln_2.bias, shape: [768], dtype: float32}
+- {name: h.10.mlp.c_fc.weight, shape: [768, 3072], dtype: float32}
+- {name: h.10.mlp.c_fc.bias, shape: [3072], dtype: float32}
+- {name: h.10.mlp.c_proj.weight, shape: [3072, 768], dtype: float32}
+- {name: h.10.mlp.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.11.ln_1.weight, shape: [768], dtype: float32}
+- {name: h.11.ln_1.bias, shape: [768], dtype: float32}
+- {name: h.11.attn.c_attn.weight, shape: [768, 2304], dtype: float32}
+- {name: h.11.attn.c_attn.bias, shape: [2304], dtype: float32}
+- {name: h.11.attn.c_proj.weight, shape: [768, 768], dtype: float32}
+- {name: h.11.attn.c_proj.bias, shape: [768], dtype: float32}
+- {name: h.11.ln_2.weight, shape: [768], dtype: float32}
+- {name: h.11.ln_2.bias, shape: [768], dtype: float32}
+- {name: h.11.mlp.c_fc.weight, shape: [768, 3072], dtype: float32}
+- {name: h.11.mlp.c_fc.bias, shape: [3072], dtype: float32}
+- {name: h.11.mlp.c_proj.weight, shape: [3072, 768], dtype: float32}
+- {name: h.11.mlp.c_proj.bias, shape: [768], dtype: float32}
+- {name: ln_f.weight, shape: [768], dtype: float32}
+- {name: ln_f.bias, shape: [768], dtype: float32}

@@ -1,0 +1,23 @@
+# The 22 parameter tensors of torchvision's VGG-11, for `gradkeel plan`: 132,863,336 elements.
+- {name: features.0.weight, shape: [64, 3, 3, 3], dtype: float32}
+- {name: features.0.bias, shape: [64], dtype: float32}
+- {name: features.3.weight, shape: [128, 64, 3, 3], dtype: float32}
+- {name: features.3.bias, shape: [128], dtype: float32}
+- {name: features.6.weight, shape: [256, 128, 3, 3], dtype: float32}
+- {name: features.6.bias, shape: [256], dtype: float32}
+- {name: features.8.weight, shape: [256, 256, 3, 3], dtype: float32}
+- {name: features.8.bias, shape: [256], dtype: float32}
+- {name: features.11.weight, shape: [512, 256, 3, 3], dtype: float32}
+- {name: features.11.bias, shape: [512], dtype: float32}
+- {name: features.13.weight, shape: [512, 512, 3, 3], dtype: float32}
+- {name: features.13.bias, shape: [512], dtype: float32}
+- {name: features.16.weight, shape: [512, 512, 3, 3], dtype: float32}
+- {name: features.16.bias, shape: [512], dtype: float32}
+- {name: features.18.weight, shape: [512, 512, 3, 3], dtype: float32}
+- {name: features.18.bias, shape: [512], dtype: float32}
+- {name: classifier.0.weight, shape: [4096, 25088], dtype: float32}
+- {name: classifier.0.bias, shape: [4096], dtype: float32}
+- {name: classifier.3.weight, shape: [4096, 4096], dtype: float32}
+- {name: classifier.3.bias, shape: [4096], dtype: float32}
+- {name: classifier.6.weight, shape: [1000, 4096], dtype: float32}
+- {name: classifier.6.bias, shape: [1000], dtype: float32}
