@@ -94,7 +94,8 @@ spec:
                         items:
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations:
-                            - rule: "type(self) == string ? self.startsWith('GPU-') : self >= 0"
+                            # startsWith on a string of unknown length would exceed the cost budget.
+                            - rule: "type(self) == string ? self > 'GPU-' && self < 'GPU.' : self >= 0"
                               message: is not a whole GPU; write an index without quotes, or a UUID as nvidia-smi -L shows it
                       gpuCount:
                         description: Any so many GPUs on one node, from 1 to 32.
