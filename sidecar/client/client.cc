@@ -57,15 +57,10 @@ void Client::listen() {
 }
 
 // The caller may be blocked in CUDA, behind a stream that waits for us, where no error can reach it.
-void Client::watch_gpu() try {
-  Gpu* gpu = opened_gpu();
-  if (!failure_.tripped()) {
-    transfers_.check_clocks();
-  } else if (gpu != nullptr && gpu->awaits_sidecar()) {
+void Client::watch_gpu() {
+  const Gpu* gpu = opened_gpu();
+  if (failure_.tripped() && gpu != nullptr && gpu->awaits_sidecar())
     admission_.channel.send(MessageType::kStop, failure_.message());
-  }
-} catch (const Error& error) {
-  abort(error.what());
 }
 
 void Client::take(Message message) try {
@@ -146,7 +141,10 @@ void Client::order_before(Work& work, void* stream) {
   if (!work.on_gpu()) throw InvalidInput("a stream can wait only for work on a GPU");
   if (work.state.load() == Work::State::kDone) return;
   failure_.throw_if_tripped();
-  if (work.is_transfer()) transfers_.start_clock(work);
+  // A transfer's copies are made by this process's threads. Were a stream to wait for them, the caller's next
+  // call that waits for the GPU under the driver's lock, as a kernel's first launch does, would shut them
+  // out.
+  if (work.is_transfer()) return static_cast<void>(wait(work, Milliseconds(GRADKEEL_FOREVER)));
   try {
     opened_gpu()->order_before(work, stream);
   } catch (const Error& error) {

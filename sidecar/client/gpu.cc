@@ -25,9 +25,8 @@ uint64_t largest_part(const Work& work) {
 
 }  // namespace
 
-Gpu::Resources::Resources(const cuda::Context& context, const Fd& file, uint64_t bytes, Control& shared,
-                          Flags& own)
-    : buffer(context, file, bytes), control(&shared, Region::kPage), flags(&own, sizeof own) {}
+Gpu::Resources::Resources(const cuda::Context& context, const Fd& file, uint64_t bytes, Control& shared)
+    : buffer(context, file, bytes), control(&shared, Region::kPage) {}
 
 Gpu::Gpu(const std::string& uuid, const Fd& file, const GpuBufferLayout& buffer_layout, const Region& region)
     : layout(buffer_layout),
@@ -35,18 +34,14 @@ Gpu::Gpu(const std::string& uuid, const Fd& file, const GpuBufferLayout& buffer_
       control_(region.control()),
       context_(std::make_shared<cuda::Context>(uuid)) {
   const cuda::Context::Scope scope(*context_);
-  resources_.emplace(*context_, file, layout.allocated_bytes, control_, *flags_);
+  resources_.emplace(*context_, file, layout.allocated_bytes, control_);
 }
 
 Gpu::~Gpu() {
-  const bool stuck = awaits_sidecar();
-  for (size_t flag = 0; flag < kFlags; ++flag) (*flags_)[flag].store(flag_goals_[flag]);
-  if (stuck) control_.gpu_steps_done.store(steps_queued_.load());
+  if (awaits_sidecar()) control_.gpu_steps_done.store(steps_queued_.load());
   try {
     const cuda::Context::Scope scope(*context_);
     cuda::driver().cuStreamSynchronize(resources_->collectives.get());
-    // A stream of the caller's may have yet to read its flag.
-    if (flag_goals_.front() > 0) cuda::driver().cuCtxSynchronize();
     resources_.reset();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down, and has freed all of it
   }
@@ -84,18 +79,6 @@ void Gpu::admit(Work& work, void* stream) {
   } catch (const Error& error) {
     throw InvalidInput(cat("cannot use the call's stream: ", error.what()));
   }
-  if (!work.is_transfer()) return;
-  const std::scoped_lock lock(flags_mutex_);
-  const size_t flag = take_flag();
-  work.flag = &(*flags_)[flag];
-  work.flag_goal = ++flag_goals_[flag];
-}
-
-size_t Gpu::take_flag() {
-  for (size_t flag = 0; flag < kFlags; ++flag) {
-    if ((*flags_)[flag].load() == flag_goals_[flag]) return flag;
-  }
-  throw InvalidInput(cat("a rank can have at most ", kFlags, " unfinished sends and receives on its GPU"));
 }
 
 void Gpu::copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, const cuda::Stream& stream) const {
@@ -146,12 +129,7 @@ void Gpu::enqueue(Work& work, const std::function<void()>& post) {
 
 void Gpu::order_before(const Work& work, void* stream) const {
   const cuda::Context::Scope scope(*context_);
-  if (work.is_transfer()) {
-    GRADKEEL_CUDA(cuStreamWaitValue64, static_cast<CUstream>(stream), resources_->flags.address_of(work.flag),
-                  work.flag_goal, CU_STREAM_WAIT_VALUE_GEQ);
-  } else {
-    GRADKEEL_CUDA(cuStreamWaitEvent, static_cast<CUstream>(stream), work.mark->event.get(), 0);
-  }
+  GRADKEEL_CUDA(cuStreamWaitEvent, static_cast<CUstream>(stream), work.mark->event.get(), 0);
 }
 
 bool Gpu::reached(const Work& work) const {
@@ -175,13 +153,6 @@ void Gpu::empty_box(const Work& receive, uint64_t piece, uint64_t box) const {
   const Plan plan(Op::kRecv, 1, layout.mail_bytes());
   copy_now(address_of(receive.outputs.front()) + piece * plan.piece(), resources_->buffer.address() + box,
            plan.length(receive.signature.bytes, piece));
-}
-
-bool Gpu::awaits_sidecar() {
-  const std::scoped_lock lock(flags_mutex_);
-  return control_.gpu_steps_done.load() < steps_queued_.load() ||
-         !std::ranges::equal(
-             *flags_, flag_goals_, [](const auto& flag, uint64_t goal) { return flag.load() == goal; });
 }
 
 }  // namespace gradkeel::client

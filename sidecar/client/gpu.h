@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -29,7 +28,7 @@ class Gpu {
   // Queues all of a collective's copies. `post` is called first, with its first step set, and in their order.
   void enqueue(Work& work, const std::function<void()>& post);
 
-  // Makes a stream wait for the work.
+  // Makes a stream wait for a collective.
   void order_before(const Work& work, void* stream) const;
 
   // Whether the GPU has passed the work's mark: the start of a send or receive, or a collective's end.
@@ -40,39 +39,28 @@ class Gpu {
   void empty_box(const Work& receive, uint64_t piece, uint64_t box) const;
 
   // Whether a stream waits for something that only the sidecar can bring about.
-  bool awaits_sidecar();
+  bool awaits_sidecar() const { return control_.gpu_steps_done.load() < steps_queued_.load(); }
 
   const GpuBufferLayout layout;
 
  private:
-  static constexpr size_t kFlags = 8192;
-  struct alignas(4096) Flags : std::array<std::atomic<uint64_t>, kFlags> {};
-
   // What needs the context to be current when it is made and destroyed.
   struct Resources {
-    Resources(const cuda::Context& context, const Fd& file, uint64_t bytes, Control& shared, Flags& own);
+    Resources(const cuda::Context& context, const Fd& file, uint64_t bytes, Control& shared);
     cuda::SharedMemory buffer;
     cuda::HostMapping control;
-    cuda::HostMapping flags;
     cuda::Stream collectives;
     cuda::Stream mail;
   };
 
   void check_memory(const View& view) const;
-  size_t take_flag();
   void copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, const cuda::Stream& stream) const;
   void copy_now(CUdeviceptr to, CUdeviceptr from, size_t bytes) const;
 
   const std::string uuid_;
   Control& control_;
   const std::shared_ptr<const cuda::Context> context_;
-
-  // A stream waits for a send or receive on a flag. Flags only rise, so a late wait on a reused one passes.
-  const std::unique_ptr<Flags> flags_ = std::make_unique<Flags>();
   std::optional<Resources> resources_;
-
-  std::mutex flags_mutex_;
-  std::array<uint64_t, kFlags> flag_goals_{};
 
   std::mutex order_mutex_;
   std::atomic<uint64_t> steps_queued_ = 0;

@@ -120,8 +120,7 @@ const char* gradkeel_gpu(const gradkeel_client* client);
 void gradkeel_abort(gradkeel_client* client, const char* reason);
 
 /* Fails what is pending, after which no host buffer is touched. Groups and work must still be released.
- * With the last handle, streams that wait for failed work go on, and its outputs are undefined.
- * If there were sends or receives on the GPU, that waits for all its streams. */
+ * With the last handle, streams that wait for failed work go on, and its outputs are undefined. */
 void gradkeel_disconnect(gradkeel_client* client);
 
 /* Only a group's own ranks create it, each with the same name and list; nothing is sent. A null list is
@@ -140,7 +139,7 @@ gradkeel_status gradkeel_submit(gradkeel_group* group, const gradkeel_call* call
 gradkeel_status gradkeel_wait(gradkeel_work* work, int64_t timeout_ms);
 
 /* Makes a stream wait for work on the GPU, and returns at once. If the work fails, the stream stays blocked.
- */
+ * For a send or receive it is this thread that waits, as in gradkeel_wait. */
 gradkeel_status gradkeel_stream_wait(gradkeel_work* work, void* stream);
 
 /* The rank of the group that a finished receive came from. */

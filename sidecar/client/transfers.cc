@@ -165,38 +165,20 @@ bool Transfers::finish_piece(Transfer& transfer, Note::Kind report) {
   const auto took = static_cast<uint64_t>((Clock::now() - transfer.began) / 1ns);
   tell({.bytes = transfer.offer.bytes, .nanoseconds = took, .kind = report});
   --region_.control().in_flight;
-  if (transfer.work->flag != nullptr) transfer.work->flag->store(transfer.work->flag_goal);
   transfer.work->state.store(Work::State::kDone);
   finished_.notify_all();
   return true;
 }
 
-void Transfers::for_each_work(const std::function<void(Work&)>& visit) const {
-  for (const auto& [id, send] : sends_) visit(*send.work);
-  for (const auto* receives : {&posted_, &receiving_}) {
-    for (const Transfer& receive : *receives) visit(*receive.work);
-  }
-}
-
-void Transfers::start_clock(Work& work) {
-  const std::scoped_lock lock(mutex_);
-  if (work.give_up == Deadline()) work.give_up = deadline_after(work.timeout);
-}
-
 void Transfers::wait(Work& work, Deadline deadline) {
-  start_clock(work);
   std::unique_lock lock(mutex_);
+  if (work.give_up == Deadline()) work.give_up = deadline_after(work.timeout);
   finished_.wait_until(lock, std::min(deadline, work.give_up), [&] { return !work.pending(); });
   check_clock(work);
 }
 
-void Transfers::check_clocks() {
-  const std::scoped_lock lock(mutex_);
-  for_each_work([this](const Work& work) { check_clock(work); });
-}
-
 void Transfers::check_clock(const Work& work) const {
-  if (!work.pending() || work.give_up == Deadline() || Clock::now() < work.give_up) return;
+  if (!work.pending() || Clock::now() < work.give_up) return;
   throw Error(
       cat("rank ", rank_, " timed out after ", describe(work.timeout),
           work.signature.op == Op::kSend ? " sending to " : " receiving from ",
@@ -207,7 +189,10 @@ void Transfers::check_clock(const Work& work) const {
 void Transfers::fail_all() {
   const std::scoped_lock lock(mutex_);
   failed_ = true;
-  for_each_work([](Work& work) { work.state.store(Work::State::kFailed); });
+  for (const auto& [id, send] : sends_) send.work->state.store(Work::State::kFailed);
+  for (const auto* receives : {&posted_, &receiving_}) {
+    for (const Transfer& receive : *receives) receive.work->state.store(Work::State::kFailed);
+  }
   finished_.notify_all();
 }
 

@@ -28,12 +28,9 @@ class Transfers {
   // This and the next two throw Error when the job must fail.
   void submit(std::shared_ptr<Work> work);
   void take(const Note& note);
-  void wait(Work& work, Deadline deadline);
 
   // A receive may be posted long before its send, so the group's timeout runs only once it is waited for.
-  // For one that a stream waits for, no thread is there to see it run out: check_clocks() throws Error then.
-  void start_clock(Work& work);
-  void check_clocks();
+  void wait(Work& work, Deadline deadline);
 
   // Fails all that is pending, and all that is submitted later.
   void fail_all();
@@ -61,7 +58,6 @@ class Transfers {
   void take_piece(const Note& note, Boxes& boxes);
   Plan pieces(uint64_t on_gpu) const;
   bool finish_piece(Transfer& transfer, Note::Kind report);
-  void for_each_work(const std::function<void(Work&)>& visit) const;
   void check_clock(const Work& work) const;
   void tell(const Note& note) const;
 

@@ -50,9 +50,7 @@ struct Work {
 
   // On a GPU.
   std::shared_ptr<GpuMark> mark;
-  uint64_t first_gpu_step = 0;            // of a collective
-  std::atomic<uint64_t>* flag = nullptr;  // of a send or receive: streams wait for it to reach the goal
-  uint64_t flag_goal = 0;
+  uint64_t first_gpu_step = 0;  // of a collective
 };
 
 }  // namespace gradkeel::client

@@ -46,6 +46,15 @@ def collectives(device, peer):
             work.wait()
         yield tensor
 
+    # The first sends, and a new group, make their communicators while collectives are running.
+    running = [dist.all_reduce(torch.ones(1 << 20, device=device), async_op=True) for _ in range(20)]
+    sent = dist.isend(torch.ones(1, device=device), (rank + 1) % size)
+    dist.recv(received := torch.zeros(1, device=device), (rank - 1) % size)
+    dist.all_reduce(received, group=dist.new_group(list(range(size))))
+    for work in [sent, *running]:
+        work.wait()
+    assert received.item() == size
+
     large = 20_000_003 if device.type == "cuda" else 100_003  # more than the shared buffer holds
     for dtype, count in [(torch.float32, large), (torch.bfloat16, 1001), (torch.float16, 7), (torch.int64, 1)]:
         ours = list(outcomes(None, dtype, count))

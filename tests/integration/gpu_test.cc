@@ -89,27 +89,28 @@ TEST_P(Gpus, WorkFollowsTheCallersStreamAndNoCallWaitsForIt) {
   });
 }
 
-TEST_P(Gpus, BothRanksMaySendFirstAndAStreamMayWaitForAReceive) {
+TEST_P(Gpus, BothRanksMaySendFirstAndASendFollowsItsStream) {
   job.on_each_rank([](const TestRank& me) {
     Ints values(200'001, me.rank + 1);
     Ints zeros(values.size());
-    const gradkeel_buffer own = me.gpu->upload(buffer(values));
+    const gradkeel_buffer source = me.gpu->upload(buffer(values));
+    const gradkeel_buffer own = me.gpu->upload(buffer(zeros));
     const gradkeel_buffer other = me.gpu->upload(buffer(zeros));
-    const gradkeel_buffer echo = me.gpu->upload(buffer(zeros));
-    me.gpu->download(echo, zeros.data());
+    me.gpu->download(other, zeros.data());
     const HeldStream stream(me);
     const int peer = 1 - me.rank;
+    stream.copy(source, own);
     const Pending sent = start_on(stream, me, {.op = GRADKEEL_SEND, .peer = peer}, {own}, {});
     const Pending received = start_on(stream, me, {.op = GRADKEEL_RECV, .peer = peer}, {}, {other});
-    ASSERT_EQ(received.order_before(stream.get()), "ok");
-    // What was received goes back, so this send must not be read before then.
-    const Pending returned = start_on(stream, me, {.op = GRADKEEL_SEND, .peer = peer}, {other}, {});
-    const Pending echoed = start_on(stream, me, {.op = GRADKEEL_RECV, .peer = peer}, {}, {echo});
-    for (const Pending& work : {sent, returned, echoed}) ASSERT_EQ(work.order_before(stream.get()), "ok");
+    EXPECT_EQ(me.world.barrier(), "ok");
+    EXPECT_EQ(sent.wait(0), "pending");
     stream.let_go();
-    stream.finish();
-    me.gpu->download(echo, zeros.data());
-    EXPECT_TRUE(zeros == values);
+    for (const Pending& work : {sent, received}) {
+      ASSERT_EQ(work.order_before(stream.get()), "ok");
+      EXPECT_EQ(work.wait(0), "ok");  // no stream is ever left waiting for this process's threads
+    }
+    me.gpu->download(other, zeros.data());
+    EXPECT_TRUE(zeros == Ints(values.size(), peer + 1));
   });
 }
 
@@ -225,9 +226,11 @@ TEST_F(SimulatedFaults, MemoryOfAnotherGpuOrTheHostIsRefused) {
 }
 
 TEST_F(SimulatedFaults, OutOfMemoryNamesTheGpuAndItsRoom) {
-  simulator()->set_faults("cuMemCreate:oom,gpu=4");
-  expect(JobInProcess("1,1", Ranks::kOnGpus),
-         cat("rank 1 on ", gpu_of_rank(1), ": out of memory: .* MiB are free"));
+  for (const char* fault : {"cuMemCreate:oom,gpu=4", "ncclCommInitRankConfig:oom,gpu=4"}) {
+    simulator()->set_faults(fault);
+    expect(JobInProcess("1,1", Ranks::kOnGpus),
+           cat("rank 1 on ", gpu_of_rank(1), ": .*out of memory.* MiB are free"));
+  }
 }
 
 TEST_F(SimulatedFaults, AnErrorInNcclFailsEveryRank) {
@@ -253,17 +256,6 @@ TEST_F(SimulatedFaults, AKernelThatNeverEndsTimesOutAndNeverLooksFinished) {
     }
     EXPECT_THAT(work.order_before(nullptr), HasSubstr("timed out"));
   });
-}
-
-TEST_F(SimulatedFaults, AReceiveThatOnlyAStreamWaitsForTimesOut) {
-  const JobInProcess job("2", Ranks::kOnGpus);
-  Admission launcher = join_sidecar(job.socket(0), {});
-  const TestRank me = job.connect(0);
-  Ints data{0};
-  const Pending work = me.group("g", {}, 20).start({.op = GRADKEEL_RECV, .peer = 1}, {}, {buffer(data)});
-  ASSERT_EQ(work.order_before(nullptr), "ok");
-  EXPECT_THAT(launcher.channel.receive().value().body,
-              HasSubstr("timed out after 20 ms receiving from rank 1"));
 }
 
 TEST_F(SimulatedFaults, AnAbortThatHangsIsGivenUpOn) {

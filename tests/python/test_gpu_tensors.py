@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import types
+import weakref
 
 import pytest
 import torch
@@ -103,6 +104,28 @@ def test_a_barrier_finishes_earlier_work_on_the_gpu(on_gpus):
         work = dist.all_reduce(OnGpu.of(torch.ones(5_000_000)), async_op=True)
         dist.barrier()
         assert work.is_completed()
+
+
+def test_a_tensor_is_let_go_once_its_stream_waits_for_the_collective(on_gpus):
+    @on_gpus
+    def _(rank, size):
+        driver().hold_stream()
+        dist.all_reduce(tensor := OnGpu.of(torch.ones(1)))
+        watcher = weakref.ref(tensor)
+        del tensor
+        driver().release_stream()
+        assert watcher() is None
+
+
+def test_no_stream_waits_for_a_collective_while_a_transfer_needs_this_process(on_gpus):
+    @on_gpus
+    def _(rank, size):
+        received = dist.irecv(OnGpu.of(torch.zeros(1)), (rank - 1) % size)
+        work = dist.all_reduce(OnGpu.of(torch.ones(5_000_000)), async_op=True)
+        work.wait()
+        assert work.is_completed()
+        dist.send(OnGpu.of(torch.ones(1)), (rank + 1) % size)
+        assert received.get_future().wait()[0].cpu().item() == 1
 
 
 def test_subgroups_gathers_and_transfers(on_gpus):

@@ -63,6 +63,9 @@ class Client:
     def abort(self, reason: str) -> None:
         self.library.gradkeel_abort(self.handle, reason.encode())
 
+    def is_transferring_on_gpu(self) -> bool:
+        return any(each.is_transfer and each.gpu is not None and not each.finished() for each in self.unfinished.copy())
+
     def track(self, operation: Operation) -> None:
         """Also lets go of the memory of earlier operations that have finished with nobody waiting for them."""
         with self._tracking:
@@ -120,6 +123,7 @@ class Operation:
         self.awaited_by_stream = False
         self.is_transfer = call.op in (_abi.Op.SEND, _abi.Op.RECV)
         self._memory = memory
+        self._stream = call.stream or 0
         self._library = group.client.library
         self._handle = ctypes.c_void_p()
         _check(self._library.gradkeel_submit(group.handle, call, self._handle))
@@ -147,8 +151,14 @@ class Operation:
 
     def order_before(self, stream: int) -> None:
         """Makes a CUDA stream wait for it. Raises if the job is known to have failed."""
+        if self.is_transfer or self.group.client.is_transferring_on_gpu():
+            # Blocked in CUDA behind that stream, this thread could lock out those that copy for transfers.
+            self.wait()
+            return
         _check(self._library.gradkeel_stream_wait(self._handle, stream))
         self.awaited_by_stream = True
+        if stream == self._stream:  # whatever reuses the memory there now comes after the work
+            self._memory = None
 
     def source(self) -> int:
         return int(self._library.gradkeel_work_source(self._handle))

@@ -57,13 +57,10 @@ def _shared_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
-def future_after(device: torch.device, result: Callable[[], Any], in_order: bool) -> torch.futures.Future[Any]:
-    """A future that is complete at once, and whose users' streams wait for what `result` makes a stream wait for.
-
-    Work that finishes `in_order` can share a stream. A send or receive would hold up those behind it.
-    """
+def future_after(device: torch.device, result: Callable[[], Any]) -> torch.futures.Future[Any]:
+    """A future that is complete at once, and whose users' streams wait for what `result` makes a stream wait for."""
     future: torch.futures.Future[Any] = torch.futures.Future(devices=[device])
-    stream = _shared_stream(device) if in_order else torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    stream = _shared_stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
         future.set_result(result())

@@ -29,7 +29,7 @@ class Work(torch.distributed.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         """A timeout here raises, and leaves the operation running. Zero means none, as elsewhere in PyTorch.
 
-        On a GPU, as with PyTorch's NCCL backend, it is the current stream that waits, unless there is a timeout.
+        For a collective on a GPU it is the current stream that waits, unless there is a timeout.
         """
         deadline = time.monotonic() + timeout.total_seconds() if timeout else None
         for operation in self.operations:
@@ -67,10 +67,9 @@ class Work(torch.distributed.Work):
     _source_rank = source_rank
 
     def get_future(self) -> torch.futures.Future[Any]:
-        gpus = {operation.gpu for operation in self.operations}
+        gpus = {None if operation.is_transfer else operation.gpu for operation in self.operations}
         if self._future is None and gpus and None not in gpus:
-            in_order = not any(operation.is_transfer for operation in self.operations)
-            self._future = _cuda.future_after(gpus.pop(), self.result, in_order)
+            self._future = _cuda.future_after(gpus.pop(), self.result)
         elif self._future is None:
             finished: torch.futures.Future[Any] = torch.futures.Future()
             # An error must be raised in a callback: DDP crashes on one given to set_exception.
