@@ -99,6 +99,10 @@ def main(image: str, source: Path, rootfs: Path) -> None:
     elif image == "sidecar":
         binaries = ["bin/gradkeel-sidecar", "bin/gradkeel-launcher", "lib/libgradkeel.so"]
         stage_programs(source, rootfs, binaries, ["include", "python"])
+        # NVIDIA's runtime lists the driver's libraries in the loader's cache only if the image has one.
+        (rootfs / "etc/ld.so.cache").touch()
+        (rootfs / "etc/ld.so.conf").write_text("include /etc/ld.so.conf.d/*.conf\n")
+        (rootfs / "etc/ld.so.conf.d").mkdir()
     else:
         stage_example(source, rootfs)
     # Whatever the builder's umask was, any user must be able to run the image.

@@ -14,7 +14,7 @@ namespace gradkeel::gpu {
 namespace {
 
 constexpr const char* kRemedy =
-    "GPUs need NVIDIA's driver, 510 or later, and a container needs NVIDIA's runtime: check that nvidia-smi "
+    "GPUs need NVIDIA's driver, 525 or later, and a container needs NVIDIA's runtime: check that nvidia-smi "
     "works here, or ask for CPU ranks";
 
 // A thread that the library starts inherits this mask, so it cannot take a signal that the program waits for.
@@ -47,6 +47,7 @@ struct Nvml::Impl {
   GRADKEEL_LOADED(nvmlDeviceGetName);
   GRADKEEL_LOADED(nvmlDeviceGetPciInfo_v3);
   GRADKEEL_LOADED(nvmlDeviceGetMigMode);
+  GRADKEEL_LOADED(nvmlDeviceGetComputeMode);
   GRADKEEL_LOADED(nvmlDeviceGetMemoryInfo_v2);
   GRADKEEL_LOADED(nvmlDeviceGetComputeRunningProcesses_v3);
   GRADKEEL_LOADED(nvmlDeviceGetP2PStatus);
@@ -73,13 +74,16 @@ struct Nvml::Impl {
     device.name = name.data();
     if (result != NVML_SUCCESS) return result;
 
-    // Not every GPU answers these two.
+    // Not every GPU answers these.
     if (nvmlPciInfo_t pci{}; nvmlDeviceGetPciInfo_v3(handle, &pci) == NVML_SUCCESS)
       device.pci_address = pci.busId;
     unsigned mode = NVML_DEVICE_MIG_DISABLE;
     unsigned pending = 0;
     if (nvmlDeviceGetMigMode(handle, &mode, &pending) == NVML_SUCCESS && mode == NVML_DEVICE_MIG_ENABLE)
       device.fault = "is in MIG mode, and gradkeel needs whole GPUs";
+    if (nvmlComputeMode_t compute{};
+        nvmlDeviceGetComputeMode(handle, &compute) == NVML_SUCCESS && compute == NVML_COMPUTEMODE_PROHIBITED)
+      device.fault = "has the compute mode PROHIBITED";
     return NVML_SUCCESS;
   }
 

@@ -18,7 +18,13 @@ void* load(const std::string& name) {
     const std::string path = cat(folder, '/', name);
     if (!folder.empty() && ::access(path.c_str(), R_OK) == 0) return ::dlopen(path.c_str(), kMode);
   }
-  return ::dlopen(name.c_str(), kMode);
+  if (void* found = ::dlopen(name.c_str(), kMode)) return found;
+  // Container runtimes mount the driver here, and do not always tell the image's loader.
+  for (const char* folder : {"/usr/lib/x86_64-linux-gnu/", "/usr/local/nvidia/lib64/"}) {
+    if (const std::string path = folder + name; ::access(path.c_str(), R_OK) == 0)
+      return ::dlopen(path.c_str(), kMode);
+  }
+  return ::dlopen(name.c_str(), kMode);  // for its error
 }
 
 }  // namespace

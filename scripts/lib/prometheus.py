@@ -19,8 +19,8 @@ ScrapeConfig = dict[str, Any]
 def sidecars_in_cluster() -> ScrapeConfig:
     keep = {
         "action": "keep",
-        "source_labels": ["__meta_kubernetes_pod_container_name", "__meta_kubernetes_pod_container_port_name"],
-        "regex": "gradkeel-sidecar;metrics",
+        "source_labels": ["__meta_kubernetes_pod_container_port_number", "__meta_kubernetes_pod_container_port_name"],
+        "regex": "9410;metrics",
     }
     pods = {"role": "pod", "kubeconfig_file": os.environ["KUBECONFIG"]}
     return {"kubernetes_sd_configs": [pods], "relabel_configs": [keep]}

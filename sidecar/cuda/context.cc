@@ -46,7 +46,14 @@ std::vector<std::string> visible_gpus() {
 }
 
 Context::Context(const std::string& uuid) : device_(find_device(uuid)) {
-  GRADKEEL_CUDA(cuDevicePrimaryCtxRetain, &handle_, device_);
+  const CUresult result = driver().cuDevicePrimaryCtxRetain(&handle_, device_);
+  if (result == CUDA_ERROR_DEVICE_UNAVAILABLE) {
+    throw Error(
+        "the GPU takes no further process, as in the compute mode EXCLUSIVE_PROCESS, and rank and sidecar "
+        "are two; "
+        "start MPS, have the mode set to DEFAULT, or set aggregation.mode: none");
+  }
+  check(result, "cuDevicePrimaryCtxRetain");
 }
 
 Context::~Context() { driver().cuDevicePrimaryCtxRelease(device_); }

@@ -15,6 +15,7 @@ namespace gradkeel::cuda {
 struct Driver {
   gpu::SharedLibrary library{"libcuda.so.1", "GPU ranks need NVIDIA's driver, version 525 or later"};
   GRADKEEL_LOADED(cuInit);
+  GRADKEEL_LOADED(cuDriverGetVersion);
   GRADKEEL_LOADED(cuGetErrorName);
   GRADKEEL_LOADED(cuDeviceGetCount);
   GRADKEEL_LOADED(cuDeviceGet);
@@ -43,7 +44,6 @@ struct Driver {
   GRADKEEL_LOADED(cuStreamCreateWithPriority);
   GRADKEEL_LOADED(cuStreamDestroy);
   GRADKEEL_LOADED(cuStreamSynchronize);
-  GRADKEEL_LOADED(cuCtxSynchronize);
   GRADKEEL_LOADED(cuStreamIsCapturing);
   GRADKEEL_LOADED(cuStreamWaitEvent);
   GRADKEEL_LOADED(cuStreamWaitValue64);

@@ -41,6 +41,7 @@ def create(
     nvlink: Sequence[Iterable[int]] | None = None,
     pcie: Sequence[Iterable[int]] | None = None,
     mig: Iterable[int] = (),
+    prohibited: Iterable[int] = (),
     **settings: str | int,
 ) -> list[Gpu]:
     """Writes the description, or replaces it whole. UUIDs depend only on the name and the index.
@@ -63,7 +64,7 @@ def create(
         lines.append(
             f"gpu uuid=GPU-{uuid.UUID(bytes=digest[:16])} bus={16 + 7 * index} minor={(index + 2) % gpus}"
             f" cuda={(index + 1) % gpus} memory_mib={size} nvlink={_group_of(index, nvlink)}"
-            f" switch={_group_of(index, pcie)} mig={int(index in mig)}"
+            f" switch={_group_of(index, pcie)} mig={int(index in mig)} prohibited={int(index in prohibited)}"
         )
     lines += [f"foreign gpu={index} pid={4_000_000 + index} mib={mib}" for index, mib in (foreign_mib or {}).items()]
 

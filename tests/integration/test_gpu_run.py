@@ -270,6 +270,34 @@ def test_a_partitioned_or_broken_gpu_is_refused_and_the_others_work(tmp_path):
     assert [card["idle"] for card in cards(sim, **lost)] == [False, False, True, True]
 
 
+def test_a_gpu_that_may_not_compute_is_refused(tmp_path):
+    sim = Machine(tmp_path, 2, prohibited=[0])
+    assert "GPU 0 has the compute mode PROHIBITED" in refusal(sim, "--gpus", 0, "--", "true")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"nccl": 22203}, "NCCL 2.22.3 is too old; the sidecar needs NCCL 2.23"),
+        ({"cuda": 11080}, "it has CUDA 11.8, and the sidecar needs 12.0"),
+        ({"memory_mib": 400}, "143 of 400 MiB are free"),
+    ],
+)
+def test_what_the_sidecar_lacks_is_named(tmp_path, settings, cause):
+    result = run("--gpus", 1, "--", GPU_RANK, env=Machine(tmp_path, 2, **settings).env())
+    assert result.returncode == 1
+    assert cause in result.stderr
+
+
+def test_a_gpu_that_takes_one_process_gets_the_remedies(tmp_path):
+    sim = Machine(tmp_path, 1)
+    document = job([GPU_RANK], workers=[{"gpus": [0]}])
+    document["spec"]["sidecar"] = {"env": [{"name": "GPU_SIM_FAULTS", "value": "cuDevicePrimaryCtxRetain:error=46"}]}
+    result = run(write(tmp_path, document), env=sim.env())
+    assert "EXCLUSIVE_PROCESS" in result.stderr
+    assert "start MPS" in result.stderr
+
+
 def test_gpus_lists_memory_users_and_links(tmp_path):
     sim = Machine(tmp_path, 5, nvlink=[[0, 1]], pcie=[[0, 1, 2]], foreign_mib={3: 3072})
     with started("--gpus", 1, "--", *WAIT, env=sim.env()) as process:

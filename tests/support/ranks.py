@@ -23,7 +23,9 @@ class Ranks:
             listener.bind(str(folder / "tests"))
             listener.listen()
             listener.settimeout(jobs.TIMEOUT)
-            path = os.pathsep.join(str(jobs.ROOT / each) for each in ["tests", "tests/python", "tests/gpu-sim", "scripts/lib"])
+            path = os.pathsep.join(
+                str(jobs.ROOT / each) for each in ["tests", "tests/python", "tests/gpu-sim", "scripts/lib"]
+            )
             trainer = {"env": [{"name": "PYTHONPATH", "value": path}]}
             document = jobs.job([sys.executable, __file__, str(folder / "tests")], layout, trainer=trainer, **spec)
             self.process = self._cleanup.enter_context(

@@ -94,8 +94,8 @@ spec:
                         items:
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations:
-                            # startsWith on a string of unknown length would exceed the cost budget.
-                            - rule: "type(self) == string ? self > 'GPU-' && self < 'GPU.' : self >= 0"
+                            # type() or startsWith() on a value of unknown length would exceed the cost budget.
+                            - rule: "self >= 0 || (self > 'GPU-' && self < 'GPU.')"
                               message: is not a whole GPU; write an index without quotes, or a UUID as nvidia-smi -L shows it
                       gpuCount:
                         description: Any so many GPUs on one node, from 1 to 32.

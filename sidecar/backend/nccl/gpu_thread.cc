@@ -2,6 +2,7 @@
 
 #include <ranges>
 
+#include "common/gpu/nvml.h"
 #include "common/text.h"
 #include "sidecar/cuda/memory.h"
 #include "sidecar/cuda/pacer.h"
@@ -10,6 +11,17 @@ namespace gradkeel::nccl {
 namespace {
 
 constexpr auto kFlushTimeout = 5s;
+
+// The driver and NCCL say that memory has run out, but not how much there is.
+std::string with_room(const std::string& cause, const std::string& uuid) try {
+  const auto says = [&](std::string_view words) { return cause.find(words) != std::string::npos; };
+  if (!says("OUT_OF_MEMORY") && !says("'out of memory'") && !says("Failed to CUDA")) return cause;
+  const gpu::Memory memory = gpu::Nvml().memory({.uuid = uuid});
+  return cat(cause, "; ", (memory.total - memory.used) >> 20, " of ", memory.total >> 20,
+             " MiB are free, and the sidecar needs room for a context and NCCL's buffers");
+} catch (const Error&) {
+  return cause;
+}
 
 }  // namespace
 
@@ -40,11 +52,15 @@ void GpuThread::run(const std::stop_token& stop) try {
     if (!failure_.tripped() && std::ranges::all_of(queues | std::views::values, &TaskQueue::empty))
       flush(queues);
   } catch (const std::exception& error) {
-    failure_.trip(cat(name, ": ", error.what()));  // before the aborts, which may take long
+    failure_.trip(cat(name, ": ", with_room(error.what(), uuid_)));  // before the aborts, which may take long
   }
+  // In one group, or an abort could wait for the kernel of a communicator that is yet to be aborted.
+  library().ncclGroupStart();
+  for (auto& [route, queue] : queues) queue.communicators().clear();
+  library().ncclGroupEnd();
 } catch (const std::exception& error) {
-  opened_.set_exception(
-      std::make_exception_ptr(Error(cat("the sidecar cannot serve ", name, ": ", error.what()))));
+  opened_.set_exception(std::make_exception_ptr(
+      Error(cat("the sidecar cannot serve ", name, ": ", with_room(error.what(), uuid_)))));
 }
 
 void GpuThread::serve(const std::stop_token& stop, Queues& queues, CUdeviceptr buffer) {

@@ -9,7 +9,7 @@
 namespace gradkeel::nccl {
 
 inline constexpr const char* kRemedy =
-    "the sidecar needs NCCL 2.19 or later: put its folder in LD_LIBRARY_PATH, or set aggregation.mode: none";
+    "the sidecar needs NCCL 2.23 or later: put its folder in LD_LIBRARY_PATH, or set aggregation.mode: none";
 
 // All of libnccl.so.2 that gradkeel uses.
 struct Library {

@@ -138,7 +138,12 @@ class NcclBackend final : public GpuBackend {
 }  // namespace
 
 std::string load_libraries() {
-  cuda::driver();
+  int version = 0;
+  GRADKEEL_CUDA(cuDriverGetVersion, &version);
+  if (version < 12000) {
+    throw Error(cat("the NVIDIA driver is too old: it has CUDA ", version / 1000, '.', version % 1000 / 10,
+                    ", and the sidecar needs 12.0 (driver 525); upgrade it, or set aggregation.mode: none"));
+  }
   return library().version;
 }
 

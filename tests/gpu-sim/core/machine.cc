@@ -54,6 +54,7 @@ Gpu parse_gpu(int index, Fields fields) {
   gpu.memory = fields.number("memory_mib", 16384) * kMebibyte;
   gpu.nvlink_island = fields.number("nvlink", -1);
   gpu.pcie_switch = fields.number("switch", -1);
+  gpu.prohibited = fields.number("prohibited", 0) != 0;
   gpu.mig = fields.number("mig", 0) != 0;
   fields.finish();
   return gpu;

@@ -27,6 +27,7 @@ struct Gpu {
   int nvlink_island = -1;
   int pcie_switch = -1;
   bool mig = false;
+  bool prohibited = false;
 };
 
 struct Holding {
