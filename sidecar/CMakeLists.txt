@@ -1,7 +1,8 @@
+gradkeel_module(sidecar/placement PUBLIC common)
 gradkeel_module(sidecar/protocol PUBLIC common)
 gradkeel_module(sidecar/cuda PUBLIC common_gpu)
 gradkeel_module(sidecar/transport PUBLIC common PRIVATE common_crypto common_log)
-gradkeel_module(sidecar/backend PUBLIC sidecar_protocol PRIVATE sidecar_transport)
+gradkeel_module(sidecar/backend PUBLIC sidecar_placement sidecar_protocol PRIVATE sidecar_transport)
 gradkeel_module(sidecar/backend/cpu PUBLIC sidecar_backend PRIVATE hwy::hwy)
 # Highway compiles the kernels once per instruction set, by including their source again. These are
 # the sets that would add build time and no speed to kernels that wait on memory.
@@ -11,7 +12,7 @@ target_compile_definitions(sidecar_backend_cpu PUBLIC
 gradkeel_module(sidecar/backend/nccl PUBLIC sidecar_backend sidecar_cuda PRIVATE common_log)
 gradkeel_module(sidecar/telemetry PUBLIC sidecar_protocol common_gpu PRIVATE prometheus-cpp::core)
 gradkeel_module(sidecar/engine PUBLIC sidecar_backend sidecar_telemetry sidecar_transport PRIVATE common_log)
-gradkeel_module(sidecar/client PRIVATE sidecar_cuda sidecar_protocol)
+gradkeel_module(sidecar/client PRIVATE sidecar_cuda sidecar_placement sidecar_protocol)
 gradkeel_module(sidecar/launcher PUBLIC sidecar_protocol common_gpu)
 gradkeel_module(sidecar PRIVATE sidecar_backend_cpu sidecar_backend_nccl sidecar_engine common_flags common_http common_log)
 
@@ -20,7 +21,7 @@ gradkeel_program(gradkeel-launcher launcher/main.cc sidecar_launcher common_flag
 gradkeel_needs_only_glibc(gradkeel-launcher)
 
 add_library(libgradkeel SHARED $<TARGET_OBJECTS:sidecar_client>)
-target_link_libraries(libgradkeel PRIVATE sidecar_cuda sidecar_protocol)
+target_link_libraries(libgradkeel PRIVATE sidecar_cuda sidecar_placement sidecar_protocol)
 target_link_options(libgradkeel PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/client/exports.map
   LINKER:--no-undefined)
 target_include_directories(libgradkeel INTERFACE ${GRADKEEL_DIST}/include)

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "common/gpu/nvml.h"
 #include "common/log/log.h"
 #include "sidecar/backend/nccl/nccl_backend.h"
 
@@ -11,7 +12,11 @@ std::jthread reduce_on_gpus(const std::vector<gpu::Device>& gpus, nccl::Log& ncc
                             Engine::Config& config) {
   log::info("tensors on GPUs are reduced by NCCL ", nccl::load_libraries());
   const Membership& membership = config.membership;
-  for (const gpu::Device& device : gpus) config.gpus.push_back(device.uuid);
+  const gpu::Nvml nvml;
+  for (int rank = membership.ranks.first_rank(membership.worker); const gpu::Device& device : gpus) {
+    config.gpus.push_back(device.uuid);
+    config.gpu_capacities[rank++] = nvml.memory(device).total;
+  }
   const nccl::Setting setting{
       .first_rank = membership.ranks.first_rank(membership.worker),
       .uuids = config.gpus,

@@ -50,6 +50,7 @@ int serve(const std::vector<std::string>& arguments) {
   std::string peers;
   std::string metrics_host;
   std::string aggregation = "sidecar";
+  std::string placement_word = placement::to_word({});
   gpu::Promise promise;
   int peer_fd = -1;
   Flags flags("gradkeel-sidecar serve", "Serves one worker's ranks. The job's secret is in GRADKEEL_SECRET.");
@@ -69,10 +70,12 @@ int serve(const std::vector<std::string>& arguments) {
   flags.text("--gpu-view", promise.view, gpu::Promise::kViewHelp);
   flags.text("--gpu-indices", promise.indices, gpu::Promise::kIndicesHelp);
   flags.choice("--aggregation", aggregation, {"sidecar", "none"}, "none leaves reduction to the framework");
+  flags.text("--placement", placement_word, "POLICY;RANKS;EXCLUDE;RESERVED, each as gradkeel run takes it");
   if (!flags.parse(arguments)) return 0;
 
   log::configure_from_environment();
   membership.ranks = RankMap::parse(ranks);
+  config.placement = placement::from_word(placement_word, membership.ranks.world_size());
   const int workers = membership.ranks.workers();
   if (membership.worker >= workers) throw InvalidInput(cat("--worker must be below ", workers));
   const int first_rank = membership.ranks.first_rank(membership.worker);

@@ -37,11 +37,21 @@ struct SharedGpuBuffer {
   GpuBufferLayout layout;
 };
 
+// Memory that a rank can map. It is freed once the rank has unmapped it and `memory` is let go.
+struct SharedBlock {
+  Fd file;
+  uint64_t bytes = 0;
+  std::shared_ptr<const void> memory;
+};
+
 // A backend whose data lies in device memory, where the engine cannot copy it.
 class GpuBackend : public Backend {
  public:
   // The first call for a rank makes the sidecar's context on its GPU. Throws Error.
   virtual const SharedGpuBuffer& open_buffer(int rank) = 0;
+
+  // On the rank's GPU. Throws Error if there is no room.
+  virtual SharedBlock allocate(int rank, uint64_t least_bytes) = 0;
 
   // These move a piece of a send from one rank's outbox to another's inbox, and never wait for it. The first
   // returns a ticket for the second. Pieces between two ranks arrive in the order sent.

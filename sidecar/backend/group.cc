@@ -9,13 +9,15 @@
 
 namespace gradkeel {
 
-Group::Group(std::vector<int> world_ranks, const RankMap& ranks, int worker)
+Group::Group(std::vector<int> world_ranks, const RankMap& ranks, int worker, const placement::Rules& rules)
     : members(std::move(world_ranks)), id(digest_of(members)) {
   validate_members(members, ranks.world_size());
   std::map<int, std::vector<int>> by_worker;
   for (int position = 0; position < size(); ++position) {
     by_worker[ranks.worker_of(members[position])].push_back(position);
+    if (rules.may_own(members[position])) owners.push_back(position);
   }
+  if (owners.size() == members.size()) owners.clear();
   for (auto& [index, positions] : by_worker) {
     if (index == worker) own = static_cast<int>(pods.size());
     pods.push_back({index, std::move(positions)});
@@ -31,6 +33,16 @@ int Group::pod_of(int position) const {
 std::vector<size_t> Group::blocks_by_pod(size_t bytes) const {
   std::vector<size_t> bounds{0};
   for (const Pod& pod : pods) bounds.push_back(bounds.back() + pod.positions.size() * bytes);
+  return bounds;
+}
+
+std::vector<size_t> Group::slices_by_pod(size_t count) const {
+  const auto owns = [&](int position) { return std::ranges::binary_search(owners, position); };
+  std::vector<size_t> bounds{0};
+  for (const Pod& pod : pods)
+    bounds.push_back(bounds.back() + (owners.empty() ? 1 : std::ranges::count_if(pod.positions, owns)));
+  const size_t shares = bounds.back();
+  for (size_t& bound : bounds) bound = count * bound / shares;
   return bounds;
 }
 

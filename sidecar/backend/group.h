@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/rank_map.h"
+#include "sidecar/placement/rules.h"
 
 namespace gradkeel {
 
@@ -15,7 +16,7 @@ struct Group {
   };
 
   // Throws InvalidInput unless the members are distinct ranks of the world, some of them this worker's.
-  Group(std::vector<int> world_ranks, const RankMap& ranks, int worker);
+  Group(std::vector<int> world_ranks, const RankMap& ranks, int worker, const placement::Rules& rules = {});
 
   int size() const { return static_cast<int>(members.size()); }
   const Pod& own_pod() const { return pods[own]; }
@@ -23,6 +24,12 @@ struct Group {
 
   // Where each pod's block starts if every member has `bytes` and they lie pod by pod; then the end.
   std::vector<size_t> blocks_by_pod(size_t bytes) const;
+
+  // The same for the slices of an all-reduce of `count` items, each of which is finished in that pod.
+  std::vector<size_t> slices_by_pod(size_t count) const;
+
+  // Where an all-reduce's sums end up, if not everywhere alike: the positions that may own, ascending.
+  std::vector<int> owners;
 
   std::vector<int> members;  // world ranks, by position
   uint64_t id = 0;           // a digest of them

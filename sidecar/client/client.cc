@@ -70,6 +70,10 @@ void Client::take(Message message) try {
     const std::scoped_lock lock(gpu_mutex_);
     gpu_answer_ = std::move(message);
     gpu_answered_.notify_all();
+  } else if (message.type == MessageType::kAnswer || message.type == MessageType::kRefusal) {
+    const std::scoped_lock lock(answer_mutex_);
+    answer_ = std::move(message);
+    answered_.notify_all();
   } else {
     fail(message.body);
   }
@@ -93,6 +97,27 @@ Gpu& Client::open_gpu() {
     transfers_.use_gpu(*gpu_);
   }
   return *gpu_;
+}
+
+Message Client::ask(const Request& request) {
+  refuse_if_forked();
+  const std::scoped_lock turn(asking_);
+  admission_.channel.send(MessageType::kRequest, bytes_of(request));
+  std::unique_lock lock(answer_mutex_);
+  answered_.wait(lock, failure_.token(), [this] { return answer_.has_value(); });
+  failure_.throw_if_tripped();
+  Message answer = std::exchange(answer_, std::nullopt).value();
+  if (answer.type == MessageType::kRefusal) throw InvalidInput(answer.body);
+  return answer;
+}
+
+const Client::Setting& Client::setting() {
+  const std::scoped_lock lock(setting_mutex_);
+  if (setting_) return *setting_;
+  const Message answer = ask({Request::Kind::kSetting});
+  return setting_.emplace(
+      placement::from_word(read_all(answer.attachment.get(), "the placement"), world_size()),
+      decode<uint64_t>(answer.body));
 }
 
 Gpu* Client::opened_gpu() {

@@ -10,6 +10,7 @@
 #include "sidecar/client/collectives.h"
 #include "sidecar/client/transfers.h"
 #include "sidecar/client/turnstile.h"
+#include "sidecar/placement/rules.h"
 
 namespace gradkeel::client {
 
@@ -34,6 +35,18 @@ class Client {
   // False if the timeout came first. Throws Error if the work has failed.
   bool wait(Work& work, Milliseconds timeout);
 
+  // Opens it at the first call. Throws InvalidInput on a CPU rank.
+  Gpu& open_gpu();
+
+  // Waits for the sidecar's answer. Throws InvalidInput if it refuses, and Error if the job has failed.
+  Message ask(const Request& request);
+
+  struct Setting {
+    placement::Rules rules;
+    uint64_t capacity = 0;  // of its GPU
+  };
+  const Setting& setting();
+
   void abort(const std::string& reason);
   void close();
 
@@ -45,7 +58,6 @@ class Client {
   void watch_gpu();
   void take(Message message);
   void fail(const std::string& reason);
-  Gpu& open_gpu();
   Gpu* opened_gpu();
   void wait_for_gpu(Work& work, Deadline deadline);
   bool may_be_matched(const Work& work);
@@ -63,6 +75,13 @@ class Client {
   bool gpu_asked_for_ = false;
   std::optional<Message> gpu_answer_;
   std::unique_ptr<Gpu> gpu_;  // made at the first work on it
+
+  std::mutex asking_;  // one request at a time
+  std::mutex answer_mutex_;
+  std::condition_variable_any answered_;
+  std::optional<Message> answer_;
+  std::mutex setting_mutex_;
+  std::optional<Setting> setting_;
 
   Collectives collectives_;
   Transfers transfers_;

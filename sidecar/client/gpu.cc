@@ -13,7 +13,24 @@ struct GpuMark {
 
 namespace {
 
-CUdeviceptr address_of(const View& view) { return reinterpret_cast<CUdeviceptr>(view.contiguous_data()); }
+CUdeviceptr address_of(const std::byte* data) { return reinterpret_cast<CUdeviceptr>(data); }
+
+// Between a place in the shared buffer and a step's piece of a tensor.
+void copy_in(CUdeviceptr place, const View& from, const Plan& plan, uint64_t step,
+             const cuda::Stream& stream) {
+  from.visit_runs(step * plan.piece(), plan.length(from.bytes(), step),
+                  [&](std::byte* run, size_t done, size_t bytes) {
+                    GRADKEEL_CUDA(cuMemcpyDtoDAsync, place + done, address_of(run), bytes, stream.get());
+                  });
+}
+
+void copy_out(CUdeviceptr place, const View& to, const Plan& plan, uint64_t step,
+              const cuda::Stream& stream) {
+  to.visit_runs(step * plan.piece(), plan.length(to.bytes(), step),
+                [&](std::byte* run, size_t done, size_t bytes) {
+                  GRADKEEL_CUDA(cuMemcpyDtoDAsync, address_of(run), place + done, bytes, stream.get());
+                });
+}
 
 uint64_t largest_part(const Work& work) {
   uint64_t largest = work.signature.bytes;
@@ -47,13 +64,35 @@ Gpu::~Gpu() {
   }
 }
 
-void Gpu::check_memory(const View& view) const {
-  if (view.bytes() == 0) return;
-  if (view.contiguous_data() == nullptr) throw InvalidInput("a buffer on a GPU must be contiguous");
+std::byte* Gpu::map(const Fd& file, uint64_t bytes) {
+  const cuda::Context::Scope scope(*context_);
+  auto block = std::make_unique<cuda::SharedMemory>(*context_, file, bytes);
+  const CUdeviceptr address = block->address();
+  const std::scoped_lock lock(blocks_mutex_);
+  resources_->blocks[address] = std::move(block);
+  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+void Gpu::unmap(const std::byte* address) {
+  const cuda::Context::Scope scope(*context_);
+  const std::scoped_lock lock(blocks_mutex_);
+  resources_->blocks.erase(address_of(address));
+}
+
+void Gpu::check_memory(const std::vector<View>& views) const {
+  const cuda::Context::Scope scope(*context_);
+  for (const View& view : views) {
+    if (view.is_strided()) throw InvalidInput("a buffer on a GPU must be contiguous");
+    view.visit_runs(0, view.bytes(),
+                    [this](std::byte* run, size_t, size_t) { check_address(address_of(run)); });
+  }
+}
+
+void Gpu::check_address(CUdeviceptr address) const {
   int ordinal = -1;
   unsigned int kind = 0;
   const auto ask = [&](void* answer, CUpointer_attribute attribute) {
-    return cuda::driver().cuPointerGetAttribute(answer, attribute, address_of(view)) == CUDA_SUCCESS;
+    return cuda::driver().cuPointerGetAttribute(answer, attribute, address) == CUDA_SUCCESS;
   };
   if (!ask(&kind, CU_POINTER_ATTRIBUTE_MEMORY_TYPE) || kind == CU_MEMORYTYPE_HOST ||
       !ask(&ordinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)) {
@@ -66,10 +105,9 @@ void Gpu::check_memory(const View& view) const {
 }
 
 void Gpu::admit(Work& work, void* stream) {
+  check_memory(work.inputs);
+  check_memory(work.outputs);
   const cuda::Context::Scope scope(*context_);
-  for (const auto* side : {&work.inputs, &work.outputs}) {
-    for (const View& part : *side) check_memory(part);
-  }
   try {
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
     GRADKEEL_CUDA(cuStreamIsCapturing, static_cast<CUstream>(stream), &capture);
@@ -79,10 +117,6 @@ void Gpu::admit(Work& work, void* stream) {
   } catch (const Error& error) {
     throw InvalidInput(cat("cannot use the call's stream: ", error.what()));
   }
-}
-
-void Gpu::copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, const cuda::Stream& stream) const {
-  if (bytes > 0) GRADKEEL_CUDA(cuMemcpyDtoDAsync, to, from, bytes, stream.get());
 }
 
 void Gpu::enqueue(Work& work, const std::function<void()>& post) {
@@ -95,18 +129,14 @@ void Gpu::enqueue(Work& work, const std::function<void()>& post) {
   // The driver blocks once a stream's queue is full, and only the sidecar can empty it.
   post();
 
-  const auto for_each_part = [&](const std::vector<View>& parts, uint64_t step, uint64_t place,
-                                 const auto& visit) {
-    for (size_t part = 0; part < parts.size(); ++part) {
-      visit(address_of(parts[part]) + step * plan.piece(),
-            resources_->buffer.address() + place + part * layout.step(work.signature, plan, step).stride,
-            plan.length(parts[part].bytes(), step));
-    }
+  const auto copy_parts = [&](const auto& copy, const std::vector<View>& parts, uint64_t step,
+                              uint64_t place) {
+    const uint64_t stride = layout.step(work.signature, plan, step).stride;
+    for (size_t part = 0; part < parts.size(); ++part)
+      copy(resources_->buffer.address() + place + part * stride, parts[part], plan, step, stream);
   };
   const auto stage = [&](uint64_t step) {
-    for_each_part(
-        work.inputs, step, layout.step(work.signature, plan, step).input,
-        [&](CUdeviceptr tensor, CUdeviceptr slot, size_t bytes) { copy(slot, tensor, bytes, stream); });
+    copy_parts(copy_in, work.inputs, step, layout.step(work.signature, plan, step).input);
     GRADKEEL_CUDA(cuStreamWriteValue64, stream.get(),
                   resources_->control.address_of(&control_.gpu_steps_staged), first + step + 1,
                   CU_STREAM_WRITE_VALUE_DEFAULT);
@@ -114,9 +144,7 @@ void Gpu::enqueue(Work& work, const std::function<void()>& post) {
   const auto drain = [&](uint64_t step) {
     GRADKEEL_CUDA(cuStreamWaitValue64, stream.get(), resources_->control.address_of(&control_.gpu_steps_done),
                   first + step + 1, CU_STREAM_WAIT_VALUE_GEQ);
-    for_each_part(
-        work.outputs, step, layout.step(work.signature, plan, step).output,
-        [&](CUdeviceptr tensor, CUdeviceptr slot, size_t bytes) { copy(tensor, slot, bytes, stream); });
+    copy_parts(copy_out, work.outputs, step, layout.step(work.signature, plan, step).output);
   };
 
   // Staging runs ahead by the number of slots, so these copies overlap the sidecar's work on other steps.
@@ -137,22 +165,18 @@ bool Gpu::reached(const Work& work) const {
   return work.mark->event.reached();
 }
 
-void Gpu::copy_now(CUdeviceptr to, CUdeviceptr from, size_t bytes) const {
+void Gpu::fill_box(const Work& send, uint64_t piece, uint64_t box) const {
   const cuda::Context::Scope scope(*context_);
-  copy(to, from, bytes, resources_->mail);
+  copy_in(resources_->buffer.address() + box, send.inputs.front(), {Op::kSend, 1, layout.mail_bytes()}, piece,
+          resources_->mail);
   GRADKEEL_CUDA(cuStreamSynchronize, resources_->mail.get());
 }
 
-void Gpu::fill_box(const Work& send, uint64_t piece, uint64_t box) const {
-  const Plan plan(Op::kSend, 1, layout.mail_bytes());
-  copy_now(resources_->buffer.address() + box, address_of(send.inputs.front()) + piece * plan.piece(),
-           plan.length(send.signature.bytes, piece));
-}
-
 void Gpu::empty_box(const Work& receive, uint64_t piece, uint64_t box) const {
-  const Plan plan(Op::kRecv, 1, layout.mail_bytes());
-  copy_now(address_of(receive.outputs.front()) + piece * plan.piece(), resources_->buffer.address() + box,
-           plan.length(receive.signature.bytes, piece));
+  const cuda::Context::Scope scope(*context_);
+  copy_out(resources_->buffer.address() + box, receive.outputs.front(), {Op::kRecv, 1, layout.mail_bytes()},
+           piece, resources_->mail);
+  GRADKEEL_CUDA(cuStreamSynchronize, resources_->mail.get());
 }
 
 }  // namespace gradkeel::client

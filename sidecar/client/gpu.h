@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -21,6 +22,13 @@ class Gpu {
 
   // Lets its streams run out, so what failed work was to write is undefined after this.
   ~Gpu();
+
+  // Throws InvalidInput unless all of it is on this GPU.
+  void check_memory(const std::vector<View>& views) const;
+
+  // Memory that the sidecar has allocated. What is left mapped goes with this object, after its streams.
+  std::byte* map(const Fd& file, uint64_t bytes);
+  void unmap(const std::byte* address);
 
   // Checks the work's memory, and marks its place on the caller's stream. Throws InvalidInput.
   void admit(Work& work, void* stream);
@@ -48,20 +56,20 @@ class Gpu {
   struct Resources {
     Resources(const cuda::Context& context, const Fd& file, uint64_t bytes, Control& shared);
     cuda::SharedMemory buffer;
+    std::map<CUdeviceptr, std::unique_ptr<cuda::SharedMemory>> blocks;
     cuda::HostMapping control;
     cuda::Stream collectives;
     cuda::Stream mail;
   };
 
-  void check_memory(const View& view) const;
-  void copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, const cuda::Stream& stream) const;
-  void copy_now(CUdeviceptr to, CUdeviceptr from, size_t bytes) const;
+  void check_address(CUdeviceptr address) const;
 
   const std::string uuid_;
   Control& control_;
   const std::shared_ptr<const cuda::Context> context_;
   std::optional<Resources> resources_;
 
+  std::mutex blocks_mutex_;
   std::mutex order_mutex_;
   std::atomic<uint64_t> steps_queued_ = 0;
 };

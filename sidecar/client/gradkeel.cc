@@ -6,6 +6,7 @@
 #include "common/rank_map.h"
 #include "common/text.h"
 #include "sidecar/client/client.h"
+#include "sidecar/client/store.h"
 
 using gradkeel::cat;
 using gradkeel::InvalidInput;
@@ -25,6 +26,10 @@ struct gradkeel_group {
 struct gradkeel_work {
   std::shared_ptr<Client> client;
   std::shared_ptr<Work> work;
+};
+struct gradkeel_store {
+  std::shared_ptr<Client> client;
+  std::unique_ptr<gradkeel::client::Store> store;
 };
 
 namespace {
@@ -71,6 +76,10 @@ gradkeel_call complete(const gradkeel_call* call) {
   if ((whole.flags & ~uint32_t{GRADKEEL_WILL_WAIT | GRADKEEL_ON_GPU}) != 0)
     throw InvalidInput("the call has an unknown flag");
   return whole;
+}
+
+std::optional<std::string> text_of(const char* text) {
+  return text != nullptr ? std::optional<std::string>(text) : std::nullopt;
 }
 
 // In the child of a fork the last handle must not try to join the parent's threads.
@@ -163,3 +172,55 @@ int gradkeel_work_source(const gradkeel_work* work) {
 }
 
 void gradkeel_work_release(gradkeel_work* work) { release(work); }
+
+gradkeel_status gradkeel_store_create(gradkeel_group* group, const char* name,
+                                      const gradkeel_placement* placement, gradkeel_store** store) {
+  return guarded([&] {
+    require(group, name, store);
+    const gradkeel_placement given = placement != nullptr ? *placement : gradkeel_placement{};
+    const gradkeel::placement::Settings settings{text_of(given.policy), text_of(given.ranks),
+                                                 text_of(given.exclude), text_of(given.reserved)};
+    auto made = std::make_unique<gradkeel::client::Store>(*group->client, group->group, name, settings);
+    *store = new gradkeel_store{group->client, std::move(made)};
+    return GRADKEEL_OK;
+  });
+}
+
+gradkeel_status gradkeel_store_submit(gradkeel_store* store, const gradkeel_store_call* call,
+                                      gradkeel_work** work) {
+  return guarded([&] {
+    require(store, call, work);
+    auto started = store->store->submit(*call);
+    *work = new gradkeel_work{store->client, std::move(started)};
+    return GRADKEEL_OK;
+  });
+}
+
+gradkeel_status gradkeel_store_owners(gradkeel_store* store, gradkeel_key key, const gradkeel_shard** shards,
+                                      size_t* count) {
+  return guarded([&] {
+    require(store, shards, count);
+    const std::vector<gradkeel_shard>& found = store->store->owners(gradkeel::client::key_from(key));
+    *shards = found.data();
+    *count = found.size();
+    return GRADKEEL_OK;
+  });
+}
+
+gradkeel_status gradkeel_store_report(gradkeel_store* store, uint64_t bytes) {
+  return guarded([&] {
+    require(store);
+    store->store->report(bytes);
+    return GRADKEEL_OK;
+  });
+}
+
+void gradkeel_store_release(gradkeel_store* store) { release(store); }
+
+gradkeel_status gradkeel_reserved(gradkeel_client* client, int rank, uint64_t* bytes) {
+  return guarded([&] {
+    require(client, bytes);
+    *bytes = client->client->setting().rules.reserved_on(rank);
+    return GRADKEEL_OK;
+  });
+}

@@ -15,6 +15,7 @@ extern "C" {
 typedef struct gradkeel_client gradkeel_client;
 typedef struct gradkeel_group gradkeel_group;
 typedef struct gradkeel_work gradkeel_work;
+typedef struct gradkeel_store gradkeel_store;
 
 typedef enum gradkeel_status {
   GRADKEEL_OK = 0,
@@ -74,7 +75,9 @@ enum {
   /* A flag: gradkeel_wait follows at once and starts the collective, which spares a thread switch. */
   GRADKEEL_WILL_WAIT = 1,
   /* A flag: the buffers are contiguous memory of the rank's GPU, and the work follows the call's stream. */
-  GRADKEEL_ON_GPU = 2
+  GRADKEEL_ON_GPU = 2,
+  /* A flag for a store's new keys: none of them is split, under any policy. */
+  GRADKEEL_KEEP_WHOLE = 4
 };
 
 /* With `dims` 0 it is `bytes` contiguous bytes. Otherwise it is an array, taken in
@@ -147,6 +150,84 @@ int gradkeel_work_source(const gradkeel_work* work);
 
 /* Frees the handle. Unfinished work goes on. */
 void gradkeel_work_release(gradkeel_work* work);
+
+/* Stores: values under keys, each part of which one rank of a group owns. See docs/kvstore.md. */
+
+enum gradkeel_store_op {
+  GRADKEEL_STORE_INIT = 0,     /* new keys, with the inputs of the group's first rank */
+  GRADKEEL_STORE_PUSH = 1,     /* each value becomes the sum of all ranks' inputs */
+  GRADKEEL_STORE_PULL = 2,     /* values to outputs */
+  GRADKEEL_STORE_PUSHPULL = 3, /* one and then the other */
+  /* For what the ranks keep themselves, such as an optimizer's state. */
+  GRADKEEL_STORE_PLACE = 4, /* new keys that get owners, but no values */
+  GRADKEEL_STORE_SHARE = 5  /* of placed keys: each shard of the outputs goes from its owner to the others */
+};
+
+/* Each is written as for `gradkeel run`, with ranks of the world. A null one is the job's. */
+typedef struct gradkeel_placement {
+  const char* policy;   /* "balanced", "whole" or "pinned" */
+  const char* ranks;    /* "0,2-3" */
+  const char* exclude;  /* likewise */
+  const char* reserved; /* "0=400Mi,1=1Gi" */
+} gradkeel_placement;
+
+/* The name or, if that is null, the number. */
+typedef struct gradkeel_key {
+  const char* name;
+  int64_t number;
+} gradkeel_key;
+
+/* A key has the same type and shape in every call. Buffers that the operation does not use are not looked at.
+ */
+typedef struct gradkeel_entry {
+  gradkeel_key key;
+  int32_t type;
+  uint32_t item_bytes; /* with GRADKEEL_BYTES; 0 is 1 */
+  uint32_t cost; /* with GRADKEEL_STORE_PLACE: the bytes that an element costs its owner; 0 is its size */
+  uint32_t dims;
+  const int64_t* shape;
+  gradkeel_buffer input;
+  gradkeel_buffer output;
+} gradkeel_entry;
+
+typedef struct gradkeel_store_call {
+  uint32_t size;  /* sizeof(gradkeel_store_call) */
+  uint32_t flags; /* GRADKEEL_ON_GPU, GRADKEEL_KEEP_WHOLE */
+  int32_t op;
+  uint32_t entry_count;
+  const gradkeel_entry* entries; /* the same keys on every rank, in any order */
+  void* stream;
+  const char* refusal; /* if the caller has itself found its arguments bad: why, for every rank to hear */
+} gradkeel_store_call;
+
+typedef struct gradkeel_shard {
+  int32_t rank;    /* in the world */
+  uint64_t offset; /* in elements, in row-major order */
+  uint64_t count;
+} gradkeel_shard;
+
+/* All the group's ranks create their stores in one order. The name is for messages. The placement may be
+ * null. */
+gradkeel_status gradkeel_store_create(gradkeel_group* group, const char* name,
+                                      const gradkeel_placement* placement, gradkeel_store** store);
+
+/* A collective. It returns once all ranks have made the call, and the work then moves the data. If the call
+ * is bad on any rank, or ranks differ, all get GRADKEEL_INVALID and the store is as it was. */
+gradkeel_status gradkeel_store_submit(gradkeel_store* store, const gradkeel_store_call* call,
+                                      gradkeel_work** work);
+
+/* In order of offset. They last as long as the store. */
+gradkeel_status gradkeel_store_owners(gradkeel_store* store, gradkeel_key key, const gradkeel_shard** shards,
+                                      size_t* count);
+
+/* Says how many bytes this rank keeps for placed keys, for gradkeel_aggregation_owned_bytes. */
+gradkeel_status gradkeel_store_report(gradkeel_store* store, uint64_t bytes);
+
+/* Waits for the store's work, and frees this rank's share. */
+void gradkeel_store_release(gradkeel_store* store);
+
+/* The memory that the job's placement reserves on a rank. */
+gradkeel_status gradkeel_reserved(gradkeel_client* client, int rank, uint64_t* bytes);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

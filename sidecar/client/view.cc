@@ -51,6 +51,21 @@ View::View(const gradkeel_buffer& buffer)
   }
 }
 
+struct View::Parts {
+  std::vector<View> views;
+  std::vector<uint64_t> ends;
+};
+
+View View::joined(std::vector<View> parts) {
+  if (parts.size() == 1) return parts.front();
+  View whole;
+  std::vector<uint64_t> ends;
+  ends.reserve(parts.size());
+  for (const View& part : parts) ends.push_back(whole.bytes_ += part.bytes());
+  whole.parts_ = std::make_shared<Parts>(std::move(parts), std::move(ends));
+  return whole;
+}
+
 View View::slice(uint64_t offset, uint64_t bytes) const {
   View part = *this;
   part.start_ += offset;
@@ -86,14 +101,38 @@ void View::for_each_run(uint64_t offset, size_t length, const auto& visit) const
   }
 }
 
+// Calls visit(view, offset, length, done) for each view with data of its own that the range touches.
+void View::for_each_part(uint64_t offset, size_t length, size_t done, const auto& visit) const {
+  if (!parts_) return visit(*this, offset, length, done);
+  offset += start_;
+  for (auto end = std::ranges::upper_bound(parts_->ends, offset); length > 0; ++end) {
+    const View& part = parts_->views[end - parts_->ends.begin()];
+    const size_t count = std::min<uint64_t>(length, *end - offset);
+    part.for_each_part(part.bytes() - (*end - offset), count, done, visit);
+    offset += count;
+    done += count;
+    length -= count;
+  }
+}
+
+void View::walk(uint64_t offset, size_t length, const auto& visit) const {
+  for_each_part(offset, length, 0, [&](const View& part, uint64_t start, size_t bytes, size_t before) {
+    part.for_each_run(start, bytes,
+                      [&](std::byte* run, size_t done, size_t count) { visit(run, before + done, count); });
+  });
+}
+
 void View::read(uint64_t offset, size_t length, std::byte* into) const {
-  for_each_run(offset, length,
-               [&](const std::byte* run, size_t done, size_t count) { copy(into + done, run, count); });
+  walk(offset, length,
+       [&](const std::byte* run, size_t done, size_t count) { copy(into + done, run, count); });
 }
 
 void View::write(uint64_t offset, size_t length, const std::byte* from) const {
-  for_each_run(offset, length,
-               [&](std::byte* run, size_t done, size_t count) { copy(run, from + done, count); });
+  walk(offset, length, [&](std::byte* run, size_t done, size_t count) { copy(run, from + done, count); });
+}
+
+void View::visit_runs(uint64_t offset, size_t length, const Visitor& visit) const {
+  walk(offset, length, visit);
 }
 
 }  // namespace gradkeel::client

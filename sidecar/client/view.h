@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <vector>
 
 #include "sidecar/client/gradkeel.h"
@@ -13,12 +15,16 @@ class View {
  public:
   // Throws InvalidInput if the description is impossible.
   explicit View(const gradkeel_buffer& buffer);
+  View() = default;
+  View(void* data, uint64_t bytes) : View(gradkeel_buffer{data, bytes}) {}
+
+  // One after another.
+  static View joined(std::vector<View> parts);
 
   uint64_t bytes() const { return bytes_; }
   View slice(uint64_t offset, uint64_t bytes) const;
 
-  // Null if there are gaps.
-  std::byte* contiguous_data() const { return outer_.empty() ? data_ + start_ : nullptr; }
+  bool is_strided() const { return !outer_.empty(); }
 
   // Whether a stride of 0 gives several items one address, as in an expanded tensor.
   bool repeats_items() const;
@@ -26,18 +32,27 @@ class View {
   void read(uint64_t offset, size_t length, std::byte* into) const;
   void write(uint64_t offset, size_t length, const std::byte* from) const;
 
+  // For memory that only a GPU can copy. `done` is the bytes of the runs before.
+  using Visitor = std::function<void(std::byte* run, size_t done, size_t bytes)>;
+  void visit_runs(uint64_t offset, size_t length, const Visitor& visit) const;
+
  private:
   struct Dimension {
     uint64_t size;
     int64_t stride;
   };
 
+  struct Parts;
+
+  void walk(uint64_t offset, size_t length, const auto& visit) const;
+  void for_each_part(uint64_t offset, size_t length, size_t done, const auto& visit) const;
   void for_each_run(uint64_t offset, size_t length, const auto& visit) const;
 
-  std::byte* data_;
+  std::shared_ptr<const Parts> parts_;  // in place of data of its own
+  std::byte* data_ = nullptr;
   uint64_t start_ = 0;
-  uint64_t bytes_;
-  uint64_t run_;                  // bytes that lie together
+  uint64_t bytes_ = 0;
+  uint64_t run_ = 0;              // bytes that lie together
   std::vector<Dimension> outer_;  // how the runs lie, innermost first
 };
 

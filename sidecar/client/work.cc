@@ -137,4 +137,13 @@ Work::Work(std::shared_ptr<Group> on, const gradkeel_call& call)
   }
 }
 
+Work::Work(std::shared_ptr<Group> on, const Signature& call, std::vector<View> from, std::vector<View> to)
+    : group(std::move(on)),
+      signature(call),
+      timeout(group->timeout.load()),
+      inputs(std::move(from)),
+      outputs(std::move(to)) {
+  signature.group = group->id;
+}
+
 }  // namespace gradkeel::client

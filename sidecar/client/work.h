@@ -22,6 +22,7 @@ struct Group {
   const int position;
   std::atomic<Milliseconds> timeout;
   uint64_t collectives = 0;  // guarded by the queue of collectives
+  std::atomic<uint64_t> stores = 0;
 };
 
 struct GpuMark;
@@ -32,6 +33,9 @@ struct Work {
 
   // Throws InvalidInput if the buffers do not fit the operation.
   Work(std::shared_ptr<Group> on, const gradkeel_call& call);
+
+  // One of the library's own. A part may be shorter than the call's bytes, and what pads it is dropped.
+  Work(std::shared_ptr<Group> on, const Signature& call, std::vector<View> from, std::vector<View> to);
 
   bool is_transfer() const { return signature.op == Op::kSend || signature.op == Op::kRecv; }
   bool on_gpu() const { return signature.on_gpu != 0; }

@@ -12,7 +12,7 @@ CUmemLocation location_of(const Context& context) { return {CU_MEM_LOCATION_TYPE
 
 }  // namespace
 
-SharedMemory::SharedMemory(const Context& context, uint64_t least_bytes) {
+Allocation::Allocation(const Context& context, uint64_t least_bytes) {
   const CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                        .requestedHandleTypes = kByDescriptor,
                                        .location = location_of(context)};
@@ -24,21 +24,18 @@ SharedMemory::SharedMemory(const Context& context, uint64_t least_bytes) {
     size_t free = 0;
     size_t total = 0;
     GRADKEEL_CUDA(cuMemGetInfo, &free, &total);
-    throw Error(cat("out of memory: its buffers need ", bytes_ >> 20, " MiB, and ", free >> 20, " of ",
-                    total >> 20, " MiB are free"));
+    throw Error(cat("out of memory: it needs ", bytes_ >> 20, " MiB, and ", free >> 20, " of ", total >> 20,
+                    " MiB are free"));
   }
   check(result, "cuMemCreate");
-  map(context);
 }
 
-SharedMemory::SharedMemory(const Context& context, const Fd& file, uint64_t bytes) : bytes_(bytes) {
+Allocation::Allocation(const Fd& file, uint64_t bytes) : bytes_(bytes) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes the descriptor in a pointer
   void* descriptor = reinterpret_cast<void*>(static_cast<intptr_t>(file.get()));
   GRADKEEL_CUDA(cuMemImportFromShareableHandle, &handle_, descriptor, kByDescriptor);
-  map(context);
 }
 
-// For this GPU alone: no other is given access.
 void SharedMemory::map(const Context& context) try {
   GRADKEEL_CUDA(cuMemAddressReserve, &address_, bytes_, 0, 0, 0);
   GRADKEEL_CUDA(cuMemMap, address_, bytes_, 0, handle_, 0);
@@ -46,17 +43,16 @@ void SharedMemory::map(const Context& context) try {
   const CUmemAccessDesc access{location_of(context), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   GRADKEEL_CUDA(cuMemSetAccess, address_, bytes_, &access, 1);
 } catch (const Error&) {
-  release();
+  unmap();
   throw;
 }
 
-void SharedMemory::release() {
+void SharedMemory::unmap() const {
   if (mapped_) driver().cuMemUnmap(address_, bytes_);
   if (address_ != 0) driver().cuMemAddressFree(address_, bytes_);
-  driver().cuMemRelease(handle_);
 }
 
-Fd SharedMemory::share() const {
+Fd Allocation::share() const {
   int fd = -1;
   GRADKEEL_CUDA(cuMemExportToShareableHandle, &fd, handle_, kByDescriptor, 0);
   return Fd(fd);

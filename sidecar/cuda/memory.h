@@ -8,30 +8,45 @@
 // All of this needs a current context, when it is made and when it is destroyed.
 namespace gradkeel::cuda {
 
-// Device memory that two processes map. It travels as a descriptor, since CUDA's older IPC handles do not
-// cross between containers.
-class SharedMemory {
+// Device memory that two processes may hold. It travels as a descriptor, since CUDA's older IPC handles do
+// not cross between containers. This alone needs no context to be destroyed.
+class Allocation {
  public:
   // Allocates at least so many bytes. Throws Error, with the room that is left, if they do not fit.
-  SharedMemory(const Context& context, uint64_t least_bytes);
+  Allocation(const Context& context, uint64_t least_bytes);
 
-  // Maps another process's, whose bytes() is given.
-  SharedMemory(const Context& context, const Fd& file, uint64_t bytes);
+  // Takes hold of another process's, whose bytes() is given.
+  Allocation(const Fd& file, uint64_t bytes);
 
-  SharedMemory(const SharedMemory&) = delete;
-  SharedMemory& operator=(const SharedMemory&) = delete;
-  ~SharedMemory() { release(); }
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  ~Allocation() { driver().cuMemRelease(handle_); }
 
-  CUdeviceptr address() const { return address_; }
   uint64_t bytes() const { return bytes_; }
   Fd share() const;
 
- private:
-  void map(const Context& context);
-  void release();
-
+ protected:
   uint64_t bytes_ = 0;
   CUmemGenericAllocationHandle handle_ = 0;
+};
+
+// The same, mapped for the context's GPU alone.
+class SharedMemory : public Allocation {
+ public:
+  SharedMemory(const Context& context, uint64_t least_bytes) : Allocation(context, least_bytes) {
+    map(context);
+  }
+  SharedMemory(const Context& context, const Fd& file, uint64_t bytes) : Allocation(file, bytes) {
+    map(context);
+  }
+  ~SharedMemory() { unmap(); }
+
+  CUdeviceptr address() const { return address_; }
+
+ private:
+  void map(const Context& context);
+  void unmap() const;
+
   CUdeviceptr address_ = 0;
   bool mapped_ = false;
 };

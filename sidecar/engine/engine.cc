@@ -31,7 +31,7 @@ Engine::Engine(Config config, Fd peer_listener, Backend& backend, Metrics& metri
           config_.membership, std::move(peer_listener), failure_,
           {.on_note = [this](const Payload& payload) { take_remote_note(payload); },
            .on_stop = [this](const std::string& cause) { roster_.announce(MessageType::kStop, cause); }}),
-      meetings_(config_.membership, transport_, failure_, metrics),
+      meetings_(config_.membership, config_.placement, transport_, failure_, metrics),
       listener_(Channel::listen(config_.socket_path)),
       acceptor_([this](const std::stop_token& stop) { accept_sessions(stop); }) {
   transport_.join_ring();
@@ -115,6 +115,8 @@ void Engine::serve_rank(Outlet& outlet, const Hello& hello, Fd status_file) {
 }
 
 void Engine::take_messages(Outlet& outlet, int rank, const Region* region) {
+  std::optional<Vault> vault;
+  if (region != nullptr) vault.emplace(rank, gpu_backend_.get(), metrics_);
   while (const std::optional<Message> message = outlet.receive()) {
     try {
       if (message->type == MessageType::kStop) {
@@ -123,6 +125,8 @@ void Engine::take_messages(Outlet& outlet, int rank, const Region* region) {
         failure_.trip(message->body);
       } else if (message->type == MessageType::kOpenGpu && region != nullptr) {
         open_gpu(outlet, rank);
+      } else if (message->type == MessageType::kRequest && vault) {
+        answer(outlet, rank, *vault, decode<Request>(message->body));
       } else if (message->type == MessageType::kNote && region != nullptr && !failure_.tripped()) {
         auto note = decode<Note>(message->body);
         note.from = rank;
@@ -139,6 +143,34 @@ void Engine::open_gpu(const Outlet& outlet, int rank) try {
   outlet.channel().send(MessageType::kOpenGpu, bytes_of(buffer.layout), buffer.file.get());
 } catch (const Error& error) {
   failure_.trip(error.what());
+}
+
+void Engine::answer(const Outlet& outlet, int rank, Vault& vault, const Request& request) const try {
+  SharedBlock block;
+  switch (request.kind) {
+    case Request::Kind::kSetting: {
+      const std::string word = placement::to_word(config_.placement);
+      block = {sealed_file(word.size()),
+               config_.gpu_capacities.contains(rank) ? config_.gpu_capacities.at(rank) : 0};
+      word.copy(reinterpret_cast<char*>(SharedPages(block.file, word.size()).data()), word.size());
+      break;
+    }
+    case Request::Kind::kAllocate:
+      block =
+          vault.allocate(request.store, std::min(request.bytes, placement::kMostBytes), request.on_gpu != 0);
+      break;
+    case Request::Kind::kUndo:
+      vault.undo(request.store);
+      break;
+    case Request::Kind::kClose:
+      vault.close(request.store);
+      break;
+    case Request::Kind::kSetOwned:
+      vault.set_owned(request.store, request.bytes);
+  }
+  outlet.channel().send(MessageType::kAnswer, bytes_of(block.bytes), block.file.get());
+} catch (const Error& error) {
+  outlet.channel().send(MessageType::kRefusal, error.what());
 }
 
 void Engine::route(Note note, const Region& region) {

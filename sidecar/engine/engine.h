@@ -7,6 +7,7 @@
 #include "sidecar/backend/backend.h"
 #include "sidecar/engine/meetings.h"
 #include "sidecar/engine/roster.h"
+#include "sidecar/engine/vault.h"
 #include "sidecar/telemetry/metrics.h"
 #include "sidecar/transport/transport.h"
 
@@ -20,9 +21,11 @@ class Engine {
     std::string socket_path;
     int metrics_port = 0;    // for the launcher to tell the ranks
     bool aggregates = true;  // else ranks are turned away
+    placement::Rules placement;
 
-    // Both are empty for CPU ranks.
-    std::vector<std::string> gpus;  // UUIDs, in rank order
+    // These are empty for CPU ranks.
+    std::vector<std::string> gpus;           // UUIDs, in rank order
+    std::map<int, uint64_t> gpu_capacities;  // by rank
     std::function<std::unique_ptr<GpuBackend>(Failure&)> make_gpu_backend;
   };
 
@@ -42,6 +45,7 @@ class Engine {
   void serve(Outlet& outlet);
   void serve_rank(Outlet& outlet, const Hello& hello, Fd status_file);
   void take_messages(Outlet& outlet, int rank, const Region* region);
+  void answer(const Outlet& outlet, int rank, Vault& vault, const Request& request) const;
   void open_gpu(const Outlet& outlet, int rank);
   void route(Note note, const Region& region);
   void forward(const Note& note, Bytes data);

@@ -12,9 +12,9 @@ constexpr uint64_t kAgreementStep = UINT64_MAX;
 
 }  // namespace
 
-Meetings::Meetings(const Membership& membership, Transport& transport, const Failure& failure,
-                   Metrics& metrics)
-    : membership_(membership), transport_(transport), failure_(failure), metrics_(metrics) {}
+Meetings::Meetings(const Membership& membership, const placement::Rules& rules, Transport& transport,
+                   const Failure& failure, Metrics& metrics)
+    : membership_(membership), rules_(rules), transport_(transport), failure_(failure), metrics_(metrics) {}
 
 Meetings::Seat Meetings::attend(Participant participant, const std::vector<int>& members, int generation) {
   const Participant own{.rank = participant.rank, .region = participant.region, .call = participant.call};
@@ -22,8 +22,8 @@ Meetings::Seat Meetings::attend(Participant participant, const std::vector<int>&
   auto known = groups_.find(members);
   if (known == groups_.end()) {
     known = groups_
-                .emplace(members,
-                         GroupState{std::make_shared<Group>(members, membership_.ranks, membership_.worker)})
+                .emplace(members, GroupState{std::make_shared<Group>(members, membership_.ranks,
+                                                                     membership_.worker, rules_)})
                 .first;
   }
   GroupState& state = known->second;

@@ -23,7 +23,8 @@ class Meetings {
     int turn = 0;
   };
 
-  Meetings(const Membership& membership, Transport& transport, const Failure& failure, Metrics& metrics);
+  Meetings(const Membership& membership, const placement::Rules& rules, Transport& transport,
+           const Failure& failure, Metrics& metrics);
 
   // Waits for the group's other ranks, here and in other pods. Throws if they disagree or do not come.
   // `generation` counts the processes that have been this rank.
@@ -50,6 +51,7 @@ class Meetings {
   void record(const Collective& collective);
 
   const Membership& membership_;
+  const placement::Rules& rules_;
   Transport& transport_;
   const Failure& failure_;
   Metrics& metrics_;

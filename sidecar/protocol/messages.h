@@ -14,7 +14,7 @@
 namespace gradkeel {
 
 // Raise it with any change to this folder's structures. All parts of a pod come from one image.
-inline constexpr uint32_t kProtocolVersion = 2;
+inline constexpr uint32_t kProtocolVersion = 3;
 
 inline constexpr const char* kSocketVariable = "GRADKEEL_SOCKET";
 
@@ -25,6 +25,9 @@ enum class MessageType : uint8_t {
   kFail,     // text: why no collective of this job can succeed any more
   kStop,     // text: which process of the job failed, so that every launcher stops its ranks
   kOpenGpu,  // empty from a rank; in answer, a GpuBufferLayout with the buffer's descriptor
+  kRequest,  // a Request, to which the sidecar replies with one of the next two
+  kAnswer,   // a number of bytes, and perhaps a descriptor
+  kRefusal,  // text
 };
 
 struct Message {
@@ -45,6 +48,22 @@ struct Welcome {
   int32_t world_size = 0;
   int32_t metrics_port = 0;
   std::array<char, 64> gpu{};  // the UUID of the rank's own, if it has one
+};
+
+// What a rank asks of its sidecar for its stores.
+struct Request {
+  enum class Kind : uint64_t {  // NOLINT(performance-enum-size): no padding
+    kSetting,                   // in answer, its GPU's capacity, and a file that holds the job's placement
+    kAllocate,                  // at least `bytes` for the store; in answer, how many, and their descriptor
+    kUndo,                      // free what was last allocated for it
+    kClose,                     // free all of it
+    kSetOwned,                  // for the metrics
+  };
+
+  Kind kind{};
+  uint64_t store = 0;
+  uint64_t bytes = 0;
+  uint64_t on_gpu = 0;
 };
 
 // A send is offered to its receiver, which pulls it piece by piece once it has a matching receive.

@@ -8,6 +8,7 @@
 #include "common/fd.h"
 #include "sidecar/protocol/bell.h"
 #include "sidecar/protocol/call.h"
+#include "sidecar/protocol/shared_pages.h"
 
 namespace gradkeel {
 
@@ -49,14 +50,11 @@ class Region {
   // The sidecar makes it, sealed against resizing, and the rank maps the descriptor that it is sent.
   explicit Region(int world_size);
   Region(int world_size, Fd file);
-  Region(const Region&) = delete;
-  Region& operator=(const Region&) = delete;
-  ~Region();
 
   int fd() const { return file_.get(); }
   uint64_t resident_bytes() const;
 
-  Control& control() const { return *reinterpret_cast<Control*>(base_); }
+  Control& control() const { return *reinterpret_cast<Control*>(pages_.data()); }
   std::span<uint64_t> send_bytes() const { return {table<uint64_t>(0), world_size_}; }
   std::span<uint64_t> recv_bytes() const { return {table<uint64_t>(1), world_size_}; }
   std::span<int32_t> members() const { return {table<int32_t>(2), world_size_}; }
@@ -73,17 +71,16 @@ class Region {
   static_assert(sizeof(Control) <= kPage);
 
   static size_t size_for(size_t world_size) { return kTables + 3 * sizeof(uint64_t) * world_size; }
-  static Fd make_file(int world_size);
 
-  std::byte* slot(size_t index) const { return base_ + kPage + index * kSlotBytes; }
+  std::byte* slot(size_t index) const { return pages_.data() + kPage + index * kSlotBytes; }
   template <typename T>
   T* table(size_t index) const {
-    return reinterpret_cast<T*>(base_ + kTables + index * sizeof(uint64_t) * world_size_);
+    return reinterpret_cast<T*>(pages_.data() + kTables + index * sizeof(uint64_t) * world_size_);
   }
 
   size_t world_size_;
   Fd file_;
-  std::byte* base_;
+  SharedPages pages_;
 };
 
 }  // namespace gradkeel

@@ -62,7 +62,8 @@ struct Metrics::Impl {
   uint64_t buffers_on(const gpu::Device& device) const {
     uint64_t sum = 0;
     for (const auto& [rank, bytes] : device_buffers) {
-      if (device_of(rank)->uuid == device.uuid) sum += bytes;
+      if (device_of(rank)->uuid == device.uuid)
+        sum += bytes + (holdings.contains(rank) ? holdings.at(rank).on_gpu : 0);
     }
     return sum;
   }
@@ -88,10 +89,14 @@ struct Metrics::Impl {
     auto& total = gauge("gradkeel_device_memory_total_bytes",
                         "Memory available: for a CPU rank, its container's limit.");
     auto& held = gauge("gradkeel_device_memory_bytes", "Memory in use, by holder.");
+    auto& owned =
+        gauge("gradkeel_aggregation_owned_bytes", "Store values and optimizer state that the rank owns.");
     for (auto& [number, rank] : ranks) {
+      set_gauge(owned, labels(number), holdings[number].owned);
       if (device_of(number) != nullptr) continue;
       if (const auto memory = read_process_memory(rank.status_file.get())) {
-        const uint64_t buffers = std::min(rank.region->resident_bytes(), memory->resident);
+        const uint64_t buffers =
+            std::min(rank.region->resident_bytes() + holdings[number].on_host, memory->resident);
         rank.peak = std::max(rank.peak, memory->peak);
         set_gauge(used, labels(number), memory->resident);
         set_gauge(held, labels(number, {{"holder", "aggregation"}}), buffers);
@@ -133,6 +138,7 @@ struct Metrics::Impl {
   std::mutex ranks_mutex;
   std::map<int, Rank> ranks;
   std::map<int, uint64_t> device_buffers;  // by rank
+  std::map<int, Holdings> holdings;
   std::map<Pair, std::string> nccl_transports;
 
   prometheus::Registry registry;
@@ -183,6 +189,11 @@ void Metrics::forget_rank(int rank) {
 void Metrics::set_device_buffers(int rank, uint64_t bytes) {
   const std::scoped_lock lock(impl_->ranks_mutex);
   if (impl_->device_of(rank) != nullptr) impl_->device_buffers[rank] = bytes;
+}
+
+void Metrics::set_holdings(int rank, const Holdings& holdings) {
+  const std::scoped_lock lock(impl_->ranks_mutex);
+  impl_->holdings[rank] = holdings;
 }
 
 void Metrics::set_nccl_link(int rank, int peer, std::string_view transport) {

@@ -19,6 +19,13 @@ struct WorkerGpus {
   int launcher = 0;  // the process that the ranks descend from, if this one can see it
 };
 
+// What a rank has of stores.
+struct Holdings {
+  uint64_t owned = 0;    // values, and the state that it keeps itself
+  uint64_t on_host = 0;  // allocated by the sidecar
+  uint64_t on_gpu = 0;
+};
+
 // The sidecar's Prometheus series, as docs/metrics.md lists them. Any thread may call it.
 class Metrics {
  public:
@@ -34,6 +41,8 @@ class Metrics {
 
   // The size of the device buffers that a GPU rank shares with the sidecar: 0 once they are freed.
   void set_device_buffers(int rank, uint64_t bytes);
+
+  void set_holdings(int rank, const Holdings& holdings);
 
   // How NCCL says that it reaches `peer`: "P2P", "SHM" or "NET". Both are ranks in the world.
   void set_nccl_link(int rank, int peer, std::string_view transport);

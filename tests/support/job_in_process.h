@@ -137,7 +137,8 @@ inline std::string shape_name(const testing::TestParamInfo<JobShape>& shape) {
 // Real engines on loopback with threads for ranks, so that the sanitizers see all of it.
 class JobInProcess {
  public:
-  explicit JobInProcess(const std::string& layout, Ranks kind = Ranks::kOnCpus, nccl::Setting setting = {})
+  explicit JobInProcess(const std::string& layout, Ranks kind = Ranks::kOnCpus, nccl::Setting setting = {},
+                        const placement::Rules& rules = {})
       : ranks(RankMap::parse(layout)) {
     // Small slots, so that a test's tensors take many steps.
     setting.layout.slot_bytes = kSlotBytes;
@@ -148,6 +149,7 @@ class JobInProcess {
     }
     for (int worker = 0; worker < ranks.workers(); ++worker) {
       Engine::Config config{membership(worker), socket(worker)};
+      config.placement = rules;
       if (kind == Ranks::kOnGpus) {
         setting.first_rank = ranks.first_rank(worker);
         for (int local = 0; local < ranks.ranks_of(worker); ++local)

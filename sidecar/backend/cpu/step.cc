@@ -68,6 +68,14 @@ class Step {
     return found == local_.end() ? nullptr : &*found;
   }
 
+  // The local rank in whose slot a sum is finished.
+  const Participant& local_owner() const {
+    const auto found = std::ranges::find_if(local_, [&](const Participant& rank) {
+      return std::ranges::binary_search(group_.owners, rank.position);
+    });
+    return found == local_.end() ? local_.front() : *found;
+  }
+
   Reducer make_reducer() const { return {call_.type, call_.reduction, group_.size()}; }
 
   static Combine combine_with(const Reducer& reducer) {
@@ -84,27 +92,27 @@ class Step {
   // Each value is finished by one pod and copied from there, so every rank gets the same bits.
   void run_all_reduce() {
     const Reducer reducer = make_reducer();
+    const Participant& holder = local_owner();
     if (exchange_->pods == 1) {
       std::vector<std::byte*> outputs;
       outputs.reserve(local_.size());
       for (const Participant& rank : local_) outputs.push_back(output(rank));
+      std::swap(outputs.front(), outputs[&holder - local_.data()]);
       return reducer.reduce(inputs(), outputs, length_);
     }
     const size_t item = item_bytes(call_.type);
-    std::vector<size_t> bounds;
+    std::vector<size_t> bounds = group_.slices_by_pod(length_ / item);
     std::vector<size_t> partial_bounds;
-    for (int pod = 0; pod <= exchange_->pods; ++pod) {
-      bounds.push_back(length_ / item * pod / exchange_->pods * item);
-      partial_bounds.push_back(reducer.partial_size(bounds.back()));
-    }
+    partial_bounds.reserve(bounds.size());
+    for (size_t& bound : bounds) partial_bounds.push_back(reducer.partial_size(bound *= item));
     std::byte* partial = scratch(partial_bounds.back());
-    std::byte* result = output(local_.front());
+    std::byte* result = output(holder);
     const int own = exchange_->own;
     reducer.start(inputs(), partial, length_);
     reduce_scatter(*exchange_, partial, partial_bounds, combine_with(reducer));
     reducer.finish(partial + partial_bounds[own], result + bounds[own], bounds[own + 1] - bounds[own]);
     all_gather(*exchange_, result, bounds);
-    copy_to_other_ranks(local_.front());
+    copy_to_other_ranks(holder);
   }
 
   void run_reduce() {

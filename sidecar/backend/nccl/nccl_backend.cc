@@ -2,6 +2,7 @@
 
 #include "common/text.h"
 #include "sidecar/backend/nccl/gpu_thread.h"
+#include "sidecar/cuda/memory.h"
 
 namespace gradkeel::nccl {
 namespace {
@@ -26,6 +27,18 @@ class NcclBackend final : public GpuBackend {
     const SharedGpuBuffer& buffer = thread.buffer();
     if (setting_.on_buffer) setting_.on_buffer(rank, buffer.layout.allocated_bytes);
     return buffer;
+  }
+
+  SharedBlock allocate(int rank, uint64_t least_bytes) override {
+    struct Block {
+      explicit Block(const std::string& uuid) : context(uuid) {}
+      cuda::Context context;
+      std::optional<cuda::Allocation> allocation;
+    };
+    const auto block = std::make_shared<Block>(setting_.uuids.at(rank - setting_.first_rank));
+    const cuda::Context::Scope scope(block->context);
+    const cuda::Allocation& allocation = block->allocation.emplace(block->context, least_bytes);
+    return {allocation.share(), allocation.bytes(), block};
   }
 
   std::unique_ptr<Stream> open_stream(int rank) override { return std::make_unique<RankStream>(*this, rank); }

@@ -37,12 +37,13 @@ class CollectiveTask final : public Task {
     return own_.region->control().gpu_steps_staged.load() > own_.call.first_step + step;
   }
 
-  void start(uint64_t step, const Site& site) override {
+  bool start(uint64_t step, const Site& site) override {
     const GpuBufferLayout::Step where = layout_.step(call_, plan_, step);
     const std::byte* input = place(site, where.input);
     std::byte* output = place(site, where.output);
     const size_t length = plan_.length(call_.bytes, step);
-    if (length == 0 && call_.op != Op::kAllToAll) return;
+    if (length == 0 && call_.op != Op::kAllToAll) return true;
+    if (call_.op == Op::kAllReduce && !owners_.empty()) return go_through_owners(site, output, length);
     if (reduces(call_.op)) {
       reduce(site, input, output, length);
     } else if (call_.op == Op::kBroadcast) {
@@ -53,6 +54,7 @@ class CollectiveTask final : public Task {
     } else {
       exchange_pairs(site, where, step);
     }
+    return true;
   }
 
   // The host reports a step, not the stream: an abort ends NCCL's kernels, and the stream would go on to
@@ -68,14 +70,41 @@ class CollectiveTask final : public Task {
   }
 
  private:
-  void reduce(const Site& site, const std::byte* input, std::byte* output, size_t length) {
-    const Arithmetic as = arithmetic_for(call_.type, call_.reduction);
+  Arithmetic arithmetic(const Site& site) {
+    Arithmetic as = arithmetic_for(call_.type, call_.reduction);
     if (call_.reduction == Reduction::kPremulSum && !scaling_) {
       Scalar factor = scalar_of(own_.call.factor, as.type);
       GRADKEEL_NCCL(ncclRedOpCreatePreMulSum, &scaling_.emplace(), &factor, as.type, ncclScalarHostImmediate,
                     site.communicator);
     }
-    const ncclRedOp_t op = scaling_.value_or(as.op);
+    as.op = scaling_.value_or(as.op);
+    return as;
+  }
+
+  // A slice is reduced to each owner, and then broadcast from there. These are two launches, since the calls
+  // of one group may run in any order.
+  bool go_through_owners(const Site& site, std::byte* data, size_t length) {
+    const Arithmetic as = arithmetic(site);
+    const auto bound = [&](size_t owner) { return length / as.item_bytes * owner / owners_.size(); };
+    GRADKEEL_NCCL(ncclGroupStart);
+    for (size_t owner = 0; owner < owners_.size(); ++owner) {
+      std::byte* slice = data + bound(owner) * as.item_bytes;
+      const size_t count = bound(owner + 1) - bound(owner);
+      if (is_at_owners_) {
+        library().ncclBroadcast(slice, slice, count, as.type, owners_[owner], site.communicator, site.stream);
+      } else {
+        library().ncclReduce(slice, slice, count, as.type, as.op, owners_[owner], site.communicator,
+                             site.stream);
+      }
+    }
+    GRADKEEL_NCCL(ncclGroupEnd);
+    is_at_owners_ = !is_at_owners_;
+    return !is_at_owners_;
+  }
+
+  void reduce(const Site& site, const std::byte* input, std::byte* output, size_t length) {
+    const Arithmetic as = arithmetic(site);
+    const ncclRedOp_t op = as.op;
     const size_t count = length / as.item_bytes;
     if (call_.op == Op::kAllReduce) {
       GRADKEEL_NCCL(ncclAllReduce, input, output, count, as.type, op, site.communicator, site.stream);
@@ -117,7 +146,9 @@ class CollectiveTask final : public Task {
   const Signature& call_;
   const GpuBufferLayout layout_;
   const Plan plan_;
+  const std::vector<int>& owners_ = collective_->terms.group->owners;
   std::optional<ncclRedOp_t> scaling_;
+  bool is_at_owners_ = false;  // the step that is being started
 };
 
 class PieceTask final : public Task {
@@ -137,7 +168,7 @@ class PieceTask final : public Task {
   // The sender has filled its outbox, and the receiver has asked for it.
   bool may_start(uint64_t /*step*/) const override { return true; }
 
-  void start(uint64_t /*step*/, const Site& site) override {
+  bool start(uint64_t /*step*/, const Site& site) override {
     if (invitation.rank == 0) {
       GRADKEEL_NCCL(ncclSend, place(site, offset_), note_.bytes, ncclUint8, 1, site.communicator,
                     site.stream);
@@ -145,6 +176,7 @@ class PieceTask final : public Task {
       GRADKEEL_NCCL(ncclRecv, place(site, offset_), note_.bytes, ncclUint8, 0, site.communicator,
                     site.stream);
     }
+    return true;
   }
 
   void finish(uint64_t /*step*/, const Site& /*site*/) override { on_done_(); }

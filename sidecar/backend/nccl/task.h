@@ -27,7 +27,9 @@ class Task {
 
   // Whether the step's input is in the buffer, and its slot is free.
   virtual bool may_start(uint64_t step) const = 0;
-  virtual void start(uint64_t step, const Site& site) = 0;
+
+  // False if the step has a further launch, for which this is called again once the communicator is ready.
+  virtual bool start(uint64_t step, const Site& site) = 0;
 
   // The GPU has done the step, and NCCL reports no error.
   virtual void finish(uint64_t step, const Site& site) = 0;

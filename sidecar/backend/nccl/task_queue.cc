@@ -43,7 +43,7 @@ bool TaskQueue::advance(Task& task) {
   } else if (step_ended) {
     task.finish(finished_++, site);
   } else if (started_ < std::min(task.steps, finished_ + kGpuSlots) && task.may_start(started_)) {
-    task.start(started_++, site);
+    if (task.start(started_, site)) ++started_;
   } else {
     return false;
   }

@@ -13,6 +13,7 @@ OK, PENDING, INVALID, FAILED = range(4)
 ANY_SOURCE = -1
 WILL_WAIT = 1
 ON_GPU = 2
+KEEP_WHOLE = 4
 
 
 class Op(enum.IntEnum):
@@ -27,6 +28,15 @@ class Op(enum.IntEnum):
     BARRIER = 8
     SEND = 9
     RECV = 10
+
+
+class StoreOp(enum.IntEnum):
+    INIT = 0
+    PUSH = 1
+    PULL = 2
+    PUSHPULL = 3
+    PLACE = 4
+    SHARE = 5
 
 
 class Buffer(ctypes.Structure):
@@ -58,6 +68,43 @@ class Call(ctypes.Structure):
     )
 
 
+class Placement(ctypes.Structure):
+    _fields_ = (("policy", c_char_p), ("ranks", c_char_p), ("exclude", c_char_p), ("reserved", c_char_p))
+
+
+class Key(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("number", c_int64))
+
+
+class Entry(ctypes.Structure):
+    _fields_ = (
+        ("key", Key),
+        ("type", c_int32),
+        ("item_bytes", c_uint32),
+        ("cost", c_uint32),
+        ("dims", c_uint32),
+        ("shape", POINTER(c_int64)),
+        ("input", Buffer),
+        ("output", Buffer),
+    )
+
+
+class StoreCall(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("flags", c_uint32),
+        ("op", c_int32),
+        ("entry_count", c_uint32),
+        ("entries", POINTER(Entry)),
+        ("stream", c_void_p),
+        ("refusal", c_char_p),
+    )
+
+
+class Shard(ctypes.Structure):
+    _fields_ = (("rank", c_int32), ("offset", c_uint64), ("count", c_uint64))
+
+
 _HANDLE_OUT = POINTER(c_void_p)
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "gradkeel_last_error": (c_char_p,),
@@ -74,6 +121,12 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "gradkeel_stream_wait": (c_int, c_void_p, c_void_p),
     "gradkeel_work_source": (c_int, c_void_p),
     "gradkeel_work_release": (None, c_void_p),
+    "gradkeel_store_create": (c_int, c_void_p, c_char_p, POINTER(Placement), _HANDLE_OUT),
+    "gradkeel_store_submit": (c_int, c_void_p, POINTER(StoreCall), _HANDLE_OUT),
+    "gradkeel_store_owners": (c_int, c_void_p, Key, POINTER(POINTER(Shard)), POINTER(c_size_t)),
+    "gradkeel_store_report": (c_int, c_void_p, c_uint64),
+    "gradkeel_store_release": (None, c_void_p),
+    "gradkeel_reserved": (c_int, c_void_p, c_int, POINTER(c_uint64)),
 }
 
 

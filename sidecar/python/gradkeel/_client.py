@@ -22,7 +22,7 @@ class GradkeelError(RuntimeError):
     """The job has failed, and every later collective will fail for the same reason."""
 
 
-def _check(status: int) -> None:
+def check(status: int) -> None:
     if status in (_abi.INVALID, _abi.FAILED):
         message = _abi.library().gradkeel_last_error().decode(errors="replace")
         raise (ValueError if status == _abi.INVALID else GradkeelError)(f"gradkeel: {message}")
@@ -38,7 +38,7 @@ class Client:
     def __init__(self) -> None:
         self.library = _abi.library()
         self.handle = ctypes.c_void_p()
-        _check(self.library.gradkeel_connect(None, -1, self.handle))
+        check(self.library.gradkeel_connect(None, -1, self.handle))
         self.rank: int = self.library.gradkeel_rank(self.handle)
         self.world_size: int = self.library.gradkeel_world_size(self.handle)
         self.has_gpu = bool(self.library.gradkeel_gpu(self.handle))
@@ -62,6 +62,13 @@ class Client:
 
     def abort(self, reason: str) -> None:
         self.library.gradkeel_abort(self.handle, reason.encode())
+
+    def reserved(self) -> dict[int, int]:
+        """The memory that the job's placement reserves, by rank."""
+        sizes = [ctypes.c_uint64() for _ in range(self.world_size)]
+        for rank, size in enumerate(sizes):
+            check(self.library.gradkeel_reserved(self.handle, rank, size))
+        return {rank: size.value for rank, size in enumerate(sizes) if size.value}
 
     def is_transferring_on_gpu(self) -> bool:
         return any(each.is_transfer and each.gpu is not None and not each.finished() for each in self.unfinished.copy())
@@ -98,7 +105,7 @@ class Group:
         self.client = client
         self.handle = ctypes.c_void_p()
         members = (ctypes.c_int * len(ranks))(*ranks)
-        _check(
+        check(
             client.library.gradkeel_group_create(
                 client.handle, name.encode(), members, len(ranks), timeout_ms, self.handle
             )
@@ -117,16 +124,21 @@ class Group:
 class Operation:
     """A submitted call. `memory` is whatever owns its buffers, and `gpu` is whatever names their GPU."""
 
-    def __init__(self, group: Group, call: _abi.Call, memory: object, gpu: Any = None) -> None:
+    def __init__(
+        self, group: Group, call: _abi.Call | _abi.StoreCall, memory: object, gpu: Any = None, store: Any = None
+    ) -> None:
         self.group = group
         self.gpu = gpu
         self.awaited_by_stream = False
-        self.is_transfer = call.op in (_abi.Op.SEND, _abi.Op.RECV)
+        self.is_transfer = store is None and call.op in (_abi.Op.SEND, _abi.Op.RECV)
         self._memory = memory
         self._stream = call.stream or 0
         self._library = group.client.library
         self._handle = ctypes.c_void_p()
-        _check(self._library.gradkeel_submit(group.handle, call, self._handle))
+        if store is None:
+            check(self._library.gradkeel_submit(group.handle, call, self._handle))
+        else:
+            check(self._library.gradkeel_store_submit(store, call, self._handle))
         group.client.track(self)
 
     def _status(self, timeout_ms: int) -> int:
@@ -145,7 +157,7 @@ class Operation:
         while True:
             left_ms = WAIT_SLICE_MS if deadline is None else int((deadline - time.monotonic()) * 1000) + 1
             status = self._status(max(0, min(WAIT_SLICE_MS, left_ms)))
-            _check(status)
+            check(status)
             if status == _abi.OK or left_ms <= 0:
                 return status == _abi.OK
 
@@ -155,7 +167,7 @@ class Operation:
             # Blocked in CUDA behind that stream, this thread could lock out those that copy for transfers.
             self.wait()
             return
-        _check(self._library.gradkeel_stream_wait(self._handle, stream))
+        check(self._library.gradkeel_stream_wait(self._handle, stream))
         self.awaited_by_stream = True
         if stream == self._stream:  # whatever reuses the memory there now comes after the work
             self._memory = None

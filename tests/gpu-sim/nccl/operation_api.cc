@@ -1,4 +1,5 @@
 // Collectives, sends and receives: their arguments are checked here.
+#include "core/records.h"
 #include "nccl/group.h"
 
 using namespace gpusim;
@@ -66,6 +67,8 @@ ncclResult_t enqueue(const char* function, Signature signature, const void* inpu
     check_buffers(own, operation);
     // Empty collectives are dropped, and so make no barrier.
     if (signature.count == 0 && !operation.is_transfer()) return ncclSuccess;
+    if (signature.kind == Kind::kReduce && signature.root == own.rank)
+      record("reduce", cat("gpu=", own.context.gpu.uuid, "\tbytes=", operation.bytes()));
     return add_to_group(call, std::move(operation));
   });
 }

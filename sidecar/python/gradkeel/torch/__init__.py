@@ -6,8 +6,12 @@ torch.distributed.init_process_group("gradkeel")
 
 import torch.distributed
 
+from .._store import Shard
+from ._kvstore import KVStore
+from ._optimizer import BalancedOptimizer
 from ._process_group import BACKEND, ProcessGroupGradkeel, create_process_group
+from ._split import split_model
 
-__all__ = ["ProcessGroupGradkeel"]
+__all__ = ["BalancedOptimizer", "KVStore", "ProcessGroupGradkeel", "Shard", "split_model"]
 
 torch.distributed.Backend.register_backend(BACKEND, create_process_group, extended_api=True, devices=["cpu", "cuda"])

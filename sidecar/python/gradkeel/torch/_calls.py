@@ -35,7 +35,11 @@ _REDUCTIONS = {
 _PREMUL_SUM = 1
 
 
-def _buffer(tensor: torch.Tensor) -> Buffer:
+def type_of(dtype: torch.dtype) -> int:
+    return _TYPES.get(dtype, _BYTES)
+
+
+def buffer_of(tensor: torch.Tensor) -> Buffer:
     if not tensor.is_cpu and not tensor.is_cuda:
         raise ValueError(f"gradkeel: tensors must be on the CPU or a CUDA GPU, but one is on {tensor.device}")
     if tensor.layout != torch.strided or tensor.is_quantized:
@@ -64,10 +68,10 @@ def describe(
             raise ValueError(
                 f"gradkeel: {op.name.lower()} needs tensors on one device, not {tensors[0].device} and {tensor.device}"
             )
-    buffers = [_buffer(tensor) for tensor in tensors]
+    buffers = [buffer_of(tensor) for tensor in tensors]
     count = len(inputs)
     call = Call(
-        ctypes.sizeof(Call), 0, op, _TYPES.get(dtype, _BYTES), 0, peer, tag, count, len(outputs),
+        ctypes.sizeof(Call), 0, op, type_of(dtype), 0, peer, tag, count, len(outputs),
         (Buffer * count)(*buffers[:count]), (Buffer * len(outputs))(*buffers[count:]),
     )  # fmt: skip
     if tensors and tensors[0].is_cuda:

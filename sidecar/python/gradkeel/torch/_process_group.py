@@ -54,6 +54,10 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
         self._description = ""
         self._store = store
 
+    @property
+    def client_group(self) -> Group:
+        return self._group
+
     def _run(self, op: Op, calls: Iterable[_Buffers], opts: Any = None, peer: int = 0, tag: int = 0) -> Work:
         reduce_op = None
         if op in _REDUCING:

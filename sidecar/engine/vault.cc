@@ -1,0 +1,57 @@
+#include "sidecar/engine/vault.h"
+
+#include "common/text.h"
+#include "sidecar/protocol/shared_pages.h"
+
+namespace gradkeel {
+namespace {
+
+// Pages are claimed at once, so asking for too many would get the sidecar killed rather than refused.
+SharedBlock allocate_on_host(uint64_t least_bytes) {
+  const uint64_t bytes = (least_bytes + Region::kPage - 1) / Region::kPage * Region::kPage;
+  const auto available = kibibyte_field(try_read_file("/proc/meminfo").value_or(""), "MemAvailable:");
+  if (available && bytes > *available) {
+    throw Error(
+        cat("out of memory: its share needs ", bytes >> 20, " MiB, and ", *available >> 20, " MiB are free"));
+  }
+  Fd file = sealed_file(bytes);
+  auto pages = std::make_shared<SharedPages>(file, bytes, true);
+  return {std::move(file), bytes, std::move(pages)};
+}
+
+}  // namespace
+
+SharedBlock Vault::allocate(uint64_t store, uint64_t least_bytes, bool on_gpu) {
+  if (on_gpu && gpus_ == nullptr) throw Error("this worker has no GPU");
+  SharedBlock block = on_gpu ? gpus_->allocate(rank_, least_bytes) : allocate_on_host(least_bytes);
+  stores_[store].blocks.push_back({on_gpu, block.bytes, block.memory});
+  publish();
+  return block;
+}
+
+void Vault::undo(uint64_t store) {
+  if (auto& blocks = stores_[store].blocks; !blocks.empty()) blocks.pop_back();
+  publish();
+}
+
+void Vault::close(uint64_t store) {
+  stores_.erase(store);
+  publish();
+}
+
+void Vault::set_owned(uint64_t store, uint64_t bytes) {
+  stores_[store].owned = bytes;
+  publish();
+}
+
+void Vault::publish() const {
+  Holdings holdings;
+  for (const auto& [id, store] : stores_) {
+    holdings.owned += store.owned;
+    for (const Block& block : store.blocks)
+      (block.on_gpu ? holdings.on_gpu : holdings.on_host) += block.bytes;
+  }
+  metrics_.set_holdings(rank_, holdings);
+}
+
+}  // namespace gradkeel

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "sidecar/backend/backend.h"
+#include "sidecar/telemetry/metrics.h"
+
+namespace gradkeel {
+
+// The memory in which one rank's share of its stores lies, for as long as that rank is connected. The rank
+// maps it too, so a sum goes from the slots straight to its place.
+class Vault {
+ public:
+  Vault(int rank, GpuBackend* gpus, Metrics& metrics) : rank_(rank), gpus_(gpus), metrics_(metrics) {}
+  Vault(const Vault&) = delete;
+  ~Vault() { metrics_.set_holdings(rank_, {}); }
+
+  // Throws Error, and changes nothing, if there is no room.
+  SharedBlock allocate(uint64_t store, uint64_t least_bytes, bool on_gpu);
+
+  // Frees the store's latest block, or all that it has.
+  void undo(uint64_t store);
+  void close(uint64_t store);
+
+  void set_owned(uint64_t store, uint64_t bytes);
+
+ private:
+  struct Block {
+    bool on_gpu;
+    uint64_t bytes;
+    std::shared_ptr<const void> memory;
+  };
+  struct Store {
+    std::vector<Block> blocks;
+    uint64_t owned = 0;
+  };
+
+  void publish() const;
+
+  const int rank_;
+  GpuBackend* const gpus_;
+  Metrics& metrics_;
+  std::map<uint64_t, Store> stores_;
+};
+
+}  // namespace gradkeel

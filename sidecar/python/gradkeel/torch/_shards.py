@@ -1,0 +1,73 @@
+"""A rank's piece of a parameter, and of the optimizer's state for it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# State that PyTorch's element-wise optimizers keep once per parameter. All the rest has a value per element.
+_SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
+
+
+def is_per_element(name: str, value: Any) -> bool:
+    return isinstance(value, Tensor) and name not in _SCALARS
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """The dimensions, outermost in memory first. In that order a channels-last tensor is contiguous too."""
+    if tensor.is_contiguous():
+        return list(range(tensor.dim()))
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.permute(memory_order(tensor)).is_contiguous()
+
+
+class Piece:
+    """Elements of a parameter in memory order or, without a `span`, the parameter itself."""
+
+    def __init__(self, parameter: Tensor, order: list[int], span: slice | None) -> None:
+        self.parameter, self._order, self._span = parameter, order, span
+        self.tensor = parameter if span is None else self._cut(parameter.detach()).requires_grad_()
+
+    def _cut(self, whole: Tensor) -> Tensor:
+        return whole.permute(self._order).reshape(-1)[self._span]
+
+    def attach(self) -> None:
+        """Points at the parameter's present memory and gradient."""
+        if self._span is None:
+            return
+        if not self.parameter.permute(self._order).is_contiguous():
+            raise RuntimeError("gradkeel: a parameter's memory format has changed; build the optimizer after that")
+        self.tensor.data = self._cut(self.parameter.detach())
+        gradient = self.parameter.grad
+        self.tensor.grad = None if gradient is None else self._cut(gradient.detach().to_dense())
+
+    def detach(self) -> None:
+        """A view of the gradient would keep all of it alive."""
+        if self._span is not None:
+            self.tensor.grad = None
+
+    def share_of(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A copy of its part of the plain optimizer's state."""
+        if self._span is None:
+            return copy.deepcopy(state)
+        return {
+            name: self._cut(value).clone() if is_per_element(name, value) else copy.deepcopy(value)
+            for name, value in state.items()
+        }
+
+
+def join(parts: Sequence[dict[str, Any]], parameter: Tensor, order: list[int]) -> dict[str, Any]:
+    """The plain optimizer's state, from that of a split parameter's pieces in order."""
+    undo = [order.index(dimension) for dimension in range(len(order))]
+
+    def whole(name: str) -> Tensor:
+        return torch.cat([part[name] for part in parts]).view(parameter.permute(order).shape).permute(undo)
+
+    return {name: whole(name) if is_per_element(name, value) else value for name, value in parts[0].items()}
