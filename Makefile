@@ -1,6 +1,6 @@
 # Each target does its own set-up. docs/contributing.md says what is installed, and where.
 .NOTPARALLEL:
-.PHONY: help build demo images lint format test test-quick test-sanitizers test-python test-cluster test-gpu gpu-bundle
+.PHONY: help build demo images lint format test test-quick test-sanitizers test-python test-cluster test-gpu gpu-bundle bench
 
 PYTEST := scripts/dev pytest
 
@@ -48,3 +48,6 @@ test-gpu: ## Run the tests that need a real GPU, with $PYTHON's PyTorch
 
 gpu-bundle: ## Pack those tests, to run them on another machine
 	scripts/test-gpu bundle
+
+bench: build ## Measure gradkeel beside its peers
+	scripts/dev gradkeel run --cpu-ranks 3 -- python tests/benchmarks/optimizer_memory.py

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-import gradkeel.torch  # noqa: F401
+from gradkeel.torch import BalancedOptimizer, KVStore
 
 AIM = 0.95  # of the peer's bandwidth, from 25 MiB up
 
@@ -61,6 +61,10 @@ def collectives(device, peer):
         dist.barrier()  # two NCCL libraries must not run at once
         torch.testing.assert_close(ours, list(outcomes(peer, dtype, count)), rtol=0, atol=0)
 
+    store = KVStore()
+    store.init("w", torch.zeros(large, device=device))
+    assert store.pushpull("w", torch.ones(large, device=device)).eq(size).all()
+
     matrix = torch.ones(3, 5, device=device)
     dist.all_reduce(matrix[:, 1])
     assert matrix.sum(0).tolist() == [3, 3 * size, 3, 3, 3]
@@ -88,7 +92,11 @@ def training(device, peer):
 
     def train(group):
         model = DistributedDataParallel(copy.deepcopy(initial), process_group=group, bucket_cap_mb=2)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+        options = {"lr": 0.0005, "momentum": 0.5}
+        if group is peer:
+            optimizer = torch.optim.SGD(model.parameters(), **options)
+        else:
+            optimizer = BalancedOptimizer(model.parameters(), torch.optim.SGD, **options)
         inputs = torch.randn(32, 256, generator=torch.Generator().manual_seed(dist.get_rank())).to(device)
         losses = []
         for _ in range(10):

@@ -1,81 +1,29 @@
-"""The backend's handling of CUDA tensors, on simulated GPUs.
+"""The backend's handling of CUDA tensors, on simulated GPUs."""
 
-PyTorch's CUDA runtime cannot run on the simulator, so a subclass stands for its tensors, and a patch for its current
-stream. tests/gpu has the tests with real ones.
-"""
-
-import ctypes
-import functools
-import os
-import types
+import json
+import subprocess
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
+import yaml
 
+from gradkeel.torch import KVStore
+from support.gpu_tensors import OnGpu, driver
 from support.gpus import Machine
+from support.jobs import ROOT
 from support.ranks import Ranks
-
-Address = ctypes.c_uint64
-
-
-class Driver:
-    def __init__(self):
-        self._library = ctypes.CDLL("libcuda.so.1")
-        self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        context, self.stream = ctypes.c_void_p(), ctypes.c_void_p()
-        self("cuInit", 0)
-        self("cuDevicePrimaryCtxRetain", ctypes.byref(context), self.device.index)
-        self("cuCtxSetCurrent", context)
-        self("cuStreamCreate", ctypes.byref(self.stream), 1)
-        self._gate = (ctypes.c_uint64 * 1)()
-        self("cuMemHostRegister_v2", self._gate, ctypes.c_size_t(8), 2)
-        torch.cuda.current_stream = lambda device: types.SimpleNamespace(cuda_stream=self.stream.value)
-
-    def __call__(self, function, *arguments):
-        assert getattr(self._library, function)(*arguments) == 0, function
-
-    def hold_stream(self):
-        self("cuStreamWaitValue64_v2", self.stream, self._gate, Address(self._gate[0] + 1), 0)
-
-    def release_stream(self):
-        self._gate[0] += 1
-
-
-@functools.cache
-def driver():
-    return Driver()
-
-
-class OnGpu(torch.Tensor):
-    """Made and read on the current stream, as a CUDA tensor is."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-    is_cuda, is_cpu = True, False
-    device = property(lambda self: driver().device)
-
-    @staticmethod
-    def of(values):
-        tensor, cuda = values.as_subclass(OnGpu), driver()
-        tensor.address, size = Address(), ctypes.c_size_t(values.nbytes)
-        cuda("cuMemAlloc_v2", ctypes.byref(tensor.address), size)
-        cuda("cuMemcpyHtoDAsync_v2", tensor.address, Address(values.data_ptr()), size, cuda.stream)
-        return tensor
-
-    def data_ptr(self):
-        return self.address.value
-
-    def cpu(self):
-        values, cuda = torch.empty(self.shape, dtype=self.dtype), driver()
-        cuda("cuMemcpyDtoHAsync_v2", Address(values.data_ptr()), self.address, Address(values.nbytes), cuda.stream)
-        return values
 
 
 @pytest.fixture(scope="module")
-def on_gpus(tmp_path_factory):
+def machine(tmp_path_factory):
+    return Machine(tmp_path_factory.mktemp("machine"), 4, memory_mib=[16384, 16384, 16384, 16284])
+
+
+@pytest.fixture(scope="module")
+def on_gpus(machine, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpus")
-    machine = Machine(folder, 4)
     ranks = Ranks(folder, (2, 1), workers=[{"gpus": [3, 2]}, {"gpus": [1]}], env=machine.env())
     yield ranks.run
     ranks.close()
@@ -151,3 +99,48 @@ def test_what_nccl_lacks_and_mixed_devices_are_refused(on_gpus):
             dist.all_reduce(OnGpu.of(torch.ones(1, dtype=torch.int16)))
         with pytest.raises(ValueError, match="on one device"):
             dist.all_gather([torch.ones(1)] * size, OnGpu.of(torch.ones(1)))
+
+
+def test_each_gpu_is_allocated_what_gradkeel_plan_says(on_gpus, machine):
+    def gradkeel(*arguments):
+        return json.loads(subprocess.check_output(["gradkeel", *arguments, "-o", "json"], env=machine.env()))
+
+    def used():
+        return [gradkeel("gpus")["gpus"][index]["memory"]["used"] for index in (3, 2, 1)]
+
+    model = ROOT / "examples/models/vgg11.yaml"
+    shapes = {each["name"]: each["shape"] for each in yaml.safe_load(model.read_text())}
+    plan = gradkeel("plan", model, "--devices", "3", "--reserved", "1=40Mi", "--capacity", "0=16284Mi,1-2=16Gi")
+
+    @on_gpus
+    def _(rank, size):
+        dist.all_reduce(OnGpu.of(torch.ones(1)))
+        driver().ones = OnGpu.of(torch.ones(1000))
+        driver().kept = [{name: OnGpu.empty(shape) for name, shape in shapes.items()}]
+
+    before = used()
+
+    @on_gpus
+    def shards(rank, size):
+        driver().kept.append(store := KVStore(reserved={1: "40Mi"}))
+        store.init(driver().kept[0])
+        assert store.pushpull("classifier.6.bias", driver().ones).cpu().eq(size).all()
+        return {name: [shard._asdict() for shard in store.owners(name)] for name in shapes}
+
+    assert shards == [{tensor["name"]: tensor["shards"] for tensor in plan["tensors"]}] * 3
+    unit = 2 << 20  # the driver's
+    grown = [now - then for now, then in zip(used(), before, strict=True)]
+    assert grown == [-(-device["bytes"] // unit) * unit for device in plan["devices"]]
+    on_gpus(lambda rank, size: driver().kept.pop() and None)
+    assert used() == before
+
+
+def test_a_store_that_does_not_fit_says_where_and_by_how_much(on_gpus):
+    @on_gpus
+    def _(rank, size):
+        store = KVStore(ranks=[1], reserved={1: "16Gi"})
+        with pytest.raises(ValueError, match="does not fit: rank 1 is 400 bytes over"):
+            store.init("w", OnGpu.empty(100))
+        store.init("w", torch.ones(100))
+        with pytest.raises(ValueError, match=r"is float32 \[100\], not float32 \[100\] on the GPU"):
+            store.push("w", OnGpu.empty(100))

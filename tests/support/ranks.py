@@ -51,6 +51,9 @@ class Ranks:
         self.broken = False
         return [results[rank] for rank in range(self.size)]
 
+    def output(self):
+        return self._log.read_text()
+
     def close(self):
         self._cleanup.close()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -74,7 +75,7 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
         )
         placement = placement_of(policy, ranks, exclude, reserved)
         self._store = Store(self.process_group.client_group, "BalancedOptimizer", placement)
-        self._make = lambda groups: optimizer_class(groups, **defaults)
+        self._make = functools.partial(optimizer_class, **defaults)
         self._splits = optimizer_class in _ELEMENTWISE
         if not self._splits and self.rank == 0:
             name = getattr(optimizer_class, "__name__", optimizer_class)
@@ -118,6 +119,12 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
                 loss = closure()
         if (grad_scaler is not None or self._join_config.enable) and self._overflows_anywhere(grad_scaler):
             return loss
+        if self._join_config.enable:
+            self._catch_up(has_joined=False)
+        self._update(**kwargs)
+        return loss
+
+    def _update(self, **kwargs: Any) -> None:
         if any(each.requires_grad and index not in self._shards for index, (_, each) in enumerate(self._parameters())):
             self._place_parameters()
         self._consolidated = None
@@ -132,7 +139,6 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
             group.update(_options(own))
         self._run(StoreOp.SHARE, self._shards)
         self._report()
-        return loss
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """A collective that brings all the state to the CPU of the group's rank `to`, for `state_dict()`."""
@@ -186,7 +192,7 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
     def join_hook(self, **kwargs: Any) -> JoinHook:
         """A rank that has run out of inputs goes on updating its share."""
         hook = JoinHook()
-        hook.main_hook = self.step  # type: ignore[method-assign]
+        hook.main_hook = self._step_after_joining  # type: ignore[method-assign]
         return hook
 
     @property
@@ -196,6 +202,33 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
     @property
     def join_process_group(self) -> Any:
         return self.process_group
+
+    def _step_after_joining(self) -> None:
+        if not self._overflows_anywhere(None):
+            self._catch_up(has_joined=True)
+            self._update()
+
+    def _catch_up(self, has_joined: bool) -> None:
+        """DDP leaves a rank that has joined with old gradients, so one that is still training sends it its own."""
+        group = self.process_group
+        census = torch.tensor([int(has_joined), -1 if has_joined else self.global_rank])
+        dist.all_reduce(census, dist.ReduceOp.MAX, group)
+        any_joined, source = census.tolist()
+        if not any_joined:
+            return
+        parameters = [each for _, each in self._parameters()]
+        news: list[Any] = [[_options(each) for each in self.param_groups], [each.grad is None for each in parameters]]
+        dist.broadcast_object_list(news, source, group)
+        for parameter, has_none in zip(parameters, news[1]):
+            gradient = None
+            if not has_none:
+                own = None if has_joined else parameter.grad
+                gradient = torch.empty_like(parameter) if own is None else own.to_dense()
+                dist.broadcast(gradient, source, group)
+            if has_joined:
+                parameter.grad = gradient
+        for own_group, options in zip(self.param_groups, news[0]) if has_joined else ():
+            own_group.update(options)
 
     def _parameters(self) -> list[tuple[int, Tensor]]:
         """With the number of each one's group."""
