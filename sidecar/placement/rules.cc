@@ -1,0 +1,162 @@
+#include "sidecar/placement/rules.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <vector>
+
+#include "common/error.h"
+#include "common/text.h"
+
+namespace gradkeel::placement {
+namespace {
+
+constexpr std::array<std::string_view, 3> kPolicies{"balanced", "whole", "pinned"};
+
+Policy parse_policy(std::string_view text) {
+  const auto* found = std::ranges::find(kPolicies, text);
+  if (found == kPolicies.end())
+    throw InvalidInput(cat("must be balanced, whole or pinned, not \"", text, '"'));
+  return static_cast<Policy>(found - kPolicies.begin());
+}
+
+std::vector<std::string> entries_of(std::string_view text) {
+  return trim(text).empty() ? std::vector<std::string>() : split(text, ',');
+}
+
+std::vector<int> parse_run(std::string_view text, int world_size) {
+  text = trim(text);
+  const size_t dash = text.find('-', 1);
+  const std::optional<int64_t> first = parse_integer(text.substr(0, dash));
+  const std::optional<int64_t> last = parse_integer(text.substr(dash + 1));
+  if (!first || !last || *last < *first)
+    throw InvalidInput(cat('"', text, "\" is not a rank, or a range such as 2-5"));
+  if (*first < 0 || *last >= world_size) {
+    throw InvalidInput(cat("there is no rank ", *first < 0 ? *first : *last,
+                           "; use the ranks that exist, 0 to ", world_size - 1));
+  }
+  std::vector<int> ranks;
+  for (int64_t rank = *first; rank <= *last; ++rank) ranks.push_back(static_cast<int>(rank));
+  return ranks;
+}
+
+std::set<int> parse_ranks(std::string_view text, int world_size) {
+  std::set<int> ranks;
+  for (const std::string& entry : entries_of(text)) {
+    for (const int rank : parse_run(entry, world_size)) {
+      if (!ranks.insert(rank).second) throw InvalidInput(cat("rank ", rank, " is named twice"));
+    }
+  }
+  return ranks;
+}
+
+// Neighbours with the same suffix become a range, which keeps a large job's word within an argument's limit.
+std::string write_runs(const std::vector<std::pair<int, std::string>>& ranks) {
+  std::vector<std::string> runs;
+  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    const auto& [rank, suffix] = ranks[first];
+    while (last + 1 < ranks.size() && ranks[last + 1] == std::pair(ranks[last].first + 1, suffix)) ++last;
+    runs.push_back(cat(rank, last == first ? "" : cat('-', ranks[last].first), suffix));
+  }
+  return join(runs, ",");
+}
+
+std::string write_ranks(const std::set<int>& ranks) {
+  std::vector<std::pair<int, std::string>> entries;
+  entries.reserve(ranks.size());
+  for (const int rank : ranks) entries.emplace_back(rank, "");
+  return write_runs(entries);
+}
+
+// 0 if there is no such unit.
+uint64_t bytes_in(std::string_view unit) {
+  if (unit.ends_with('B')) unit.remove_suffix(1);
+  if (unit.empty()) return 1;
+  const size_t power = std::string_view("KMGTP").find(unit[0] == 'k' ? 'K' : unit[0]);
+  if (power == std::string_view::npos || (unit.size() > 1 && unit.substr(1) != "i")) return 0;
+  uint64_t bytes = 1;
+  for (size_t i = 0; i <= power; ++i) bytes *= unit.size() > 1 ? 1024 : 1000;
+  return bytes;
+}
+
+void check(const Rules& rules, int world_size, std::string_view prefix) {
+  if (rules.policy == Policy::kPinned && rules.ranks.empty())
+    throw InvalidInput(cat(prefix, "ranks: the policy pinned needs the ranks that own everything"));
+  if (rules.policy != Policy::kPinned && !rules.ranks.empty()) {
+    throw InvalidInput(cat(prefix, "ranks: goes with the policy pinned, not ", name_of(rules.policy),
+                           "; set that policy, or use ", prefix, "exclude"));
+  }
+  if (std::ssize(rules.exclude) == world_size)
+    throw InvalidInput(cat(prefix, "exclude: names every rank; leave one to own the tensors"));
+  for (const int rank : rules.ranks) {
+    if (rules.exclude.contains(rank))
+      throw InvalidInput(cat(prefix, "exclude: rank ", rank, " is both pinned and excluded; choose one"));
+  }
+}
+
+}  // namespace
+
+std::string_view name_of(Policy policy) { return kPolicies.at(static_cast<size_t>(policy)); }
+
+uint64_t parse_bytes(std::string_view text) {
+  text = trim(text);
+  const std::string_view number = text.substr(0, text.find_first_not_of("0123456789."));
+  const uint64_t unit = bytes_in(trim(text.substr(number.size())));
+  const size_t point = std::min(number.find('.'), number.size());
+  const std::string_view decimals = point < number.size() ? number.substr(point + 1) : "0";
+  const std::optional<int64_t> whole = parse_integer(number.substr(0, point));
+  const std::optional<int64_t> fraction = parse_integer(decimals);
+  if (unit == 0 || !whole || !fraction || (unit == 1 && *fraction != 0) ||
+      static_cast<uint64_t>(*whole) >= kMostBytes / unit)
+    throw InvalidInput(cat('"', text, "\" is not a size, such as 400Mi or 1.5GB, below 1Ei"));
+  const long double part = static_cast<long double>(*fraction) * unit / std::pow(10.L, decimals.size());
+  return *whole * unit + std::llround(part);
+}
+
+std::map<int, uint64_t> parse_bytes_by_rank(std::string_view text, int world_size) {
+  std::map<int, uint64_t> sizes;
+  for (const std::string& entry : entries_of(text)) {
+    const size_t equals = entry.find('=');
+    if (equals == std::string::npos)
+      throw InvalidInput(cat('"', entry, "\" is not RANK=SIZE, such as 0=400Mi"));
+    const uint64_t bytes = parse_bytes(entry.substr(equals + 1));
+    for (const int rank : parse_run(entry.substr(0, equals), world_size)) {
+      if (!sizes.emplace(rank, bytes).second) throw InvalidInput(cat("rank ", rank, " is named twice"));
+    }
+  }
+  return sizes;
+}
+
+Rules resolve(const Settings& settings, int world_size, std::string_view prefix, Rules base) {
+  const auto read = [&](std::string_view field, const std::optional<std::string>& text, auto& into,
+                        auto parse) {
+    try {
+      if (text) into = parse(*text, world_size);
+    } catch (const InvalidInput& error) {
+      throw InvalidInput(cat(prefix, field, ": ", error.what()));
+    }
+  };
+  read("policy", settings.policy, base.policy, [](std::string_view text, int) { return parse_policy(text); });
+  if (base.policy != Policy::kPinned) base.ranks.clear();
+  read("ranks", settings.ranks, base.ranks, parse_ranks);
+  read("exclude", settings.exclude, base.exclude, parse_ranks);
+  read("reserved", settings.reserved, base.reserved, parse_bytes_by_rank);
+  check(base, world_size, prefix);
+  return base;
+}
+
+std::string to_word(const Rules& rules) {
+  std::vector<std::pair<int, std::string>> reserved;
+  reserved.reserve(rules.reserved.size());
+  for (const auto& [rank, bytes] : rules.reserved) reserved.emplace_back(rank, cat('=', bytes));
+  return cat(name_of(rules.policy), ';', write_ranks(rules.ranks), ';', write_ranks(rules.exclude), ';',
+             write_runs(reserved));
+}
+
+Rules from_word(std::string_view word, int world_size) {
+  std::vector<std::string> parts = split(word, ';');
+  parts.resize(4);
+  return resolve({parts[0], parts[1], parts[2], parts[3]}, world_size, "the placement's ");
+}
+
+}  // namespace gradkeel::placement
