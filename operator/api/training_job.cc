@@ -4,6 +4,7 @@
 
 #include "common/error.h"
 #include "common/text.h"
+#include "operator/api/placement.h"
 #include "operator/api/validation.h"
 
 namespace gradkeel::api {
@@ -32,6 +33,7 @@ TrainingJob parse_job(std::shared_ptr<const Json> source) {
                   .aggregates = text_at(spec, {"aggregation", "mode"}) != "none",
                   .master_port = static_cast<int>(integer_at(spec, {"masterPort"}, 29500)),
                   .source = std::move(source)};
+  int world_size = 0;
   for (const Json& worker : at(spec, {"workers"})) {
     std::vector<std::string> gpus;
     for (const Json& gpu : at(worker, {"gpus"})) gpus.push_back(gpu_name(gpu));
@@ -42,7 +44,10 @@ TrainingJob parse_job(std::shared_ptr<const Json> source) {
                            .entry = static_cast<int>(job.workers.size()),
                            .node = text_at(worker, {"node"}),
                            .resources = &at(worker, {"resources"})});
+    world_size += job.workers.back().ranks() * job.workers.back().replicas;
   }
+  std::vector<std::string> no_problems;
+  job.placement = read_placement({at(spec, {"aggregation", "placement"}), "", no_problems}, world_size);
   return job;
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/yaml/json.h"
+#include "sidecar/placement/rules.h"
 
 namespace gradkeel::api {
 
@@ -64,6 +65,7 @@ struct TrainingJob {
   bool per_pod = false;
   bool own_gpu_only = false;  // gpuVisibility: own
   bool aggregates = true;     // aggregation.mode is not none
+  placement::Rules placement;
   int master_port = 0;
   std::shared_ptr<const Json> source;
 };

@@ -7,6 +7,7 @@
 #include "common/rank_map.h"
 #include "common/text.h"
 #include "operator/api/field.h"
+#include "operator/api/placement.h"
 #include "operator/api/training_job.h"
 
 namespace gradkeel::api {
@@ -68,8 +69,12 @@ int64_t check_ranks(const Field& worker, NamedGpus& named) {
                              : cpu_ranks.count(kMaxRanksPerWorker, "say how many ranks this worker runs");
 }
 
-// Returns the number of pods.
-int64_t check_workers(const Field& workers) {
+struct JobSize {
+  int64_t pods;
+  int64_t ranks;
+};
+
+JobSize check_workers(const Field& workers) {
   if (workers.value.empty())
     workers.refuse("a job needs at least one worker; add one, such as {cpuRanks: 2}");
   int64_t pods = 0;
@@ -86,7 +91,16 @@ int64_t check_workers(const Field& workers) {
   if (world_size > kMaxWorldSize) workers.refuse("a job has at most ", kMaxWorldSize, " ranks; use fewer");
   if (workers.value.size() > kMaxWorkerEntries)
     workers.refuse("has over ", kMaxWorkerEntries, " entries; use replicas");
-  return pods;
+  return {pods, world_size};
+}
+
+void check_aggregation(const Field& aggregation, int64_t world_size) {
+  aggregation.allow_only({"mode", "placement"});
+  const Field placement = aggregation["placement"];
+  if (aggregation["mode"].choice("sidecar", "none") == "none" && placement.present())
+    placement.refuse("with mode: none no rank owns anything; remove it, or use mode: sidecar");
+  // A job of any other size has been refused, and its ranks cannot be checked.
+  if (world_size >= 1 && world_size <= kMaxWorldSize) read_placement(placement, static_cast<int>(world_size));
 }
 
 void check_variables(const Field& env, Words derived) {
@@ -221,14 +235,13 @@ std::vector<std::string> validate(const Json& job) {
     spec["gpuVisibility"].refuse(
         "own needs launch: perRank, since under perPod the command starts the ranks");
   }
-  spec["aggregation"].allow_only({"mode"});
-  spec["aggregation"]["mode"].choice("sidecar", "none");
   if (const int64_t port = spec["masterPort"].count(65535, "leave it out for 29500");
       port == kMetricsPort || port == kPeerPort) {
     spec["masterPort"].refuse("the sidecar listens on ", kMetricsPort, " and ", kPeerPort,
                               "; choose another port");
   }
-  const int64_t pods = check_workers(spec["workers"]);
+  const auto [pods, ranks] = check_workers(spec["workers"]);
+  check_aggregation(spec["aggregation"], ranks);
   check_pod(spec["template"]["spec"], launch == "perPod", pods);
   check_sidecar(spec["sidecar"]);
   if (const Json& workers = spec["workers"].value; std::any_of(workers.begin(), workers.end(), asks_for_gpus))

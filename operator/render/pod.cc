@@ -41,6 +41,8 @@ Json serve_arguments(const Blueprint& blueprint, int worker, const Json& contain
                   cat(blueprint.names.host(blueprint.attempt, "{}"), ':', api::kPeerPort), "--metrics-port",
                   cat(api::kMetricsPort)});
   if (!job.aggregates) arguments.insert(arguments.end(), {"--aggregation", "none"});
+  if (job.placement != placement::Rules())
+    arguments.insert(arguments.end(), {"--placement", placement::to_word(job.placement)});
   return arguments;
 }
 

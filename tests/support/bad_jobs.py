@@ -14,6 +14,10 @@ def _bad(name, path, remedy, *, command=("true",), without=None, **spec):
     return pytest.param(document, path, remedy, id=name)
 
 
+def _misplaced(name, field, remedy, **placement):
+    return _bad(name, f"spec.aggregation.placement.{field}", remedy, aggregation={"placement": placement})
+
+
 COMMAND = "spec.template.spec.containers[0].command"
 BAD_JOBS = [
     _bad("workers missing", "spec.workers", "add one", without="workers"),
@@ -45,5 +49,19 @@ BAD_JOBS = [
     _bad("unknown visibility", "spec.gpuVisibility", "own", gpuVisibility="all"),
     _bad("own per pod", "spec.gpuVisibility", "needs launch: perRank", gpuVisibility="own", launch="perPod"),
     _bad("unknown mode", "spec.aggregation.mode", "none", aggregation={"mode": "off"}),
+    _bad("placed nowhere", "spec.aggregation.placement", "remove it", aggregation={"mode": "none", "placement": {}}),
+    _misplaced("unknown policy", "policy", "pinned", policy="random"),
+    _misplaced("pinned to nothing", "ranks", "needs the ranks that own everything", policy="pinned"),
+    _misplaced("ranks unpinned", "ranks", "set that policy, or use exclude", ranks=[0]),
+    _misplaced("pinned to no such rank", "ranks", "use the ranks that exist", policy="pinned", ranks=[0, 3]),
+    _misplaced("negative rank", "exclude[1]", "write a whole number from 0", exclude=[0, -1]),
+    _misplaced("no such rank excluded", "exclude", "use the ranks that exist", exclude=[3]),
+    _misplaced("all excluded", "exclude", "leave one", exclude=[2, 0, 1]),
+    _misplaced("pinned and excluded", "exclude", "choose one", policy="pinned", ranks=[0, 1], exclude=[1]),
+    _misplaced("reserved on no such rank", "reserved", "use the ranks that exist", reserved={"3": "1Gi"}),
+    _misplaced("reserved by name", "reserved", "each key must be one rank", reserved={"gpu0": "1Gi"}),
+    _misplaced("reserved in no unit", "reserved.0", "such as 400Mi", reserved={"0": "400 megs"}),
+    _misplaced("negative reserve", "reserved.0", "such as 400Mi", reserved={"0": -1}),
+    _misplaced("unknown placement field", "excluded", "unknown field", excluded=[0]),
     _bad("unknown field", "spec.workers[0].cpuRank", "unknown field", workers=[{"cpuRanks": 1, "cpuRank": 1}]),
 ]

@@ -50,6 +50,39 @@ spec:
                 - rule: self.gpuVisibility != 'own' || self.launch != 'perPod'
                   fieldPath: .gpuVisibility
                   message: "own needs launch: perRank, since under perPod the command starts the ranks"
+                # Each of these compares with the world size, which CEL cannot name once for all.
+                - rule: >-
+                    !has(self.workers) || !has(self.aggregation.placement) ||
+                    !has(self.aggregation.placement.ranks) || size(self.aggregation.placement.ranks) == 0 ||
+                    self.aggregation.placement.ranks.max() <
+                    self.workers.map(w, w.replicas * (has(w.gpus) ? size(w.gpus) : has(w.gpuCount) ? w.gpuCount :
+                    has(w.cpuRanks) ? w.cpuRanks : 0)).sum()
+                  fieldPath: .aggregation.placement.ranks
+                  message: names a rank beyond the world size; use the ranks that exist, counted from 0
+                - rule: >-
+                    !has(self.workers) || !has(self.aggregation.placement) ||
+                    !has(self.aggregation.placement.exclude) || size(self.aggregation.placement.exclude) == 0 ||
+                    self.aggregation.placement.exclude.max() <
+                    self.workers.map(w, w.replicas * (has(w.gpus) ? size(w.gpus) : has(w.gpuCount) ? w.gpuCount :
+                    has(w.cpuRanks) ? w.cpuRanks : 0)).sum()
+                  fieldPath: .aggregation.placement.exclude
+                  message: names a rank beyond the world size; use the ranks that exist, counted from 0
+                - rule: >-
+                    !has(self.workers) || !has(self.aggregation.placement) ||
+                    !has(self.aggregation.placement.exclude) || size(self.aggregation.placement.exclude) == 0 ||
+                    size(self.aggregation.placement.exclude) <
+                    self.workers.map(w, w.replicas * (has(w.gpus) ? size(w.gpus) : has(w.gpuCount) ? w.gpuCount :
+                    has(w.cpuRanks) ? w.cpuRanks : 0)).sum()
+                  fieldPath: .aggregation.placement.exclude
+                  message: names every rank; leave one to own the tensors
+                - rule: >-
+                    !has(self.workers) || !has(self.aggregation.placement) ||
+                    !has(self.aggregation.placement.reserved) || size(self.aggregation.placement.reserved) == 0 ||
+                    self.aggregation.placement.reserved.map(rank, rank.matches('^[0-9]{1,5}$') ? int(rank) : 0).max() <
+                    self.workers.map(w, w.replicas * (has(w.gpus) ? size(w.gpus) : has(w.gpuCount) ? w.gpuCount :
+                    has(w.cpuRanks) ? w.cpuRanks : 0)).sum()
+                  fieldPath: .aggregation.placement.reserved
+                  message: names a rank beyond the world size; use the ranks that exist, counted from 0
               properties:
                 workers:
                   description: The job's pods. Ranks are dealt to them in this order.
@@ -216,12 +249,71 @@ spec:
                 aggregation:
                   type: object
                   default: {}
+                  x-kubernetes-validations:
+                    - rule: self.mode != 'none' || !has(self.placement)
+                      fieldPath: .placement
+                      message: "with mode: none no rank owns anything; remove it, or use mode: sidecar"
                   properties:
                     mode:
                       description: none leaves reduction to the framework, and keeps ranks, GPUs and metrics.
                       type: string
                       enum: [sidecar, none]
                       default: sidecar
+                    placement:
+                      description: Which ranks own store values and optimizer state, and so aggregate them.
+                      type: object
+                      x-kubernetes-validations:
+                        - rule: self.policy != 'pinned' || (has(self.ranks) && size(self.ranks) > 0)
+                          fieldPath: .ranks
+                          reason: FieldValueRequired
+                          message: the policy pinned needs the ranks that own everything
+                        - rule: self.policy == 'pinned' || !has(self.ranks) || size(self.ranks) == 0
+                          fieldPath: .ranks
+                          message: goes with the policy pinned; set that policy, or use exclude
+                        # The sum of two sets is their union.
+                        - rule: >-
+                            !has(self.ranks) || !has(self.exclude) ||
+                            size(self.ranks + self.exclude) == size(self.ranks) + size(self.exclude)
+                          fieldPath: .exclude
+                          message: a rank is both pinned and excluded; choose one
+                      properties:
+                        policy:
+                          description: >-
+                            balanced splits tensors to level the ranks; whole puts each tensor, largest first,
+                            on the emptiest rank; pinned levels among the given ranks alone.
+                          type: string
+                          enum: [balanced, whole, pinned]
+                          default: balanced
+                        ranks:
+                          description: For pinned, the ranks that own everything.
+                          type: array
+                          maxItems: 16384
+                          x-kubernetes-list-type: set
+                          items: &rank
+                            type: integer
+                            format: int32
+                            x-kubernetes-validations:
+                              - rule: self >= 0
+                                message: is not a rank; write a whole number from 0, without quotes
+                        exclude:
+                          description: Ranks that own nothing.
+                          type: array
+                          maxItems: 16384
+                          x-kubernetes-list-type: set
+                          items: *rank
+                        reserved:
+                          description: 'Memory that is already spoken for, by rank, such as {"0": 400Mi}.'
+                          type: object
+                          maxProperties: 1024
+                          x-kubernetes-validations:
+                            - rule: self.all(rank, rank.matches('^[0-9]{1,5}$'))
+                              message: 'each key must be one rank, as in {"0": 400Mi}'
+                          additionalProperties:
+                            x-kubernetes-int-or-string: true
+                            # A rule on text of any length is over the cost budget. The refusal quotes the first branch.
+                            anyOf:
+                              - enum: ["a size, such as 400Mi or 1.5GB"]
+                              - {minimum: 0, pattern: '^[0-9]+((\.[0-9]+)? ?[kKMGTP]i?)?B?$'}
                 masterPort:
                   description: The port of the framework's rendezvous, on the first worker.
                   type: integer

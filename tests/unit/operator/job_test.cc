@@ -65,9 +65,21 @@ TEST(Job, ALauncherThatWouldLeaveEachPodAloneIsRefused) {
 TEST(Job, AValueOfTheWrongTypeIsNamedWhereverItIs) {
   for (const char* patch :
        {"workers: 3", "workers: [3]", "template: 3", "template: {spec: {containers: 3}}",
-        "template: {spec: {containers: [3]}}", "sidecar: []", "sidecar: {env: [3]}", "launch: 3"}) {
+        "template: {spec: {containers: [3]}}", "sidecar: []", "sidecar: {env: [3]}", "launch: 3",
+        "aggregation: {placement: 3}", "aggregation: {placement: {policy: 3}}",
+        "aggregation: {placement: {exclude: 0}}", "aggregation: {placement: {reserved: [1Gi]}}"}) {
     EXPECT_THAT(refusal(patch), testing::StartsWith("spec.")) << patch;
   }
+}
+
+TEST(Job, APlacementIsCheckedAgainstTheRanksOfAllReplicas) {
+  const auto excluding = [](const std::string& ranks) {
+    return "{workers: [{cpuRanks: 2, replicas: 3}], aggregation: {placement: {exclude: " + ranks + "}}}";
+  };
+  EXPECT_THAT(blueprint_of(excluding("[5]")).job.placement.exclude, ElementsAre(5));
+  EXPECT_THAT(refusal(excluding("[6]")), HasSubstr("spec.aggregation.placement.exclude: there is no rank 6"));
+  EXPECT_THAT(refusal(excluding("[1, 1]")), HasSubstr("placement.exclude: rank 1 is named twice"));
+  EXPECT_THAT(refusal(excluding("['1-2']")), HasSubstr("placement.exclude[0]: \"1-2\" is not a rank"));
 }
 
 TEST(LocalJob, ExpandsVariablesAsAKubeletDoes) {

@@ -59,6 +59,15 @@ TEST(Render, EachWorkerIsToldItsPlaceAndTheMaster) {
                                             "gradkeel.io/node-rank: '1', gradkeel.io/attempt: '0'}"));
 }
 
+TEST(Render, TheSidecarIsToldOfAPlacementUnlessItIsTheDefault) {
+  const auto sidecar = [](const std::string& placement) {
+    return command_line(pod_of("aggregation: {placement: " + placement + "}")["spec"]["initContainers"][1]);
+  };
+  EXPECT_THAT(sidecar("{policy: pinned, ranks: [2, 1], exclude: [0], reserved: {1: 1Ki, '2': 7}}"),
+              HasSubstr("--placement pinned;1-2;0;1=1024,2=7"));
+  EXPECT_THAT(sidecar("{policy: balanced, exclude: []}"), testing::Not(HasSubstr("--placement")));
+}
+
 TEST(Render, OnlyAddsToTheTemplate) {
   const std::string patch = R"(
     template:

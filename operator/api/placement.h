@@ -1,0 +1,11 @@
+#pragma once
+
+#include "operator/api/field.h"
+#include "sidecar/placement/rules.h"
+
+namespace gradkeel::api {
+
+// The rules in spec.aggregation.placement. It refuses what is wrong with them, and the result is then void.
+placement::Rules read_placement(const Field& field, int world_size);
+
+}  // namespace gradkeel::api
