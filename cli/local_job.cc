@@ -88,6 +88,7 @@ LocalJob read_local_job(const std::string& text, const std::string& source, cons
                  .per_pod = job.per_pod,
                  .own_gpu_only = job.own_gpu_only,
                  .aggregates = job.aggregates,
+                 .placement = job.placement,
                  .master_port = job.master_port,
                  .grace = std::chrono::seconds(job.grace_seconds()),
                  .command = {api::command_of(job.trainer()),

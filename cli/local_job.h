@@ -8,6 +8,7 @@
 #include "common/gpu/choice.h"
 #include "common/process.h"
 #include "common/rank_map.h"
+#include "sidecar/placement/rules.h"
 
 namespace gradkeel::cli {
 
@@ -20,6 +21,7 @@ struct LocalJob {
   bool per_pod = false;
   bool own_gpu_only = false;
   bool aggregates = true;
+  placement::Rules placement;
   int master_port = 0;
   Milliseconds grace = 30s;
   Command command;

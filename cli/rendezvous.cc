@@ -45,7 +45,8 @@ std::string attend_meeting(Transport& transport, int own_port, Deadline deadline
   } catch (const Refused& refusal) {
     const bool secret = refusal.verdict == handshake::Verdict::kWrongSecret;
     throw InvalidInput(
-        cat(refusal.what(), "; ", secret ? secret_remedy() : "give every worker the same job file"));
+        cat(refusal.what(), "; ",
+            secret ? secret_remedy() : "give every worker the same job file and placement flags"));
   }
   send_text(transport, 0, cat(own_port), deadline);
   return receive_text(transport, 0, deadline);
@@ -82,9 +83,10 @@ Wiring wire_across_machines(const LocalJob& job, int worker, const Address& meet
   std::cerr << cat("gradkeel: waiting for all ", job.ranks.workers(), " workers to meet at ",
                    meeting_point.to_string(), '\n');
   Failure failure;
-  Transport transport(
-      {"meeting of " + job.name, 0, wiring.secret, job.ranks, worker, [&](int) { return meeting_point; }},
-      std::move(door), failure);
+  // The placement is part of the meeting's name, so a worker that would plan otherwise is turned away.
+  const std::string meeting = cat("meeting of ", job.name, ' ', placement::to_word(job.placement));
+  Transport transport({meeting, 0, wiring.secret, job.ranks, worker, [&](int) { return meeting_point; }},
+                      std::move(door), failure);
   const Deadline deadline = Clock::now() + kMeetingTimeout;
   std::vector<std::string> words;
   try {

@@ -8,6 +8,7 @@
 
 #include "cli/local_gpus.h"
 #include "cli/local_job.h"
+#include "cli/placement_flags.h"
 #include "cli/rendezvous.h"
 #include "common/flags/flags.h"
 #include "common/gpu/names.h"
@@ -38,6 +39,7 @@ struct Options {
   std::string launch;
   std::string gpu_visibility;
   std::string aggregation;
+  PlacementFlags placement;
   int worker = -1;
   std::string master;
 };
@@ -104,6 +106,17 @@ LocalJob job_from_file(const Options& options) {
   return job;
 }
 
+LocalJob job_from(const Options& options) {
+  LocalJob job = options.file.empty() ? job_from_flags(options) : job_from_file(options);
+  if (!job.aggregates && options.placement.any()) {
+    throw InvalidInput(
+        "--policy, --ranks, --exclude and --reserved need the aggregation sidecar: with none, no rank owns "
+        "anything");
+  }
+  job.placement = options.placement.resolve(job.ranks.world_size(), job.placement);
+  return job;
+}
+
 // Only its user can enter it. A socket's path is short, so a long TMPDIR is passed over.
 std::string make_socket_folder() {
   const std::string preferred = get_env("TMPDIR").value_or("");
@@ -144,6 +157,8 @@ Child sidecar_of(const LocalJob& job, const Wiring& wiring, int worker, const st
                    job.aggregates ? "sidecar" : "none"},
                   job.sidecar_environment};
   if (!gpus.empty()) command.argv.insert(command.argv.end(), {"--gpus", gpu::visible_devices(gpus)});
+  if (job.placement != placement::Rules())
+    command.argv.insert(command.argv.end(), {"--placement", placement::to_word(job.placement)});
   command.environment["GRADKEEL_SECRET"] = wiring.secret;
   command.environment.emplace("GRADKEEL_LOG_LEVEL", "warning");
   return {cat("sidecar ", worker), command};
@@ -197,6 +212,7 @@ int run(const std::vector<std::string>& arguments) {
                "The sidecar reduces (the default), or leaves that to the framework");
   flags.choice("--launch", options.launch, {"perRank", "perPod"},
                "perRank (the default), or perPod to run the command once, as for torchrun");
+  options.placement.add_to(flags);
   flags.number("--worker", options.worker, 0, kMaxWorldSize, "Run only this worker of the job");
   flags.text("--master", options.master,
              "HOST[:PORT] of worker 0; the port defaults to the job's masterPort");
@@ -210,7 +226,7 @@ int run(const std::vector<std::string>& arguments) {
   if (spans_machines == options.master.empty())
     throw InvalidInput("--worker and --master go together; give both");
 
-  const LocalJob job = options.file.empty() ? job_from_flags(options) : job_from_file(options);
+  const LocalJob job = job_from(options);
   const HeldGpus held = take_gpus(job, options.worker);
   warn(held.warnings);
   const Wiring wiring = spans_machines ? wire_across_machines(job, options.worker,

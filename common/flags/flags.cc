@@ -39,6 +39,10 @@ void Flags::number(const std::string& name, int& target, int least, int most, co
   impl_->app.add_option_function<std::string>(name, store, help)->type_name("N");
 }
 
+void Flags::toggle(const std::string& name, bool& target, const std::string& help) {
+  impl_->app.add_flag(name, target, help);
+}
+
 void Flags::repeated(const std::string& name, std::vector<std::string>& target, const std::string& help) {
   const auto store = [&target](const std::string& word) { target.push_back(word); };
   impl_->app.add_option_function<std::string>(name, store, help)->trigger_on_parse();

@@ -17,6 +17,9 @@ class Flags {
   void required_text(const std::string& name, std::string& target, const std::string& help);
   void number(const std::string& name, int& target, int least, int most, const std::string& help);
 
+  // An option without a value.
+  void toggle(const std::string& name, bool& target, const std::string& help);
+
   // An option that may be given many times, each with one word.
   void repeated(const std::string& name, std::vector<std::string>& target, const std::string& help);
 

@@ -49,6 +49,7 @@ def test_a_worker_with_another_secret_or_job_is_refused_and_the_right_one_admitt
         for other, secret, message in [
             (document, "b" * 16, "has a different secret; set GRADKEEL_SECRET"),
             (job(["true"], [1, 2]), "a" * 16, "give every worker the same job file"),
+            (job(["true"], [1, 1], aggregation={"placement": {"exclude": [0]}}), "a" * 16, "and placement flags"),
             (document, "short", "at least 16 characters"),
         ]:
             with worker(other, 1, GRADKEEL_SECRET=secret) as process:

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "cli/model/tensor.h"
+
+namespace gradkeel::model {
+
+// The tensors of a .safetensors file, of an index of such files, or of a YAML or JSON list: at least one.
+// "-" is standard input. Throws InvalidInput, naming the file.
+std::vector<Tensor> read(const std::string& path);
+
+}  // namespace gradkeel::model

@@ -1,0 +1,81 @@
+#include "cli/model/tensor.h"
+
+#include <cmath>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "common/error.h"
+#include "common/text.h"
+#include "sidecar/placement/planner.h"
+
+namespace gradkeel::model {
+namespace {
+
+// PyTorch's names, then those of safetensors and the usual short ones.
+std::map<std::string, Type> known_types() {
+  std::map<std::string, Type> types;
+  const auto add = [&](Type type, std::string_view names) {
+    for (const std::string& name : split(names, ' ')) types.emplace(name, type);
+  };
+  add({1, true}, "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu");
+  add({1, true}, "f8_e4m3 f8_e4m3fnuz f8_e5m2 f8_e5m2fnuz f8_e8m0");
+  add({2, true}, "float16 half bfloat16 f16 bf16 fp16");
+  add({4, true}, "float32 float complex32 chalf f32 fp32");
+  add({8, true}, "float64 double complex64 cfloat f64 c64 fp64");
+  add({16, true}, "complex128 cdouble");
+  add({1, false}, "bool int8 uint8 i8 u8");
+  add({2, false}, "int16 short uint16 i16 u16");
+  add({4, false}, "int32 int uint32 i32 u32");
+  add({8, false}, "int64 long uint64 i64 u64");
+  return types;
+}
+
+std::string excerpt(const Json& value) { return to_text(value).substr(0, 60); }
+
+Type type_of(const std::string& name, const Json& dtype) {
+  static const std::map<std::string, Type> kTypes = known_types();
+  constexpr std::string_view kModule = "torch.";
+  const std::string word = lower_case(text_at(dtype, {}));
+  const auto found = kTypes.find(word.substr(word.starts_with(kModule) ? kModule.size() : 0));
+  if (found != kTypes.end()) return found->second;
+  throw InvalidInput(cat(name, dtype.is_null() ? " has no dtype" : " has the unknown dtype " + excerpt(dtype),
+                         "; give PyTorch's name for it, such as float32, bfloat16 or int64"));
+}
+
+// Sizes beyond 64 bits are clamped, for count_of to refuse.
+std::optional<int64_t> size_of(const Json& size) {
+  constexpr double kHuge = 0x1p62;
+  if (!size.is_number()) return std::nullopt;
+  const auto real = size.get<double>();
+  if (std::abs(real) >= kHuge) return static_cast<int64_t>(std::copysign(kHuge, real));
+  return real == std::trunc(real) ? std::optional(size.get<int64_t>()) : std::nullopt;
+}
+
+uint64_t count_in(const std::string& name, const Json& shape) {
+  std::vector<int64_t> sizes;
+  for (const Json& entry : shape) {
+    if (const auto size = size_of(entry)) sizes.push_back(*size);
+  }
+  if (shape.is_array() && sizes.size() == shape.size()) return placement::count_of(name, sizes);
+  throw InvalidInput(cat("the shape of ", name, " must be a list of whole numbers, such as [64, 3], ",
+                         shape.is_null() ? "and is missing" : "not " + excerpt(shape)));
+}
+
+}  // namespace
+
+Tensor read_tensor(std::string name, const Json& entry) {
+  const uint64_t count = count_in(name, at(entry, {"shape"}));
+  const Type type = type_of(name, at(entry, {"dtype"}));
+  if (count > placement::kMostBytes / type.bytes)
+    throw InvalidInput(cat("the shape of ", name, " overflows: the tensor must be at most 1Ei"));
+  return {std::move(name), count, type};
+}
+
+std::string lower_case(std::string text) {
+  for (char& letter : text) {
+    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
+  }
+  return text;
+}
+
+}  // namespace gradkeel::model
