@@ -29,6 +29,8 @@ set_source_files_properties(integration/gpu_test.cc PROPERTIES COMPILE_DEFINITIO
 # The tests run it as a rank.
 add_executable(allreduce_in_c ../examples/allreduce.c)
 target_link_libraries(allreduce_in_c PRIVATE libgradkeel)
+add_executable(store_in_c ../examples/store.c)
+target_link_libraries(store_in_c PRIVATE libgradkeel)
 
 # Linked to the toolkit's stub, with no run path to it: the driver or the simulator is found at run time.
 find_library(CUDA_STUB cuda PATH_SUFFIXES stubs targets/x86_64-linux/lib/stubs REQUIRED)
