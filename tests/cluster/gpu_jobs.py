@@ -131,15 +131,17 @@ def set_allocation(value):
 def changed(kind, name, change):
     """Changes the spec of a cluster-wide object for a while."""
 
-    def put(spec):
+    def put(path, value):
         SYSTEM.kubectl(
-            "patch", kind, name, "--type=json", "-p", json.dumps([{"op": "add", "path": "/spec", "value": spec}])
+            "patch", kind, name, "--type=json", "-p", json.dumps([{"op": "add", "path": path, "value": value}])
         )
 
-    original, spec = (SYSTEM.get(kind, name)["spec"] for _ in range(2))
-    change(spec)
-    put(spec)
+    original, copy = (SYSTEM.get(kind, name, "--show-managed-fields") for _ in range(2))
+    change(copy["spec"])
+    put("/spec", copy["spec"])
     try:
         yield
     finally:
-        put(original)
+        put("/spec", original["spec"])
+        # Or Helm would find that its fields are now somebody else's.
+        put("/metadata/managedFields", original["metadata"]["managedFields"])

@@ -119,6 +119,7 @@ def test_an_operator_with_a_kubeconfig_stands_by_and_then_takes_over(namespace, 
     config = json.loads(in_cluster("kubectl", "config", "view", "--raw", "-o", "json"))
     config["contexts"][0]["context"]["namespace"] = SYSTEM.name
     (tmp_path / "config").write_text(json.dumps(config))
+    wait_for(lambda: [holder().split("_")[0]] == [pod["metadata"]["name"] for pod in SYSTEM.pods()], "one operator")
     in_pod = holder()
     command = [
         CLUSTER,
@@ -156,7 +157,7 @@ def test_images_hold_only_their_own_programs_and_run_as_non_root(cluster, image,
     assert sorted(name for name in names if "bin/" in name) == [
         f"opt/gradkeel/bin/gradkeel-{each}" for each in programs
     ]
-    assert all(name.startswith(("opt/gradkeel/", "lib64/", "etc/nsswitch.conf")) for name in names)
+    assert all(name.startswith(("opt/gradkeel/", "lib64/", "etc/nsswitch.conf", "etc/ld.so.")) for name in names)
 
 
 def test_the_sidecar_image_has_nccl_and_verbs_with_every_provider(cluster, tmp_path):

@@ -14,7 +14,8 @@ from support.jobs import DIST, TIMEOUT, shell, succeeded
 REPORT = """
 import os, urllib.request
 url = os.environ["GRADKEEL_METRICS_URL"].replace("/metrics", "/gpus")
-print(os.environ["CUDA_VISIBLE_DEVICES"], urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).read().decode().strip())
+page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url)
+print(os.environ["CUDA_VISIBLE_DEVICES"], page.read().decode().strip())
 """
 
 
@@ -90,7 +91,8 @@ def test_ranks_share_a_gpu_only_where_nccl_is_told_to_allow_it(sim):
 
 
 def test_the_secret_reaches_the_sidecar_and_not_the_ranks(sim):
-    script = 'echo ${GRADKEEL_SECRET:-unset} $(for child in $(cat /proc/$PPID/task/*/children); do grep -az ^GRADKEEL_SECRET= /proc/$child/environ; done 2>&- | tr -d "\\0")'
+    script = "echo ${GRADKEEL_SECRET:-unset} $(for child in $(cat /proc/$PPID/task/*/children); "
+    script += 'do grep -az ^GRADKEEL_SECRET= /proc/$child/environ; done 2>&- | tr -d "\\0")'
     lines = succeeded(launch(sim, ["--gpus", "0,1"], shell(script), GRADKEEL_SECRET="s" * 16))
     assert lines[0].startswith(f"[rank 0] unset GRADKEEL_SECRET={'s' * 16}")
 

@@ -67,7 +67,7 @@ class Work(torch.distributed.Work):
     _source_rank = source_rank
 
     def get_future(self) -> torch.futures.Future[Any]:
-        gpus = {None if operation.is_transfer else operation.gpu for operation in self.operations}
+        gpus: set[Any] = {None if operation.is_transfer else operation.gpu for operation in self.operations}
         if self._future is None and gpus and None not in gpus:
             self._future = _cuda.future_after(gpus.pop(), self.result)
         elif self._future is None:
