@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import hashlib
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -73,12 +74,18 @@ def snapshot(layers: Iterable[nn.Module]) -> Callable[[], None]:
     """Returns a function that gives the layers back the attributes, and so the tensors, that they have now."""
     modules = [module for layer in layers for module in layer.modules()]
     tables: list[dict[str, Any]] = [table for m in modules for table in (vars(m), m._parameters, m._buffers)]
+    # A layer may memoise in a dict or a list of its own.
+    attributes = [each for m in modules for each in vars(m).values()]
+    tables += [each for each in attributes if type(each) in (dict, OrderedDict, defaultdict)]
     copies = [dict(table) for table in tables]
+    lists = [(each, list(each)) for each in attributes if type(each) is list]
 
     def restore() -> None:
         for table, copy in zip(tables, copies):
             table.clear()
             table.update(copy)
+        for items, before in lists:
+            items[:] = before
 
     return restore
 

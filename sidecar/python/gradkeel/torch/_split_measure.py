@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import logging
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +53,19 @@ def _storage(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+class _WatchedFakes(FakeTensorMode):  # type: ignore[no-untyped-call]
+    """Remembers its tensors, without keeping them alive."""
+
+    def __init__(self, made: list[weakref.ref[Tensor]]) -> None:
+        super().__init__(allow_non_fake_inputs=True)
+        self._made = made
+
+    def dispatch(self, *arguments: Any, **keywords: Any) -> Any:
+        result = super().dispatch(*arguments, **keywords)
+        self._made += [weakref.ref(each) for each in tree_leaves(result) if isinstance(each, Tensor)]
+        return result
+
+
 class _Tracer:
     """Runs one layer after another, and numbers the storages that they use."""
 
@@ -58,6 +73,7 @@ class _Tracer:
         self._device = device
         self._sizes: list[int] = []
         self._numbers: dict[int, int] = {}  # by address, so only within one layer's run
+        self._fakes: dict[str, list[weakref.ref[Tensor]]] = {}
 
     def _number(self, tensor: Tensor) -> int:
         if _storage(tensor) not in self._numbers:
@@ -83,10 +99,16 @@ class _Tracer:
 
     def _run(self, layer: nn.Module, given: Boundary, mode: Any) -> tuple[dict[int, int], Boundary]:
         saved: list[Tensor] = []
-        with mode, stand_ins(layer, self._zeros):
+
+        # The layer runs outside the mode, so a mask or table that it makes from nothing, and may cache, is real.
+        def zeros(like: Tensor) -> Tensor:
+            with mode:
+                return self._zeros(like)
+
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []), stand_ins(layer, zeros):
             leaves = list(given.leaves)
             for i in given.numbers:
-                leaves[i] = self._zeros(leaves[i]).clone()  # not a leaf, so that a layer may work in place
+                leaves[i] = zeros(leaves[i]).clone()  # not a leaf, so that a layer may work in place
             with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda nothing: nothing):
                 output = layer(tree_unflatten(leaves, given.structure))
             weights = set(map(_storage, tensors_of(layer).values()))
@@ -98,13 +120,23 @@ class _Tracer:
     def run(self, name: str, layer: nn.Module, given: Boundary) -> tuple[dict[int, int], Boundary]:
         """Returns what the layer saves for the backward pass, and its output."""
         with contextlib.suppress(Exception), _silenced("torch._subclasses.fake_tensor"):
-            return self._run(layer, given, FakeTensorMode(allow_non_fake_inputs=True))
+            return self._run(layer, given, _WatchedFakes(self._fakes.setdefault(name, [])))
         try:  # a layer that reads values, as with item(), needs real ones
-            return self._run(layer, given, torch.random.fork_rng([self._device] if self._device.type == "cuda" else []))
+            return self._run(layer, given, contextlib.nullcontext())
         except Exception as error:
             raise ValueError(
                 f"layer {name}, a {type(layer).__name__}, fails on the {given} that sample_input leads to: {error}"
             ) from error
+
+    def check_that_nothing_was_kept(self) -> None:
+        for name, fakes in self._fakes.items():
+            if any(each() is not None for each in fakes):
+                gc.collect()
+            if any(each() is not None for each in fakes):
+                raise ValueError(
+                    f"layer {name} has kept a tensor from a trial run without values, as functools.lru_cache does. "
+                    "Cache it in an attribute of the layer"
+                )
 
 
 @contextlib.contextmanager
@@ -194,4 +226,5 @@ def measure(
                 joined=ties.get(index, unsendable),
             )
         )
+    tracer.check_that_nothing_was_kept()
     return measured, boundaries

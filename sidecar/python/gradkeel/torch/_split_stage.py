@@ -86,6 +86,13 @@ class Stage(PipelineStage):
     def __call__(self, *inputs: Any) -> Any:
         return self.submod(*inputs)
 
+    def train(self, mode: bool = True) -> Stage:
+        self.submod.train(mode)
+        return self
+
+    def eval(self) -> Stage:
+        return self.train(False)
+
     def parameters(self) -> Iterator[nn.Parameter]:
         return self.submod.parameters()
 
