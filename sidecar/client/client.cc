@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "common/text.h"
-#include "sidecar/client/memory_limit.h"
 #include "sidecar/cuda/pacer.h"
+#include "sidecar/protocol/memory_limit.h"
 
 namespace gradkeel::client {
 namespace {

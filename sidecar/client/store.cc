@@ -39,8 +39,8 @@ Store::~Store() {
       side.shelf.unmap();
     }
     client_.ask({Request::Kind::kClose, id_});
-  } catch (
-      const Error&) {  // NOLINT(bugprone-empty-catch): the job has failed, and all goes with the connection
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+    // The job has failed, and all goes with the connection.
   }
 }
 

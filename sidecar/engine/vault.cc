@@ -1,6 +1,7 @@
 #include "sidecar/engine/vault.h"
 
 #include "common/text.h"
+#include "sidecar/protocol/memory_limit.h"
 #include "sidecar/protocol/shared_pages.h"
 
 namespace gradkeel {
@@ -9,10 +10,15 @@ namespace {
 // Pages are claimed at once, so asking for too many would get the sidecar killed rather than refused.
 SharedBlock allocate_on_host(uint64_t least_bytes) {
   const uint64_t bytes = (least_bytes + Region::kPage - 1) / Region::kPage * Region::kPage;
-  const auto available = kibibyte_field(try_read_file("/proc/meminfo").value_or(""), "MemAvailable:");
-  if (available && bytes > *available) {
-    throw Error(
-        cat("out of memory: its share needs ", bytes >> 20, " MiB, and ", *available >> 20, " MiB are free"));
+  const auto field = [](const char* file, const char* name) {
+    return kibibyte_field(try_read_file(file).value_or(""), name);
+  };
+  const uint64_t limit = memory_limit();
+  const uint64_t room = std::min(field("/proc/meminfo", "MemAvailable:").value_or(limit),
+                                 limit - std::min(limit, field("/proc/self/status", "VmRSS:").value_or(0)));
+  if (bytes > room) {
+    throw Error(cat("out of memory: its share needs ", bytes, " bytes, and the sidecar has room for ", room,
+                    " of its ", limit));
   }
   Fd file = sealed_file(bytes);
   auto pages = std::make_shared<SharedPages>(file, bytes, true);

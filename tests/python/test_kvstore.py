@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import urllib.request
 
 import pytest
@@ -78,8 +79,9 @@ def test_owners_follow_the_keywords_and_the_group(ranks_on):
             ({"policy": "level"}, "must be balanced, whole or pinned"),
             ({"reserved": {0: "lots"}}, "is not a size"),
         ]:
-            with pytest.raises(ValueError, match=cause):
-                KVStore(**options)
+            with pytest.raises(ValueError, match=f"on rank 1: .*{cause}"):
+                KVStore(**(options if rank == 1 else {}))
+        assert len(owners()[0]) == 3
 
 
 def test_one_ranks_bad_arguments_raise_on_all_and_change_nothing(on_every_rank):
@@ -96,6 +98,8 @@ def test_one_ranks_bad_arguments_raise_on_all_and_change_nothing(on_every_rank):
             (("w", 5), "needs a tensor"),
             ((1.5, good[1]), "a string or a 64-bit integer"),
             ((["w", "w"], [good[1]] * 2), "given twice"),
+            ((torch.tensor(1), good[1]), "key 1 is unknown"),
+            (((1 / 0 for _ in "w"), [good[1]]), "ZeroDivisionError"),
             ((["w"], good[1]), "a list of as many"),
         ]:
             with pytest.raises(ValueError, match=f"on rank 1: .*{cause}"):
@@ -130,3 +134,35 @@ def test_small_keys_travel_together_and_only_owners_hold_memory(ranks_on):
         counted = own_metric(calls, rank)
         store.push(values)
         assert own_metric(calls, rank) == counted + 2
+
+
+def test_autograd_notices_a_pull_into_what_it_has_saved(on_every_rank):
+    @on_every_rank
+    def _(rank, size):
+        store, weight = KVStore(), torch.ones(1, requires_grad=True)
+        store.init(torch.arange(5, 6), [torch.tensor([5.0])])
+        assert store.pull(5) == 5
+        loss = (weight * weight).sum()
+        store.pull(5, out=weight)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_signal_handler_runs_while_a_call_waits_for_another_rank(ranks_on):
+    @ranks_on(3).run
+    def _(rank, size):
+        store = KVStore()
+        if rank == 0:
+            signal.signal(signal.SIGALRM, lambda *_: dist.send(torch.ones(1), 1))
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+        if rank == 1:
+            dist.recv(torch.empty(1), 0)
+        store.init("w", torch.ones(1))
+        assert store.pull("w") == 1
+
+
+def test_a_value_beyond_the_sidecars_memory_is_refused(ranks_on):
+    @ranks_on(3).run
+    def _(rank, size):
+        with pytest.raises(ValueError, match="on rank 2: out of memory: its share needs 4398046511104 bytes"):
+            KVStore(ranks=[2]).init("w", torch.ones(1).expand(1 << 40))

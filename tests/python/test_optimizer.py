@@ -232,13 +232,65 @@ def test_under_ddp_with_uneven_inputs_all_ranks_end_alike(on_three):
         torch.testing.assert_close(moved, torch.full((64, 64), 3 / 3 + 2 / 3 + 1 / 3))
 
 
+def test_under_join_a_rank_that_has_finished_learns_the_new_scale(on_three):
+    @on_three
+    def _(rank, size):
+        model = DistributedDataParallel(nn.Linear(64, 64))
+        optimizer = BalancedOptimizer(model.parameters(), optim.SGD, lr=1)
+        scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+
+        def step(factor):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.ones(64)).sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        with Join([model, optimizer]):
+            for factor in [1, float("inf")][: rank + 1]:
+                step(factor)
+        assert scaler.get_scale() == 512
+        scaler.update(float(rank + 1))
+        with pytest.raises(RuntimeError, match=r"scales from 1\.0 to 3\.0"):
+            step(1)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_master_copies_and_a_parameter_that_is_listed_twice(on_three):
+    @on_three
+    def _(rank, size):
+        master, other = torch.zeros(9000), torch.zeros(1)
+        optimizer = BalancedOptimizer([master, other, master], optim.Adam, lr=0.5)
+        master.grad = torch.ones(9000)
+        optimizer.step()
+        torch.testing.assert_close(master, torch.full((9000,), -0.5))
+        optimizer.load_state_dict(consolidated(optimizer))
+        optimizer.step()
+        plain = optim.Adam([master, other, master])
+        plain.load_state_dict(consolidated(optimizer))
+        assert plain.state[master]["step"] == 2
+
+
+def test_an_added_group_leaves_the_state_as_it_is(on_three):
+    @on_three
+    def _(rank, size):
+        weight = torch.ones(9000, dtype=torch.bfloat16, requires_grad=True)
+        optimizer = BalancedOptimizer([weight], optim.NAdam)
+        weight.sum().backward()
+        optimizer.step()
+        own, (state,) = optimizer.optim, optimizer.optim.state.values()
+        before = dict(state)
+        optimizer.add_param_group({"params": [torch.ones(9000, requires_grad=True)]})
+        assert optimizer.optim is own
+        assert all(value is before[name] for name, value in next(iter(own.state.values())).items())
+
+
 def test_sparse_gradients_and_parameters_with_gaps(on_three):
     @on_three
     def _(rank, size):
         table = nn.Embedding.from_pretrained(torch.zeros(100, 64), freeze=False, sparse=True)
-        optimizer = BalancedOptimizer(table.parameters(), optim.SGD, lr=1)
-        gapped = torch.zeros(100, 64)[:, ::2].requires_grad_()
-        optimizer.add_param_group({"params": [gapped]})
+        gapped = torch.zeros(10, 64)[:, ::2].requires_grad_()
+        optimizer = BalancedOptimizer([table.weight, gapped], optim.SGD, lr=1)
+        assert [len(optimizer.owners(each)) for each in (table.weight, gapped)] == [3, 1]
         (table(torch.tensor([0, 99])).sum() + gapped.sum()).backward()
         optimizer.step()
         assert table.weight.sum(1).nonzero().flatten().tolist() == [0, 99]
@@ -265,3 +317,11 @@ def test_mistakes_are_named(on_three):
         with pytest.raises(ValueError, match=r"exp_avg of parameter 1 has the shape \[32, 200\]"):
             pair.ours.load_state_dict(other)
         pair.train(1)
+        with pytest.raises(TypeError, match="save its state_dict"):
+            copy.deepcopy(pair.ours)
+        for change in ({"dtype": torch.float64}, {"memory_format": torch.contiguous_format}):
+            pair = Pair(optim.Adam, lr=0.01)
+            pair.models[0].to(**change)(0).backward()
+            with pytest.raises(ValueError, match="has changed; make the optimizer after"):
+                pair.ours.step()
+            assert pair.models[0].embed.weight.eq(pair.models[1].embed.weight).all()

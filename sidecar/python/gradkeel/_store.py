@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Union
 
 from . import _abi
@@ -21,7 +22,7 @@ class Shard(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-def placement_of(
+def _placement_of(
     policy: str | None,
     ranks: Iterable[int] | None,
     exclude: Iterable[int] | None,
@@ -52,19 +53,36 @@ def key_of(key: Any) -> _abi.Key:
 
 
 class Store:
-    def __init__(self, group: Group, name: str, placement: _abi.Placement) -> None:
+    """Making one is a collective."""
+
+    def __init__(self, group: Group, name: str, *placement: Any) -> None:
         self._group = group
         self._library = group.client.library
         self._handle = ctypes.c_void_p()
-        check(self._library.gradkeel_store_create(group.handle, name.encode(), placement, self._handle))
+        create = self._library.gradkeel_store_create
+        try:
+            check(create(group.handle, name.encode(), _placement_of(*placement), self._handle))
+        except ValueError:
+            check(create(group.handle, name.encode(), None, self._handle))  # only to tell the others
+            with self.checking():
+                raise
+        self.submit(_abi.StoreCall(ctypes.sizeof(_abi.StoreCall), op=_abi.StoreOp.PLACE), None)
 
     def submit(self, call: _abi.StoreCall, memory: object, gpu: Any = None) -> Operation:
+        # The store's own wait for the other ranks is in C, where no signal handler can run.
+        Operation(self._group, _abi.Call(ctypes.sizeof(_abi.Call), _abi.WILL_WAIT, _abi.Op.BARRIER), None).wait()
         return Operation(self._group, call, memory, gpu, self._handle)
 
-    def refuse(self, error: Exception) -> None:
-        """In place of a call, so that every rank raises."""
-        reason = str(error).removeprefix("gradkeel: ").encode(errors="replace")
-        self.submit(_abi.StoreCall(ctypes.sizeof(_abi.StoreCall), refusal=reason), None)
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """An exception within takes the place of this rank's next call, so that every rank raises."""
+        try:
+            yield
+        except Exception as error:
+            reason = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+            refusal = reason.removeprefix("gradkeel: ").encode(errors="replace")
+            self.submit(_abi.StoreCall(ctypes.sizeof(_abi.StoreCall), refusal=refusal), None)
+            raise
 
     def owners(self, key: Key) -> Sequence[Shard]:
         shards, count = ctypes.POINTER(_abi.Shard)(), ctypes.c_size_t()

@@ -2,8 +2,8 @@
 #include <fstream>
 
 #include "common/rank_map.h"
-#include "sidecar/client/memory_limit.h"
 #include "sidecar/client/view.h"
+#include "sidecar/protocol/memory_limit.h"
 #include "sidecar/protocol/region.h"
 #include "sidecar/transport/handshake.h"
 #include "support/errors.h"
@@ -96,12 +96,12 @@ TEST(MemoryLimit, IsTheLowestOfTheMachineAndTheCgroups) {
   put("/proc/meminfo", "MemTotal:    8 kB\n");
   put("/proc/self/cgroup", "0::/pod/container\n");
   put("/sys/fs/cgroup/pod/container/memory.max", "max\n");
-  EXPECT_EQ(client::memory_limit(root.path), 8192);
+  EXPECT_EQ(memory_limit(root.path), 8192);
   put("/sys/fs/cgroup/pod/memory.max", "5000\n");
-  EXPECT_EQ(client::memory_limit(root.path), 5000);
+  EXPECT_EQ(memory_limit(root.path), 5000);
   put("/proc/self/cgroup", "4:memory:/hidden/from/the/container\n");
   put("/sys/fs/cgroup/memory/memory.limit_in_bytes", "3000\n");
-  EXPECT_EQ(client::memory_limit(root.path), 3000);
+  EXPECT_EQ(memory_limit(root.path), 3000);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,12 +10,16 @@ import torch
 from torch import Tensor
 
 from .._abi import StoreOp
-from .._store import Key, Shard, Store, key_of, placement_of
+from .._store import Key, Shard, Store
 from ._store_calls import Item, gradkeel_group, run
 
 
 def _is_many(keys: Any) -> bool:
-    return isinstance(keys, Iterable) and not isinstance(keys, (str, bytes))
+    return isinstance(keys, Iterable) and not isinstance(keys, (str, bytes)) and getattr(keys, "ndim", 1) > 0
+
+
+def _plain(key: Any) -> Key:
+    return key if isinstance(key, str) else operator.index(key)
 
 
 def _by_key(keys: Any, tensors: Any) -> list[tuple[Key, Any]]:
@@ -49,36 +54,39 @@ class KVStore:
         reserved: Mapping[int, int | str] | None = None,
         group: Any = None,
     ) -> None:
-        placement = placement_of(policy, ranks, exclude, reserved)
-        self._store = Store(gradkeel_group(group, "KVStore").client_group, "KVStore", placement)
+        self._store = Store(gradkeel_group(group, "KVStore").client_group, "KVStore", policy, ranks, exclude, reserved)
         self._forms: dict[Key, dict[str, Any]] = {}
 
     def init(self, key: Any, value: Any = None) -> None:
         """Adds keys, with the values of the group's first rank."""
-        pairs = self._checked(lambda: _by_key(key, value))
+        with self._store.checking():
+            pairs = _by_key(key, value)
         run(self._store, StoreOp.INIT, [Item(name, tensor) for name, tensor in pairs])
         for name, tensor in pairs:
-            self._forms[name] = {"size": tensor.shape, "dtype": tensor.dtype, "device": tensor.device}
+            self._forms[_plain(name)] = {"size": tensor.shape, "dtype": tensor.dtype, "device": tensor.device}
 
     def push(self, key: Any, value: Any = None) -> None:
         """Replaces each value with the sum of all ranks' tensors."""
-        pairs = self._checked(lambda: _by_key(key, value))
+        with self._store.checking():
+            pairs = _by_key(key, value)
         run(self._store, StoreOp.PUSH, [Item(name, tensor) for name, tensor in pairs])
 
     def pull(self, key: Any, out: Any = None) -> Any:
         """Copies values into `out`, into a dict's tensors, or else into new ones, and returns those."""
-        if out is None and not isinstance(key, Mapping):
-            key = list(key) if _is_many(key) else key
-            out = self._checked(lambda: list(map(self._new, key)) if _is_many(key) else self._new(key))
-        pairs = self._checked(lambda: _by_key(key, out))
+        with self._store.checking():
+            if out is None and not isinstance(key, Mapping):
+                key = list(key) if _is_many(key) else key
+                out = list(map(self._new, key)) if _is_many(key) else self._new(key)
+            pairs = _by_key(key, out)
         run(self._store, StoreOp.PULL, [Item(name, output=tensor) for name, tensor in pairs])
         return key if out is None else out
 
     def pushpull(self, key: Any, value: Any = None, out: Any = None) -> Any:
         """Pushes, and pulls the sums into `out`, or else in place. Returns the tensors that hold them."""
-        pairs = self._checked(lambda: _by_key(key, value))
-        names = [name for name, _ in pairs] if _is_many(key) else key
-        outputs = pairs if out is None else self._checked(lambda: _by_key(names, out))
+        with self._store.checking():
+            pairs = _by_key(key, value)
+            names = [name for name, _ in pairs] if _is_many(key) else key
+            outputs = pairs if out is None else _by_key(names, out)
         items = [Item(name, tensor, output) for (name, tensor), (_, output) in zip(pairs, outputs)]
         run(self._store, StoreOp.PUSHPULL, items)
         return next(each for each in (out, value, key) if each is not None)
@@ -89,13 +97,5 @@ class KVStore:
         return found if _is_many(key) else found[0]
 
     def _new(self, key: Any) -> Tensor:
-        key_of(key)
         self._store.owners(key)  # raises if it is unknown
-        return torch.empty(**self._forms[key])
-
-    def _checked(self, read_arguments: Any) -> Any:
-        try:
-            return read_arguments()
-        except ValueError as error:
-            self._store.refuse(error)
-            raise
+        return torch.empty(**self._forms[_plain(key)])

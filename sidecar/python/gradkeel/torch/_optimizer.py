@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,7 +14,8 @@ from torch import Tensor, optim
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from .._abi import KEEP_WHOLE, StoreOp
-from .._store import Shard, Store, placement_of
+from .._store import Shard, Store
+from ._lockstep import StepAfterJoining, agree_on_step, options_of
 from ._shards import Piece, is_dense, is_per_element, join, memory_order
 from ._store_calls import Item, gradkeel_group, run
 
@@ -25,16 +25,22 @@ _ELEMENTWISE = (
     *(optim.Adamax, optim.NAdam, optim.RAdam, optim.ASGD, optim.Rprop),
 )
 
-# Only through that keyword can a rank's scaler be told of another's overflow.
-warnings.filterwarnings("ignore", "GradScaler is going to stop passing itself", FutureWarning)
 
-
-def _options(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
+def _is_trained(parameter: Tensor) -> bool:
+    """A master copy needs no gradient of autograd's, and is given one by hand."""
+    return parameter.requires_grad or parameter.grad is not None
 
 
 def _on_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value.cpu() if isinstance(value, Tensor) else value for name, value in state.items()}
+
+
+def _load(optimizer: optim.Optimizer, states: Mapping[Tensor, dict[str, Any]]) -> None:
+    """Replaces all its state, through its own method, which knows each value's type and device."""
+    packed = optimizer.state_dict()
+    tensors = [each for group in optimizer.param_groups for each in group["params"]]
+    packed["state"] = {place: states[each] for place, each in enumerate(tensors) if each in states}
+    optimizer.load_state_dict(packed)
 
 
 class BalancedOptimizer(optim.Optimizer, Joinable):
@@ -73,8 +79,7 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
             self.process_group.size(),
             dist.get_rank(),
         )
-        placement = placement_of(policy, ranks, exclude, reserved)
-        self._store = Store(self.process_group.client_group, "BalancedOptimizer", placement)
+        self._store = Store(self.process_group.client_group, "BalancedOptimizer", policy, ranks, exclude, reserved)
         self._make = functools.partial(optimizer_class, **defaults)
         self._splits = optimizer_class in _ELEMENTWISE
         if not self._splits and self.rank == 0:
@@ -90,6 +95,8 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
         self._pieces: dict[int, Piece] = {}
         self._dormant: dict[int, dict[str, Any]] = {}  # loaded state of parameters without owners
         self._consolidated: dict[int, dict[str, Any]] | None = None
+        self._forms: dict[int, tuple[Any, ...]] = {}
+        self._scaler: Any = None
         self._is_built = False
         self.optim = self._make([{"params": []}])
         optim.Optimizer.__init__(self, params, dict(self.optim.defaults))
@@ -117,26 +124,32 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if (grad_scaler is not None or self._join_config.enable) and self._overflows_anywhere(grad_scaler):
-            return loss
-        if self._join_config.enable:
-            self._catch_up(has_joined=False)
-        self._update(**kwargs)
+        self._scaler = grad_scaler
+        if (grad_scaler is None and not self._join_config.enable) or agree_on_step(self, grad_scaler):
+            self._update(**kwargs)
         return loss
 
     def _update(self, **kwargs: Any) -> None:
-        if any(each.requires_grad and index not in self._shards for index, (_, each) in enumerate(self._parameters())):
+        parameters = [each for _, each in self._parameters()]
+        with self._store.checking():
+            for index, form in self._forms.items():
+                if self._form_of(parameters[index], index) != form:
+                    raise ValueError(
+                        f"the type, device, shape or memory format of parameter {index} has changed; "
+                        "make the optimizer after such a change"
+                    )
+        if any(_is_trained(each) and index not in self._shards for index, each in enumerate(parameters)):
             self._place_parameters()
         self._consolidated = None
         for own, group in zip(self.optim.param_groups, self.param_groups):
-            own.update(_options(group))
+            own.update(options_of(group))
         for piece in self._pieces.values():
             piece.attach()
         self.optim.step(**kwargs)
         for piece in self._pieces.values():
             piece.detach()
         for own, group in zip(self.optim.param_groups, self.param_groups):
-            group.update(_options(own))
+            group.update(options_of(own))
         self._run(StoreOp.SHARE, self._shards)
         self._report()
 
@@ -148,7 +161,6 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
         own = {index: _on_cpu(state) for index, state in states.items() if state}
         gathered: list[Any] | None = [None] * self.world_size if self.rank == to else None
         dist.gather_object(own, gathered, dist.get_global_rank(self.process_group, to), self.process_group)
-        self._consolidated = None
         if gathered is None:
             return
         by_rank = dict(zip(dist.get_process_group_ranks(self.process_group), gathered))
@@ -166,7 +178,15 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
             raise RuntimeError(
                 f"gradkeel: call consolidate_state_dict(to={self.rank}) on every rank first, after the last step"
             )
-        return {**super().state_dict(), "state": dict(sorted(self._consolidated.items()))}
+        parameters = self._parameters()
+        self.state.update({parameters[index][1]: state for index, state in sorted(self._consolidated.items())})
+        try:
+            return super().state_dict()
+        finally:
+            self.state.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("gradkeel: a BalancedOptimizer holds only a share of the state; save its state_dict()")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes this rank's share of a plain optimizer's state dict, from any world size or policy."""
@@ -184,16 +204,15 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
         for group in self.param_groups:
             group.update({**self.defaults, **group})
         self._consolidated = None
-        self._dormant = {i: copy.deepcopy(_on_cpu(state)) for i, state in states.items() if not self._shards.get(i)}
-        self._rebuild(
-            {index: piece.share_of(states[index]) for index, piece in self._pieces.items() if index in states}
-        )
+        # A tied parameter may be listed twice, and its state is its first listing's.
+        first = {id(each): index for index, each in reversed(list(enumerate(parameters)))}
+        unowned = [index for index in first.values() if index in states and not self._shards.get(index)]
+        self._dormant = {index: copy.deepcopy(_on_cpu(states[index])) for index in unowned}
+        _load(self.optim, {each.tensor: each.share_of(states[i]) for i, each in self._pieces.items() if i in states})
+        self._report()
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        """A rank that has run out of inputs goes on updating its share."""
-        hook = JoinHook()
-        hook.main_hook = self._step_after_joining  # type: ignore[method-assign]
-        return hook
+        return StepAfterJoining(self, self._update, lambda: self._scaler)
 
     @property
     def join_device(self) -> torch.device:
@@ -202,33 +221,6 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
     @property
     def join_process_group(self) -> Any:
         return self.process_group
-
-    def _step_after_joining(self) -> None:
-        if not self._overflows_anywhere(None):
-            self._catch_up(has_joined=True)
-            self._update()
-
-    def _catch_up(self, has_joined: bool) -> None:
-        """DDP leaves a rank that has joined with old gradients, so one that is still training sends it its own."""
-        group = self.process_group
-        census = torch.tensor([int(has_joined), -1 if has_joined else self.global_rank])
-        dist.all_reduce(census, dist.ReduceOp.MAX, group)
-        any_joined, source = census.tolist()
-        if not any_joined:
-            return
-        parameters = [each for _, each in self._parameters()]
-        news: list[Any] = [[_options(each) for each in self.param_groups], [each.grad is None for each in parameters]]
-        dist.broadcast_object_list(news, source, group)
-        for parameter, has_none in zip(parameters, news[1]):
-            gradient = None
-            if not has_none:
-                own = None if has_joined else parameter.grad
-                gradient = torch.empty_like(parameter) if own is None else own.to_dense()
-                dist.broadcast(gradient, source, group)
-            if has_joined:
-                parameter.grad = gradient
-        for own_group, options in zip(self.param_groups, news[0]) if has_joined else ():
-            own_group.update(options)
 
     def _parameters(self) -> list[tuple[int, Tensor]]:
         """With the number of each one's group."""
@@ -241,26 +233,53 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
         costs: dict[tuple[int, torch.dtype], int] = {}
         new = {}
         for index, (number, parameter) in enumerate(parameters):
-            if parameter.requires_grad and id(parameter) not in seen:
+            if _is_trained(parameter) and id(parameter) not in seen:
                 seen.add(id(parameter))
                 if (number, parameter.dtype) not in costs:
                     costs[number, parameter.dtype] = self._state_per_element(self.param_groups[number], parameter)
                 new[index] = costs[number, parameter.dtype]
                 self._orders[index] = memory_order(parameter)
-            elif parameter.requires_grad:
+                self._forms[index] = self._form_of(parameter, index)
+            elif _is_trained(parameter):
                 self._shards.setdefault(index, [])  # tied, and listed twice
-        can_split = self._splits and all(is_dense(parameters[index][1]) for index in new)
-        self._run(StoreOp.PLACE, new, 0 if can_split else KEEP_WHOLE, new)
+        whole = [index for index in new if not self._splits or not is_dense(parameters[index][1])]
+        self._run(StoreOp.PLACE, whole, KEEP_WHOLE, new)
+        self._run(StoreOp.PLACE, sorted(new.keys() - whole), 0, new)
 
-        states = {index: self.optim.state.get(piece.tensor) for index, piece in self._pieces.items()}
+        groups: list[dict[str, Any]] = [{**options_of(group), "params": []} for group in self.param_groups]
+        states = {}
         for index in new:
+            number, parameter = parameters[index]
             shards = self._shards[index] = list(self._store.owners(self._keys[index]))
             loaded = self._dormant.pop(index, None) if shards else None
             for shard in (each for each in shards if each.rank == self.global_rank):
                 span = slice(shard.offset, shard.offset + shard.count) if len(shards) > 1 else None
-                piece = self._pieces[index] = Piece(parameters[index][1], self._orders[index], span)
-                states[index] = loaded and piece.share_of(loaded)
-        self._rebuild({index: state for index, state in states.items() if state})
+                piece = self._pieces[index] = Piece(parameter, self._orders[index], span)
+                groups[number]["params"].append(piece.tensor)
+                if loaded:
+                    states[piece.tensor] = piece.share_of(loaded)
+        self._adopt(groups, states)
+        self._report()
+
+    def _adopt(self, groups: list[dict[str, Any]], states: Mapping[Tensor, dict[str, Any]]) -> None:
+        """Gives new pieces to the rank's optimizer, with the state that one made for them would start with."""
+        fresh = self._make(groups)
+        if not self._is_built:
+            self.optim = fresh
+            return
+        if states:
+            _load(fresh, states)
+        for own, group in zip(self.optim.param_groups, groups):
+            own["params"] += group["params"]
+        for group in groups[len(self.optim.param_groups) :]:
+            self.optim.add_param_group(group)
+        self.optim.state.update(fresh.state)
+
+    def _form_of(self, parameter: Tensor, index: int) -> tuple[Any, ...]:
+        in_order = (
+            parameter.dim() == len(self._orders[index]) and parameter.permute(self._orders[index]).is_contiguous()
+        )
+        return parameter.dtype, parameter.device, parameter.shape, in_order
 
     def _state_per_element(self, group: Mapping[str, Any], parameter: Tensor) -> int:
         """Measured on a parameter of one element. 0, for its own size, where there is none or no telling."""
@@ -268,23 +287,9 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
             return 0
         sample = torch.zeros(1, dtype=parameter.dtype, device=parameter.device, requires_grad=True)
         sample.grad = torch.zeros_like(sample)
-        trial = self._make([{**_options(group), "params": [sample]}])
+        trial = self._make([{**options_of(group), "params": [sample]}])
         trial.step()
         return sum(value.nbytes for name, value in trial.state[sample].items() if is_per_element(name, value))
-
-    def _rebuild(self, states: Mapping[int, dict[str, Any]]) -> None:
-        """Makes the rank's optimizer anew, since some set state up only in their constructor."""
-        groups: list[dict[str, Any]] = [{**_options(group), "params": []} for group in self.param_groups]
-        parameters = self._parameters()
-        indices = sorted(self._pieces)
-        for index in indices:
-            groups[parameters[index][0]]["params"].append(self._pieces[index].tensor)
-        self.optim = self._make(groups)
-        if states:
-            fresh = self.optim.state_dict()
-            fresh["state"].update({place: states[index] for place, index in enumerate(indices) if index in states})
-            self.optim.load_state_dict(fresh)
-        self._report()
 
     def _name_parameters(self) -> None:
         """Their own names, where they have them, give the plan of `gradkeel plan`. Numbers keep the model's order."""
@@ -304,20 +309,6 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
             by_device.setdefault(tensor.device.type, []).append(item)
         for _, items in sorted(by_device.items()):
             run(self._store, op, items, flags)
-
-    def _overflows_anywhere(self, scaler: Any) -> bool:
-        """Also tells this rank's scaler, so that all ranks keep one scale."""
-        flags = []
-        if scaler is not None:
-            record = scaler._per_optimizer_states[id(self)]
-            if record["stage"].name == "READY":
-                scaler.unscale_(self)
-            flags = list(record["found_inf_per_device"].values())
-        anywhere = torch.tensor(float(any(flag.item() for flag in flags)))
-        dist.all_reduce(anywhere, dist.ReduceOp.MAX, self.process_group)
-        for flag in flags:
-            flag.copy_(anywhere)
-        return bool(anywhere)
 
     def _report(self) -> None:
         values = (value for state in self.optim.state.values() for value in state.values())

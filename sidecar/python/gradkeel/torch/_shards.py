@@ -42,8 +42,6 @@ class Piece:
         """Points at the parameter's present memory and gradient."""
         if self._span is None:
             return
-        if not self.parameter.permute(self._order).is_contiguous():
-            raise RuntimeError("gradkeel: a parameter's memory format has changed; build the optimizer after that")
         self.tensor.data = self._cut(self.parameter.detach())
         gradient = self.parameter.grad
         self.tensor.grad = None if gradient is None else self._cut(gradient.detach().to_dense())

@@ -62,11 +62,8 @@ def run(store: Store, op: _abi.StoreOp, items: Sequence[Item], flags: int = 0) -
     """Returns once the work has finished or, on a GPU, once the current stream waits for it."""
     packing = _cuda.Packing()
     used: list[Tensor] = []
-    try:
+    with store.checking():
         entries = (_abi.Entry * len(items))(*(_entry(item, packing, used) for item in items))
-    except ValueError as error:
-        store.refuse(error)
-        raise
     call = _abi.StoreCall(ctypes.sizeof(_abi.StoreCall), flags, op, len(items), entries)
     gpu = used[0].device if used and used[0].is_cuda else None
     if gpu is not None:
@@ -78,3 +75,7 @@ def run(store: Store, op: _abi.StoreOp, items: Sequence[Item], flags: int = 0) -
     else:
         operation.order_before(call.stream or 0)
     packing.unpack()
+    # So that autograd notices if a backward pass still needs their old values.
+    for item in items if op != _abi.StoreOp.PLACE else ():
+        if item.output is not None and not item.output.is_inference():
+            torch.autograd.graph.increment_version(item.output)

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <string>
 
-namespace gradkeel::client {
+namespace gradkeel {
 
 // The machine's memory, or the lowest limit of this process's cgroups. `root` is where / lies.
 uint64_t memory_limit(const std::string& root = "");
 
-}  // namespace gradkeel::client
+}  // namespace gradkeel

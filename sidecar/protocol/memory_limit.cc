@@ -1,11 +1,11 @@
-#include "sidecar/client/memory_limit.h"
+#include "sidecar/protocol/memory_limit.h"
 
 #include <algorithm>
 
 #include "common/fd.h"
 #include "common/text.h"
 
-namespace gradkeel::client {
+namespace gradkeel {
 
 uint64_t memory_limit(const std::string& root) {
   const auto read = [&](const std::string& path) { return try_read_file(root + path).value_or(""); };
@@ -25,4 +25,4 @@ uint64_t memory_limit(const std::string& root) {
   return limit;
 }
 
-}  // namespace gradkeel::client
+}  // namespace gradkeel

@@ -1,0 +1,78 @@
+"""Keeps the ranks of a BalancedOptimizer taking the same steps, under GradScaler and under Join."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import JoinHook
+
+# Only through that keyword can a rank's scaler be told of another's overflow.
+warnings.filterwarnings("ignore", "GradScaler is going to stop passing itself", FutureWarning)
+
+
+def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
+
+
+def agree_on_step(optimizer: Any, scaler: Any, has_joined: bool = False) -> bool:
+    """A collective. False if any rank's gradients have overflowed, which every rank's scaler is then told."""
+    flags, scales = [], [-math.inf] * 2
+    if scaler is not None:
+        record = scaler._per_optimizer_states[id(optimizer)]
+        if record["stage"].name == "READY":
+            scaler.unscale_(optimizer)
+        flags, scales = list(record["found_inf_per_device"].values()), [scaler.get_scale(), -scaler.get_scale()]
+    own = [any(flag.item() for flag in flags), has_joined, -1 if has_joined else dist.get_rank(), *scales]
+    census = torch.tensor(own, dtype=torch.float64, device="cpu")
+    dist.all_reduce(census, dist.ReduceOp.MAX, optimizer.process_group)
+    overflow, any_joined, source, highest, minus_lowest = census.tolist()
+    if highest > -minus_lowest:
+        raise RuntimeError(f"gradkeel: the ranks' GradScalers differ, with scales from {-minus_lowest} to {highest}")
+    for flag in flags:
+        flag.fill_(overflow)
+    if any_joined and not overflow:
+        _catch_up(optimizer, int(source), has_joined)
+    return not overflow
+
+
+def _catch_up(optimizer: Any, source: int, has_joined: bool) -> None:
+    """DDP leaves a rank that has joined with old gradients, so one that is still training sends it its own."""
+    groups = optimizer.param_groups
+    parameters = [each for group in groups for each in group["params"]]
+    news: list[Any] = [list(map(options_of, groups)), [each.grad is None for each in parameters]]
+    dist.broadcast_object_list(news, source, optimizer.process_group)
+    for parameter, has_none in zip(parameters, news[1]):
+        gradient = None
+        if not has_none:
+            gradient = torch.empty_like(parameter) if has_joined else parameter.grad.to_dense()
+            dist.broadcast(gradient, source, optimizer.process_group)
+        if has_joined:
+            parameter.grad = gradient
+    for group, options in zip(groups, news[0]) if has_joined else ():
+        group.update(options)
+
+
+class StepAfterJoining(JoinHook):
+    """A rank that has run out of inputs goes on updating its share."""
+
+    def __init__(self, optimizer: Any, update: Callable[[], None], last_scaler: Callable[[], Any]) -> None:
+        self._optimizer, self._update, self._last_scaler = optimizer, update, last_scaler
+
+    def main_hook(self) -> None:
+        if agree_on_step(self._optimizer, None, has_joined=True):
+            self._update()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        """Its scaler has missed the steps since."""
+        group, scaler = self._optimizer.process_group, self._last_scaler()
+        source = torch.tensor(dist.get_rank() if is_last_joiner else -1, device="cpu")
+        dist.all_reduce(source, dist.ReduceOp.MAX, group)
+        state = [None if scaler is None else scaler.state_dict()]
+        dist.broadcast_object_list(state, int(source), group)
+        if scaler is not None and state[0]:
+            scaler.load_state_dict(state[0])
