@@ -103,6 +103,7 @@ std::string state_of(const Card& card) {
 
 Row row_of(const Card& card) {
   std::vector<std::string> users;
+  users.reserve(users.size() + card.runs.size());
   for (const gpu::Run& run : card.runs)
     users.push_back(run.pid == 0 ? "a gradkeel run" : cat(run.user, " (gradkeel run ", run.pid, ')'));
   for (const gpu::Process& process : card.processes) {

@@ -28,7 +28,7 @@ std::string write_workers(const std::set<int>& workers) {
   for (auto first = workers.begin(); first != workers.end();) {
     const int from = *first;
     int to = from;
-    while (++first != workers.end() && *first == to + 1) ++to;
+    for (++first; first != workers.end() && *first == to + 1; ++first) ++to;
     runs.push_back(from == to ? cat(from) : cat(from, '-', to));
   }
   return join(runs, ",");

@@ -125,7 +125,7 @@ enum class Ranks : uint8_t { kOnCpus, kOnGpus };
 
 // A suite's parameter.
 struct JobShape {
-  const char* layout;
+  const char* layout = "";
   Ranks kind = Ranks::kOnCpus;
 };
 

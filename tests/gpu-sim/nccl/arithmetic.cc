@@ -49,8 +49,8 @@ T load(const std::byte* data, size_t index) {
 
 template <typename T>
 T combine(T a, T b, ncclRedOp_t op) {
-  const auto x = static_cast<Wide<T>>(a);
-  const auto y = static_cast<Wide<T>>(b);
+  const auto x = static_cast<Wide<T>>(a);  // NOLINT(bugprone-signed-char-misuse): int8 is a number
+  const auto y = static_cast<Wide<T>>(b);  // NOLINT(bugprone-signed-char-misuse): int8 is a number
   if (op == ncclProd) return static_cast<T>(x * y);
   if (op != ncclMax && op != ncclMin) return static_cast<T>(x + y);
   if constexpr (std::is_integral_v<T>) {
