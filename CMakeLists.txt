@@ -17,6 +17,9 @@ add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-con
   -Wno-missing-field-initializers -Werror -ffp-contract=off -ffunction-sections -fstack-protector-strong)
 add_link_options(LINKER:--as-needed LINKER:--gc-sections LINKER:--disable-new-dtags LINKER:-z,relro,-z,now)
 if(GRADKEEL_SANITIZE)
+  # Parsing the standard headers is most of a file's time, so these builds take a folder's files together.
+  set(CMAKE_UNITY_BUILD ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
   add_compile_options(-fsanitize=${GRADKEEL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${GRADKEEL_SANITIZE})

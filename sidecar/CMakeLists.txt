@@ -7,6 +7,7 @@ gradkeel_module(sidecar/backend/cpu PUBLIC sidecar_backend PRIVATE hwy::hwy)
 # Highway compiles the kernels once per instruction set, by including their source again. These are
 # the sets that would add build time and no speed to kernels that wait on memory.
 target_include_directories(sidecar_backend_cpu PRIVATE backend/cpu)
+set_source_files_properties(backend/cpu/kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_definitions(sidecar_backend_cpu PUBLIC
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2)")
 gradkeel_module(sidecar/backend/nccl PUBLIC sidecar_backend sidecar_cuda PRIVATE common_log)

@@ -24,7 +24,7 @@ gradkeel_tests(engine_tests FILES unit/engine/*.cc integration/*.cc
 set_target_properties(engine_tests PROPERTIES BUILD_RPATH "$ORIGIN/../lib")
 find_library(NCCL_LIBRARY nccl REQUIRED)
 cmake_path(GET NCCL_LIBRARY PARENT_PATH nccl_folder)
-set_source_files_properties(integration/gpu_test.cc PROPERTIES COMPILE_DEFINITIONS REAL_NCCL_FOLDER="${nccl_folder}")
+target_compile_definitions(engine_tests PRIVATE REAL_NCCL_FOLDER="${nccl_folder}")
 
 # The tests run it as a rank.
 add_executable(allreduce_in_c ../examples/allreduce.c)

@@ -180,7 +180,7 @@ void Transfers::wait(Work& work, Deadline deadline) {
 void Transfers::check_clock(const Work& work) const {
   if (!work.pending() || Clock::now() < work.give_up) return;
   throw Error(
-      cat("rank ", rank_, " timed out after ", describe(work.timeout),
+      cat("rank ", rank_, " timed out after ", gradkeel::describe(work.timeout),
           work.signature.op == Op::kSend ? " sending to " : " receiving from ",
           work.peer == GRADKEEL_ANY_SOURCE ? "any rank" : cat("rank ", work.group->members[work.peer]),
           " with tag ", work.tag));

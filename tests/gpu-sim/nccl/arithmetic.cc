@@ -64,18 +64,18 @@ T combine(T a, T b, ncclRedOp_t op) {
 // NCCL averages floats by scaling each operand first, and integers by dividing the sum.
 template <typename T>
 void reduce_as(std::byte* result, std::span<const Operand> operands, size_t count, ncclRedOp_t op) {
-  constexpr bool kWhole = std::is_integral_v<T>;
-  const bool scales = op == kPreMulSum || (op == ncclAvg && !kWhole);
+  constexpr bool kIsWholeNumber = std::is_integral_v<T>;
+  const bool scales = op == kPreMulSum || (op == ncclAvg && !kIsWholeNumber);
   for (const Operand& operand : operands) {
     T factor = load<T>(operand.factor.data(), 0);
-    if constexpr (!kWhole) {
+    if constexpr (!kIsWholeNumber) {
       if (op == ncclAvg) factor = static_cast<T>(1 / static_cast<Wide<T>>(operands.size()));
     }
     for (size_t i = 0; i < count; ++i) {
       T value = load<T>(operand.data, i);
       if (scales) value = combine(value, factor, ncclProd);
       if (&operand != &operands.front()) value = combine(load<T>(result, i), value, op);
-      if constexpr (kWhole) {
+      if constexpr (kIsWholeNumber) {
         using Divisor = std::conditional_t<std::is_signed_v<T>, int64_t, uint64_t>;
         if (op == ncclAvg && &operand == &operands.back()) {
           value = static_cast<T>(value / static_cast<Divisor>(operands.size()));

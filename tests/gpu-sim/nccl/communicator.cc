@@ -33,7 +33,7 @@ NcclError current_error() {
   }
 }
 
-Fault apply_fault(const char* function, int gpu) {
+Fault apply_nccl_fault(const char* function, int gpu) {
   const Fault fault = take_fault(function, gpu);
   if (fault.out_of_memory) throw NcclError{ncclUnhandledCudaError, "Cuda failure 2 'out of memory'", false};
   if (fault.error != 0) throw NcclError{static_cast<ncclResult_t>(fault.error), "an injected error", false};
@@ -54,7 +54,8 @@ ncclResult_t run_call(const char* function, std::optional<ncclComm_t> handle,
     Lock lock(driver.scheduler.mutex);
     if (handle) communicator = communicator_at(*handle);
     lock.unlock();
-    const Fault fault = apply_fault(function, communicator ? communicator->context.gpu.index : current_gpu());
+    const Fault fault =
+        apply_nccl_fault(function, communicator ? communicator->context.gpu.index : current_gpu());
     lock.lock();
     nccl_require(!communicator || !communicator->aborted,
                  "another thread aborted the communicator during the call");
@@ -190,7 +191,7 @@ ncclResult_t nccl_call(const char* function, ncclComm_t handle,
 
 ncclResult_t nccl_call_without_gpu(const char* function, const std::function<void()>& body) {
   try {
-    apply_fault(function, current_gpu());
+    apply_nccl_fault(function, current_gpu());
     body();
     return ncclSuccess;
   } catch (...) {
