@@ -189,3 +189,10 @@ def test_gradkeel_run_spans_machines(namespace, tmp_path):
     with start(0, first) as zero, start(1, second) as one:
         assert jobs.succeeded(jobs.finish(one)) == ["[rank 1] sum 3 6", "[rank 2] sum 3 6"]
         assert jobs.succeeded(jobs.finish(zero)) == ["[rank 0] sum 3 6"]
+
+
+def test_the_pinned_example_sums_on_its_rank(namespace):
+    namespace.kubectl("apply", "-f", jobs.ROOT / "examples/pinned.yaml")
+    namespace.wait("Succeeded", "pinned")
+    logs = namespace.kubectl("logs", "-l", "gradkeel.io/job=pinned", "--tail=-1")
+    assert "weight was summed on ranks [2]" in logs
