@@ -280,7 +280,7 @@ def test_bad_arguments_are_refused_and_the_job_goes_on(on_every_rank):
             "bitwise and has no meaning for float32": lambda: dist.all_reduce(one, ReduceOp.BAND),
             "can be moved but not reduced": lambda: dist.all_reduce(one.to(torch.float8_e5m2)),
             "sparse": lambda: dist.all_reduce(one.to_sparse()),
-            "a tensor is on meta": lambda: dist.all_reduce(one.to("meta")),
+            "one is on meta": lambda: dist.all_reduce(one.to("meta")),
             "expanded tensor": lambda: dist.all_reduce(one.expand(3)),
             "tensors of one type": lambda: dist.all_gather_single(torch.empty(size, dtype=torch.int32), one),
             "must have the same size": lambda: dist.all_gather_single(torch.empty(2 * size), one),

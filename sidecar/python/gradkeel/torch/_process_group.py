@@ -62,7 +62,7 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
         reduce_op = None
         if op in _REDUCING:
             reduce_op = getattr(opts, "reduceOp", ReduceOp.SUM if opts is None else opts)
-            if not isinstance(reduce_op, ReduceOp):
+            if isinstance(reduce_op, ReduceOp.RedOpType):
                 reduce_op = ReduceOp(reduce_op)
         if op in _ROOTED and opts is not None:
             peer = opts if isinstance(opts, int) else opts.rootRank
