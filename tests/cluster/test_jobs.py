@@ -37,7 +37,7 @@ def test_the_demo_trains_and_shows_what_prometheus_scraped(cluster):
     default = Namespace("default")
     default.wait("Succeeded", "digits")
     reasons = [
-        event["reason"] for event in default.get("events", "--field-selector=involvedObject.kind=TrainingJob")["items"]
+        event["reason"] for event in default.get("events", "--field-selector=involvedObject.name=digits")["items"]
     ]
     assert reasons[-2:] == ["Running", "Succeeded"]
     default.kubectl("delete", "trainingjob", "digits")
