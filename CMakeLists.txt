@@ -9,12 +9,11 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 # Contracted multiply-adds would make results depend on the processor.
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion
-  -Wno-missing-field-initializers -Werror -ffp-contract=off -ffunction-sections -fstack-protector-strong)
+  -Wno-missing-field-initializers -Werror -fPIC -ffp-contract=off -ffunction-sections -fstack-protector-strong)
 add_link_options(LINKER:--as-needed LINKER:--gc-sections LINKER:--disable-new-dtags LINKER:-z,relro,-z,now)
 if(GRADKEEL_SANITIZE)
   # Parsing the standard headers is most of a file's time, so these builds take a folder's files together.

@@ -2,6 +2,21 @@
 set(GRADKEEL_DIST ${PROJECT_BINARY_DIR}/dist)
 add_custom_target(programs)
 
+# Sanitizer builds save the same time in another way.
+if(NOT GRADKEEL_SANITIZE)
+  file(CONFIGURE OUTPUT standard.cc CONTENT "")
+  add_library(standard_headers OBJECT ${PROJECT_BINARY_DIR}/standard.cc)
+  target_precompile_headers(standard_headers PRIVATE cmake/standard.h)
+  set_target_properties(standard_headers PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endif()
+
+function(gradkeel_precompiled target)
+  if(TARGET standard_headers)
+    target_precompile_headers(${target} REUSE_FROM standard_headers)
+    target_compile_options(${target} PRIVATE -fpch-preprocess) # for ccache
+  endif()
+endfunction()
+
 # A library of one folder's sources, main.cc aside: `sidecar/engine` becomes `sidecar_engine`.
 # Its include path holds only that folder's headers, so including what is not linked fails to build.
 function(gradkeel_module folder)
@@ -19,6 +34,7 @@ function(gradkeel_module folder)
   endforeach()
 
   add_library(${target} STATIC ${sources})
+  gradkeel_precompiled(${target})
   target_include_directories(${target} PUBLIC ${include})
   target_link_libraries(${target} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
 endfunction()

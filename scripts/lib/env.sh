@@ -22,6 +22,7 @@ use_toolchain() {
   export PYTHONPATH=$dist/python${PYTHONPATH:+:$PYTHONPATH} PYTHONNOUSERSITE=1
   # Paths relative to the checkout let every clone share one compiler cache.
   export CCACHE_DIR=$cache/ccache CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1 CCACHE_COMPILERCHECK=content
+  export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime # for the precompiled header
 }
 
 # Prints the calling script's opening comment, and exits.

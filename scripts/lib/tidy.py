@@ -7,8 +7,10 @@ import functools
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,11 +29,24 @@ def files_read(build: Path) -> dict[str, list[str]]:
     return {head.split(": #deps")[0]: [line.strip() for line in lines] for head, *lines in records}
 
 
-def main(build: Path, cache: Path) -> int:
+def prepare_for_clang(entries: list[dict[str, str]], folder: Path) -> None:
+    """Writes the build's commands with Clang's own precompiled header in place of GCC's."""
+    gccs = re.compile(r" -include \S+cmake_pch\.hxx")
+    sample = next(entry["command"] for entry in entries if gccs.search(entry["command"]))
+    flags = [word for word in sample.split() if word.startswith(("-O", "-std", "-fPIC", "-fstack"))]
+    header = folder / "standard.pch"
+    compiler = ["clang-22", "--target=x86_64-conda-linux-gnu", "-fpch-instantiate-templates"]
+    subprocess.run([*compiler, *flags, "-x", "c++-header", ROOT / "cmake/standard.h", "-o", header], check=True)
+    commands = [{**entry, "command": gccs.sub(f" -include-pch {header}", entry["command"])} for entry in entries]
+    (folder / "compile_commands.json").write_text(json.dumps(commands))
+
+
+def main(build: Path, cache: Path, scratch: Path) -> int:
     cache.mkdir(parents=True, exist_ok=True)
     inputs = files_read(build)
     setting = [subprocess.check_output(["clang-tidy", "--version"], text=True), digest_of(ROOT / ".clang-tidy")]
-    arguments = ["--quiet", "-p", str(build)]
+    setting.append(digest_of(ROOT / "cmake/standard.h"))
+    arguments = ["--quiet", "-p", str(scratch)]
 
     def check(entry: dict[str, str]) -> bool:
         sources = [digest_of(build / name) for name in inputs[os.path.relpath(build / entry["output"], build)]]
@@ -47,6 +62,7 @@ def main(build: Path, cache: Path) -> int:
         return True
 
     entries = json.loads((build / "compile_commands.json").read_text())
+    prepare_for_clang(entries, scratch)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         failures = list(pool.map(check, entries)).count(False)
     print(f"clang-tidy found problems in {failures} of {len(entries)} files")
@@ -54,4 +70,5 @@ def main(build: Path, cache: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]).resolve(), Path(sys.argv[2])))
+    with tempfile.TemporaryDirectory() as temporary:
+        sys.exit(main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]), Path(temporary)))

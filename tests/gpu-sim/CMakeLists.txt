@@ -1,6 +1,7 @@
 # One core holds all the code, since the three stand-ins share one machine and one set of faults.
 file(GLOB sources CONFIGURE_DEPENDS core/*.cc cuda/*.cc nccl/*.cc nvml/*.cc)
 add_library(gpusim SHARED ${sources})
+gradkeel_precompiled(gpusim)
 target_include_directories(gpusim PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(gpusim PRIVATE common cuda_headers)
 target_link_options(gpusim PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
