@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .._client import connect
-from ._process_group import ProcessGroupGradkeel
 from ._split_layers import Layers, layers_of, materialise, release, return_freed_memory, snapshot, tensors_of
 from ._split_measure import Boundary, MakeOptimizer, describe, measure
 from ._split_partition import SCHEDULES, Device, Layer, partition, table
+from ._store_calls import gradkeel_group
 
 if TYPE_CHECKING:
     from ._split_stage import Stage
@@ -66,7 +66,7 @@ def split_model(
     """
     from ._split_stage import Stage  # pipelining takes seconds to import
 
-    group = _gradkeel_group(group)
+    group = gradkeel_group(group, "split_model")
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if connect().has_gpu else torch.device("cpu")
     layers: Layers = {}
     boundaries: list[Boundary] = []
@@ -116,15 +116,6 @@ def split_model(
         print(f"{heading}\n{table(plan)}", file=sys.stderr, flush=True)
     start = sum(len(each.layers) for each in plan[: group.rank()])
     return Stage(own, (boundaries[start], boundaries[start + len(own)]), plan, device, group)
-
-
-def _gradkeel_group(group: object) -> ProcessGroupGradkeel:
-    group = dist.group.WORLD if group is None else group
-    if not isinstance(group, ProcessGroupGradkeel):
-        raise ValueError(
-            'gradkeel: split_model needs init_process_group("gradkeel"), and a gradkeel group with this rank in it'
-        )
-    return group
 
 
 def _on_every_rank(group: dist.ProcessGroup, step: Callable[[], _Result]) -> list[_Result]:

@@ -28,8 +28,7 @@ def gradkeel_group(group: Any, user: str) -> ProcessGroupGradkeel:
     found = group if group is not None else torch.distributed.group.WORLD
     if not isinstance(found, ProcessGroupGradkeel):
         raise ValueError(
-            f"gradkeel: {user} needs a group of the gradkeel backend that this rank is in; "
-            'call torch.distributed.init_process_group("gradkeel") first'
+            f'gradkeel: {user} needs init_process_group("gradkeel"), and a gradkeel group with this rank in it'
         )
     return found
 
