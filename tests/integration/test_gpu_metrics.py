@@ -11,7 +11,7 @@ import urllib.request
 import pytest
 
 import prometheus
-from support.gpus import HOLD, Machine
+from support.gpus import GPU_RANK, HOLD, Machine
 from support.jobs import shell, started, wait_for
 
 MIB = 1 << 20
@@ -115,3 +115,13 @@ def test_a_gpu_that_stops_answering_keeps_only_its_peak_and_total(tmp_path):
         description.write_text(description.read_text().replace(sim.uuids(3), sim.uuids(3)[:-12] + "0" * 12))
         assert holders(url) == scrape(url, "gradkeel_device_memory_used_bytes") == {}
         assert scrape(url, "gradkeel_device_memory_peak_bytes") == {"0": CONTEXT + 100 * MIB}
+
+
+def test_nccls_own_choices_reach_the_log_and_the_metrics(tmp_path):
+    script = f"{GPU_RANK} >/dev/null; [ $RANK = 1 ] || {{ echo $GRADKEEL_METRICS_URL; read end; }}"
+    environment = Machine(tmp_path, 4).env(GRADKEEL_LOG_LEVEL="info")
+    with started("--gpus", "2,3", "--", *shell(script), env=environment, stdin=subprocess.PIPE) as process:
+        url = next(line.split()[-1] for line in process.stdout if line.startswith("[rank 0] http"))
+        chosen = 'gradkeel_peer_link_info(?=.*link="nvlink")(?=.*source="nccl")'
+        wait_for(lambda: scrape(url, chosen) == {"0": 1, "1": 1}, "NCCL's choice", timeout=30)
+        assert "NCCL chose the network Socket" in "".join(process.communicate("\n"))
