@@ -23,6 +23,13 @@ struct PostedCall {
 
 // Counters in host memory are all that passes between a rank and its sidecar during a collective.
 struct Control {
+  // Changes whenever the rank's collective makes progress, on the host or on its GPU.
+  uint64_t activity() const {
+    uint64_t sum = calls_posted + calls_taken + steps_staged + gpu_steps_staged + gpu_steps_done;
+    for (const std::atomic<uint64_t>& done : steps_done) sum += done;
+    return sum;
+  }
+
   Bell for_sidecar;
   Bell for_rank;
 
