@@ -31,13 +31,15 @@ std::vector<Field> Field::items() const {
   return all;
 }
 
-int64_t Field::count(int64_t most, std::string_view remedy) const {
-  if (!has_type(value.is_number_integer(), "a whole number")) return 1;
+int64_t Field::between(int64_t least, int64_t most, std::string_view remedy) const {
+  if (!has_type(value.is_number_integer(), "a whole number")) return least;
   const auto number = value.get<int64_t>();
-  if (number >= 1 && number <= most) return number;
-  refuse("must be from 1 to ", most, ", not ", number, "; ", remedy);
-  return 1;
+  if (number >= least && number <= most) return number;
+  refuse("must be from ", least, " to ", most, ", not ", number, "; ", remedy);
+  return least;
 }
+
+bool Field::flag() const { return has_type(value.is_boolean(), "true or false") && value.get<bool>(); }
 
 void Field::allow_only(Words names) const {
   if (!is_mapping()) return;

@@ -27,7 +27,9 @@ class Field {
   std::string text() const;
   std::string choice(std::string_view one, std::string_view other) const;
   std::vector<Field> items() const;
-  int64_t count(int64_t most, std::string_view remedy) const;
+  int64_t count(int64_t most, std::string_view remedy) const { return between(1, most, remedy); }
+  int64_t between(int64_t least, int64_t most, std::string_view remedy) const;
+  bool flag() const;
   void allow_only(Words names) const;
 
   const Json& value;

@@ -8,6 +8,22 @@
 #include "operator/api/validation.h"
 
 namespace gradkeel::api {
+namespace {
+
+void read_lifecycle(const Json& spec, TrainingJob& job) {
+  const auto seconds = [&](std::string_view name) {
+    return at(spec, {name}).is_null() ? std::nullopt : std::optional(integer_at(spec, {name}));
+  };
+  job.backoff_limit = static_cast<int>(integer_at(spec, {"backoffLimit"}, kDefaultBackoffLimit));
+  for (const Json& code : at(spec, {"fatalExitCodes"})) job.fatal_exit_codes.push_back(code.get<int>());
+  job.suspend = at(spec, {"suspend"}) == true;
+  job.start_timeout_seconds = seconds("startTimeoutSeconds").value_or(kDefaultStartTimeoutSeconds);
+  job.hang_timeout_seconds = seconds("hangTimeoutSeconds");
+  job.active_deadline_seconds = seconds("activeDeadlineSeconds");
+  job.ttl_seconds_after_finished = seconds("ttlSecondsAfterFinished");
+}
+
+}  // namespace
 
 const Json& TrainingJob::pod_template() const { return at(*source, {"spec", "template"}); }
 
@@ -31,8 +47,9 @@ TrainingJob parse_job(std::shared_ptr<const Json> source) {
                   .per_pod = text_at(spec, {"launch"}) == "perPod",
                   .own_gpu_only = text_at(spec, {"gpuVisibility"}) == "own",
                   .aggregates = text_at(spec, {"aggregation", "mode"}) != "none",
-                  .master_port = static_cast<int>(integer_at(spec, {"masterPort"}, 29500)),
+                  .master_port = static_cast<int>(integer_at(spec, {"masterPort"}, kDefaultMasterPort)),
                   .source = std::move(source)};
+  read_lifecycle(spec, job);
   int world_size = 0;
   for (const Json& worker : at(spec, {"workers"})) {
     std::vector<std::string> gpus;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,10 @@ inline constexpr const char* kTrainerAnnotation = "gradkeel.io/trainer";  // tha
 inline constexpr const char* kMountRoot = "/gradkeel";
 inline constexpr int kMetricsPort = 9410;
 inline constexpr int kPeerPort = 9411;
+
+inline constexpr int kDefaultMasterPort = 29500;
+inline constexpr int kDefaultBackoffLimit = 3;
+inline constexpr int64_t kDefaultStartTimeoutSeconds = 600;
 
 inline constexpr int kMaxGpusPerWorker = 32;  // all that a ResourceClaim holds
 inline constexpr const char* kGpuResource = "nvidia.com/gpu";
@@ -67,6 +72,13 @@ struct TrainingJob {
   bool aggregates = true;     // aggregation.mode is not none
   placement::Rules placement;
   int master_port = 0;
+  int backoff_limit = kDefaultBackoffLimit;
+  std::vector<int> fatal_exit_codes;
+  bool suspend = false;
+  int64_t start_timeout_seconds = kDefaultStartTimeoutSeconds;
+  std::optional<int64_t> hang_timeout_seconds;
+  std::optional<int64_t> active_deadline_seconds;
+  std::optional<int64_t> ttl_seconds_after_finished;
   std::shared_ptr<const Json> source;
 };
 

@@ -14,6 +14,9 @@ namespace gradkeel::api {
 namespace {
 
 constexpr size_t kMaxWorkerEntries = 1024;
+constexpr int64_t kMaxBackoffLimit = 10'000;
+constexpr int64_t kMaxSeconds = 1'000'000'000;
+constexpr int64_t kMaxExitCode = 255;
 
 void check_resources(const Field& resources) {
   resources.allow_only({"requests", "limits"});
@@ -213,6 +216,22 @@ void check_gpu_job(const Field& spec) {
     pod["nodeName"].refuse("bypasses the scheduler, which allocates the GPUs; use the worker's node instead");
 }
 
+void check_lifecycle(const Field& spec) {
+  spec["backoffLimit"].between(0, kMaxBackoffLimit, "leave it out for 3 restarts");
+  const std::vector<Field> codes = spec["fatalExitCodes"].items();
+  if (codes.size() > kMaxExitCode)
+    spec["fatalExitCodes"].refuse("must have at most ", kMaxExitCode, " items");
+  for (const Field& code : codes) {
+    if (!code.present()) code.refuse("must be a whole number, not null");
+    code.count(kMaxExitCode, "write a signal as 128 plus its number");
+  }
+  spec["suspend"].flag();
+  spec["startTimeoutSeconds"].count(kMaxSeconds, "leave it out for 600");
+  spec["hangTimeoutSeconds"].count(kMaxSeconds, "leave it out for the timeout of the process group");
+  spec["activeDeadlineSeconds"].count(kMaxSeconds, "leave it out for no deadline");
+  spec["ttlSecondsAfterFinished"].between(0, kMaxSeconds, "leave it out to keep the job");
+}
+
 bool asks_for_gpus(const Json& worker) {
   return !at(worker, {"gpus"}).is_null() || !at(worker, {"gpuCount"}).is_null();
 }
@@ -229,7 +248,10 @@ std::vector<std::string> validate(const Json& job) {
   }
 
   const Field spec = root["spec"];
-  spec.allow_only({"workers", "template", "sidecar", "launch", "gpuVisibility", "aggregation", "masterPort"});
+  spec.allow_only({"workers", "template", "sidecar", "launch", "gpuVisibility", "aggregation", "masterPort",
+                   "backoffLimit", "fatalExitCodes", "suspend", "startTimeoutSeconds", "hangTimeoutSeconds",
+                   "activeDeadlineSeconds", "ttlSecondsAfterFinished"});
+  check_lifecycle(spec);
   const std::string launch = spec["launch"].choice("perRank", "perPod");
   if (spec["gpuVisibility"].choice("pod", "own") == "own" && launch == "perPod") {
     spec["gpuVisibility"].refuse(

@@ -63,5 +63,15 @@ BAD_JOBS = [
     _misplaced("reserved in no unit", "reserved.0", "such as 400Mi", reserved={"0": "400 megs"}),
     _misplaced("negative reserve", "reserved.0", "such as 400Mi", reserved={"0": -1}),
     _misplaced("unknown placement field", "excluded", "unknown field", excluded=[0]),
+    _bad("negative backoff", "spec.backoffLimit", "must be from 0 to 10000", backoffLimit=-1),
+    _bad("success is fatal", "spec.fatalExitCodes[1]", "must be from 1 to 255", fatalExitCodes=[3, 0]),
+    _bad("signal as a negative code", "spec.fatalExitCodes[0]", "128 plus its number", fatalExitCodes=[-9]),
+    _bad("suspend as text", "spec.suspend", "must be", suspend="true"),
+    _bad("no time to start", "spec.startTimeoutSeconds", "leave it out for 600", startTimeoutSeconds=0),
+    _bad("no time to wait", "spec.hangTimeoutSeconds", "timeout of the process group", hangTimeoutSeconds=0),
+    _bad(
+        "endless deadline", "spec.activeDeadlineSeconds", "leave it out for no deadline", activeDeadlineSeconds=10**12
+    ),
+    _bad("negative time to live", "spec.ttlSecondsAfterFinished", "to keep the job", ttlSecondsAfterFinished=-1),
     _bad("unknown field", "spec.workers[0].cpuRank", "unknown field", workers=[{"cpuRanks": 1, "cpuRank": 1}]),
 ]

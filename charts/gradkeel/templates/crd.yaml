@@ -37,8 +37,16 @@ spec:
               type: object
               # Rules in place of `required` and `minimum`, so that each refusal can give its remedy.
               x-kubernetes-validations:
-                - rule: self == oldSelf
-                  message: cannot be changed; delete the job and apply it again
+                - rule: >-
+                    has(self.workers) == has(oldSelf.workers) && (!has(self.workers) || self.workers == oldSelf.workers) &&
+                    has(self.template) == has(oldSelf.template) && (!has(self.template) || self.template == oldSelf.template) &&
+                    has(self.sidecar) == has(oldSelf.sidecar) && (!has(self.sidecar) || self.sidecar == oldSelf.sidecar) &&
+                    self.launch == oldSelf.launch && self.gpuVisibility == oldSelf.gpuVisibility &&
+                    self.aggregation == oldSelf.aggregation && self.masterPort == oldSelf.masterPort &&
+                    self.?backoffLimit.orValue(3) == oldSelf.?backoffLimit.orValue(3) &&
+                    has(self.fatalExitCodes) == has(oldSelf.fatalExitCodes) &&
+                    (!has(self.fatalExitCodes) || self.fatalExitCodes == oldSelf.fatalExitCodes)
+                  message: cannot be changed, apart from suspend and the time limits; delete the job and apply it again
                 - rule: has(self.workers) && size(self.workers) > 0
                   fieldPath: .workers
                   message: "a job needs at least one worker; add one, such as {cpuRanks: 2}"
@@ -324,6 +332,62 @@ spec:
                       message: must be from 1 to 65535; leave it out for 29500
                     - rule: self != 9410 && self != 9411
                       message: the sidecar listens on 9410 and 9411; choose another port
+                # A new field gets its default from the operator, not from here. During an upgrade the operator
+                # of the release before would find it in every job, and fail them all for an unknown field.
+                backoffLimit:
+                  description: Restarts of the whole job before it fails. Disruptions do not count. By default, 3.
+                  type: integer
+                  format: int32
+                  x-kubernetes-validations:
+                    - rule: self >= 0 && self <= 10000
+                      message: must be from 0 to 10000; leave it out for 3 restarts
+                fatalExitCodes:
+                  description: Exit codes of a rank that fail the job at once. A signal counts as 128 plus its number.
+                  type: array
+                  maxItems: 255
+                  items:
+                    type: integer
+                    format: int32
+                    x-kubernetes-validations:
+                      - rule: self >= 1 && self <= 255
+                        message: must be from 1 to 255; write a signal as 128 plus its number
+                suspend:
+                  description: While true, the job has no pods and holds no GPUs. It can be changed. By default, false.
+                  type: boolean
+                startTimeoutSeconds:
+                  description: >-
+                    How long a partly scheduled job may hold its place, and started ranks may take to meet. Image
+                    pulls do not count. It can be changed. By default, 600.
+                  type: integer
+                  format: int64
+                  x-kubernetes-validations:
+                    - rule: self >= 1 && self <= 1000000000
+                      message: must be from 1 to 1000000000; leave it out for 600
+                hangTimeoutSeconds:
+                  description: >-
+                    How long ranks wait for one that is absent from a collective. A change applies from the next
+                    attempt. By default, the timeout of the script's process group.
+                  type: integer
+                  format: int64
+                  x-kubernetes-validations:
+                    - rule: self >= 1 && self <= 1000000000
+                      message: must be from 1 to 1000000000; leave it out for the timeout of the process group
+                activeDeadlineSeconds:
+                  description: >-
+                    The job fails this long after status.startTime, whatever restarts it has left. It can be
+                    changed. By default, never.
+                  type: integer
+                  format: int64
+                  x-kubernetes-validations:
+                    - rule: self >= 1 && self <= 1000000000
+                      message: must be from 1 to 1000000000; leave it out for no deadline
+                ttlSecondsAfterFinished:
+                  description: The job is deleted this long after it has finished. It can be changed. By default, never.
+                  type: integer
+                  format: int64
+                  x-kubernetes-validations:
+                    - rule: self >= 0 && self <= 1000000000
+                      message: must be from 0 to 1000000000; leave it out to keep the job
             status:
               type: object
               properties:

@@ -22,6 +22,16 @@ TEST(Job, GetsDefaults) {
   EXPECT_EQ(job.master_port, 29500);
   EXPECT_FALSE(job.per_pod);
   EXPECT_EQ(job.grace_seconds(), 30);
+  EXPECT_EQ(job.backoff_limit, 3);
+  EXPECT_EQ(job.start_timeout_seconds, 600);
+  EXPECT_FALSE(job.suspend || job.hang_timeout_seconds || job.active_deadline_seconds ||
+               job.ttl_seconds_after_finished);
+}
+
+TEST(Job, ZeroIsAValueOfItsLimitsAndNotTheirAbsence) {
+  const api::TrainingJob job = blueprint_of("{backoffLimit: 0, ttlSecondsAfterFinished: 0}").job;
+  EXPECT_EQ(job.backoff_limit, 0);
+  EXPECT_EQ(job.ttl_seconds_after_finished, 0);
 }
 
 TEST(Job, ReplicasAreWrittenOutInOrder) {
