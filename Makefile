@@ -1,6 +1,7 @@
 # Each target does its own set-up. docs/contributing.md says what is installed, and where.
 .NOTPARALLEL:
 .PHONY: help build demo images lint format test test-quick test-sanitizers test-python test-cluster test-gpu gpu-bundle bench
+.PHONY: generate
 
 PYTEST := scripts/dev pytest
 
@@ -15,6 +16,9 @@ demo: ## Train the example, on a private cluster where this host can run one
 
 images: ## Build the three images as archives in build/images
 	scripts/images
+
+generate: ## Rewrite the generated files
+	scripts/generate
 
 lint: ## Run every linter
 	scripts/build release

@@ -1,0 +1,161 @@
+"""One job's dashboard.
+
+Every query starts with `max by`, so a rank keeps one line across restarts, and being scraped twice does no harm.
+"""
+
+from panels import FULLNESS, Board, Colours, bars, choice, grid, lines, number, stacks
+
+JOB = 'namespace="$namespace", training_job="$job"'
+RANK = "rank {{rank}} on {{node}} {{device}}"
+MOST_SHOWN = 16
+
+HOLDERS = {"trainer": "blue", "aggregation": "purple", "sidecar": "yellow", "other": "orange", "free": "#80808040"}
+LINKS = {"nvlink": "green", "pcie-p2p": "blue", "p2p": "blue", "shm": "orange", "net": "purple"}
+LATENESS: Colours = [(None, "green"), (0.1, "orange"), (0.25, "red")]
+WAITING: Colours = [(None, "green"), (60, "orange"), (300, "red")]
+
+
+def series(name: str, *matchers: str) -> str:
+    return f"gradkeel_{name}{{{', '.join([JOB, *matchers])}}}"
+
+
+def rate(name: str, *matchers: str) -> str:
+    return f"rate({series(name, *matchers)}[$__rate_interval])"
+
+
+def by_rank(expression: str, *labels: str) -> str:
+    """Adds `device`, such as "GPU 3", where the index is known."""
+    grouped = f"max by ({', '.join(['rank', 'node', 'gpu', *labels])}) ({expression})"
+    return f'label_replace({grouped}, "device", "GPU $1", "gpu", "(.+)")'
+
+
+USED = by_rank(series("device_memory_used_bytes"))
+FULL = by_rank(f"{series('device_memory_used_bytes')} / {series('device_memory_total_bytes')}")
+ROOM = by_rank(f"{series('device_memory_total_bytes')} - {series('device_memory_used_bytes')}")
+LATE = by_rank(rate("rank_late_seconds_total"))
+WAIT = by_rank(series("rank_waiting_seconds"))
+
+
+def bandwidth(*matchers: str) -> str:
+    """Of the rank that waits least, since a wait for other ranks says nothing about the links."""
+    moved, spent = rate("collective_bytes_total", *matchers), rate("collective_duration_seconds_sum", *matchers)
+    return f"max by (op) (({moved} > 0) / {spent})"
+
+
+def at_a_glance(board: Board) -> None:
+    board.add(
+        "Fullest GPU",
+        "The largest share of a GPU's memory that is in use. It caps the batch size.",
+        number(f"topk(1, {FULL})", "percentunit", RANK, FULLNESS),
+        4,
+    )
+    board.add("Least room left", "The least free memory on any GPU.", number(f"bottomk(1, {ROOM})", "bytes", RANK), 4)
+    board.add(
+        "Imbalance",
+        "How much more memory is in use on one GPU than on another, at most.",
+        number(f"max({USED}) - min({USED})", "bytes"),
+        4,
+    )
+    board.add(
+        "Most waited for",
+        "The rank that arrives last at collectives, and the share of the time that this costs.",
+        number(f"topk(1, {LATE} > 0)", "percentunit", RANK, LATENESS).no_value("nobody"),
+        4,
+    )
+    board.add(
+        "Longest present wait",
+        "How long a rank has been waiting for others. It keeps growing while the job hangs.",
+        number(f"max({WAIT})", "s", colours=WAITING),
+        4,
+    )
+    board.add(
+        "All-reduce speed",
+        "A rank's bytes for each second in an all-reduce, on the rank that waits least.",
+        number(bandwidth('op="allreduce"'), "binBps"),
+        4,
+    )
+
+
+def memory(board: Board) -> None:
+    board.section("Memory")
+    held = by_rank(series("device_memory_bytes"), "holder")
+    parts = f'({held} or label_replace({ROOM}, "holder", "free", "", "")) and on (rank) topk({MOST_SHOWN}, {FULL})'
+    named = f'label_replace({parts}, "bar", "rank $1 on", "rank", "(.*)")'
+    board.add(
+        "Who holds the memory",
+        f"On the {MOST_SHOWN} fullest GPUs. other is other programs, and what the driver does not let gradkeel "
+        "attribute: in a pod, often the trainer's.",
+        stacks(f'label_join({named}, "bar", " ", "bar", "node", "device")', "bytes", "bar", "holder", HOLDERS),
+        12,
+    )
+    board.add(
+        "Who owns the aggregation",
+        f"The store values and optimizer state of the {MOST_SHOWN} ranks that own most. A plain all-reduce keeps none.",
+        bars(f"topk({MOST_SHOWN}, {by_rank(series('aggregation_owned_bytes'))})", "bytes", RANK),
+        12,
+    )
+    board.add("Memory in use", "As in nvidia-smi. For a CPU rank, its resident set.", lines({RANK: USED}, "bytes"), 12)
+    peak = by_rank(f"{series('device_memory_peak_bytes')} / {series('device_memory_total_bytes')}")
+    board.add(
+        "Peak memory",
+        "The fullest that each GPU has been in this attempt, between scrapes too.",
+        bars(f"topk({MOST_SHOWN}, {peak})", "percentunit", RANK, FULLNESS).max(1),
+        12,
+    )
+
+
+def waiting(board: Board) -> None:
+    board.section("Waiting")
+    board.add(
+        "Time lost to each rank",
+        "The share of the time in which the others wait for that rank.",
+        lines({RANK: LATE}, "percentunit"),
+        12,
+    )
+    board.add(
+        "Present wait",
+        "How long each rank has been waiting. In a hang, the rank that stays at 0 is the absent one.",
+        lines({RANK: WAIT}, "s"),
+        12,
+    )
+
+
+def collectives(board: Board) -> None:
+    board.section("Collectives")
+    buckets = f"sum by (op, le) ({rate('collective_duration_seconds_bucket')})"
+    quantiles = {
+        "{{op}} median": f"histogram_quantile(0.5, {buckets})",
+        "{{op}} 99th percentile": f"histogram_quantile(0.99, {buckets})",
+    }
+    board.add("Duration", "From a call to its result, with the wait for other ranks.", lines(quantiles, "s"), 8)
+    board.add(
+        "Speed",
+        "A rank's bytes for each second in the collective, on the rank that waits least.",
+        lines({"{{op}}": bandwidth()}, "binBps"),
+        8,
+    )
+    calls = f"max by (op) ({rate('collective_duration_seconds_count')})"
+    board.add("Calls", "Of the rank that makes most.", lines({"{{op}}": calls}, "ops"), 8)
+
+
+def links(board: Board) -> None:
+    board.section("Links")
+    for title, description, source in [
+        ("Links in the hardware", "What two GPUs of one worker could use, by rank.", "hardware"),
+        ("Links that NCCL chose", "What NCCL reports for the ranks that it has connected.", "nccl"),
+    ]:
+        pairs = series("peer_link_info", f'source="{source}"')
+        board.add(title, description, grid(f"max by (rank, peer, link) ({pairs})", "rank", "peer", "link", LINKS), 12)
+
+
+def build() -> Board:
+    known = "gradkeel_device_memory_total_bytes"
+    board = Board(
+        "gradkeel-job",
+        "gradkeel / Job",
+        choice("namespace", f"label_values({known}, namespace)", many=False),
+        choice("job", f'label_values({known}{{namespace="$namespace"}}, training_job)', many=False),
+    )
+    for part in (at_a_glance, memory, waiting, collectives, links):
+        part(board)
+    return board
