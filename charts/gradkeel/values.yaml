@@ -2,20 +2,56 @@
 # gpu.nvidia.com exists and devicePlugin elsewhere. direct is only for nodes given over to gradkeel.
 gpuAllocation: auto
 
+# What `make images push REGISTRY=… TAG=…` was given. They apply to an image whose name has no slash.
+registry: ""
+tag: ""
+
+# Serve this namespace alone, with no right to write anywhere else.
+watchNamespace: ""
+
+# Turn it off in all releases but one, where a cluster has several.
+installCRD: true
+
+# Lets whoever holds the role view read TrainingJobs, and edit or admin write them.
+aggregateRoles: true
+
 operator:
   image: gradkeel-operator:dev
   imagePullPolicy: IfNotPresent
+  # Secrets in the release's namespace, as [{name: my-registry}].
+  imagePullSecrets: []
+  # One leads, and the others stand by.
+  replicas: 2
+  # With several replicas, a drain takes one at a time.
+  disruptionBudget: true
   # debug, info, warning or error
   logLevel: info
+  # json or text
+  logFormat: json
   resources:
     requests:
       cpu: 50m
       memory: 64Mi
+  nodeSelector:
+    kubernetes.io/arch: amd64
+    kubernetes.io/os: linux
+  tolerations: []
+  affinity: {}
+  # If empty, the replicas prefer different nodes.
+  topologySpreadConstraints: []
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
 
 # The containers that gradkeel adds to each pod. A job's spec.sidecar replaces these field by field.
 sidecar:
   image: gradkeel-sidecar:dev
   imagePullPolicy: IfNotPresent
+  # Added to every job's pods, so each namespace with jobs needs these Secrets. Kubernetes then no longer adds
+  # those of the pod's service account.
+  imagePullSecrets: []
+  # json or text. In the trainer's container, under devicePlugin, it is always text.
+  logFormat: text
   # The sidecar sums the gradients, so a low CPU limit slows training.
   resources:
     requests:
@@ -29,3 +65,33 @@ sidecar:
       drop: [ALL]
     seccompProfile:
       type: RuntimeDefault
+
+monitoring:
+  # true, false, or auto, which is true where the Prometheus Operator's CRD exists.
+  podMonitors: auto
+  alerts: auto
+  # Names of alerts to leave out.
+  disabledAlerts: []
+  # The labels by which your Prometheus selects those objects: for kube-prometheus-stack, release: ITS-NAME.
+  labels: {}
+  interval: 15s
+  # prometheus.io/* annotations on all pods, for a Prometheus without the Operator.
+  scrapeAnnotations: false
+
+# ConfigMaps for Grafana's sidecar.
+dashboards:
+  enabled: true
+  # If empty, the release's.
+  namespace: ""
+  labels:
+    grafana_dashboard: "1"
+  annotations: {}
+
+# Admits to a job's pods only that job's other pods, and to the metrics ports only the operator and metricsFrom.
+networkPolicy:
+  enabled: false
+  metricsFrom:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/name: prometheus

@@ -16,8 +16,7 @@ from gpu_jobs import (
     uuids,
 )
 
-from support.cluster import in_cluster
-from support.jobs import ROOT, wait_for
+from support.jobs import wait_for
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -43,11 +42,6 @@ def test_auto_without_the_device_class_means_the_device_plugin(gpu_jobs, namespa
         message = namespace.wait("Failed")["message"]
     assert "devicePlugin, which cannot choose" in message
     assert "dra or direct" in message
-
-
-def test_the_chart_refuses_an_unknown_allocation(cluster):
-    output = in_cluster("helm", "template", ROOT / "charts/gradkeel", "--set=gpuAllocation=any", check=False)
-    assert "must be dra, devicePlugin, direct or auto, not any" in output
 
 
 def test_under_the_device_plugin_the_sidecar_reduces_from_the_trainers_container(gpu_jobs):

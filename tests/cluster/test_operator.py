@@ -93,7 +93,7 @@ def test_an_upgrade_changes_the_crd_and_leaves_a_running_job_alone(namespace, tm
     namespace.apply(job(shell("while [ ! -e /tmp/done ]; do sleep 0.1; done"), [1]))
     pod = namespace.wait("Running")["ranks"][0]["pod"]
     version = namespace.get("tj", "job")["metadata"]["resourceVersion"]
-    old_operator = SYSTEM.pods()[0]["metadata"]["name"]
+    old_operators = [pod["metadata"]["name"] for pod in SYSTEM.pods()]
 
     crd = shutil.copytree(ROOT / "charts/gradkeel", tmp_path / "chart") / "templates/crd.yaml"
     crd.write_text(crd.read_text().replace("A distributed training job", "An upgraded job"))
@@ -101,7 +101,7 @@ def test_an_upgrade_changes_the_crd_and_leaves_a_running_job_alone(namespace, tm
         "helm", "upgrade", "gradkeel", tmp_path / "chart", "-n", SYSTEM.name, "--set=operator.logLevel=debug", "--wait"
     )
     assert "An upgraded job" in namespace.kubectl("get", "crd", "trainingjobs.gradkeel.io", "-o", "yaml")
-    SYSTEM.kubectl("wait", "--for=delete", "pod", old_operator, f"--timeout={TIMEOUT}s")
+    SYSTEM.kubectl("wait", "--for=delete", "pod", *old_operators, f"--timeout={TIMEOUT}s")
 
     namespace.apply(job(["true"], [1], name="next"))
     namespace.wait("Succeeded", "next")
@@ -119,7 +119,7 @@ def test_an_operator_with_a_kubeconfig_stands_by_and_then_takes_over(namespace, 
     config = json.loads(in_cluster("kubectl", "config", "view", "--raw", "-o", "json"))
     config["contexts"][0]["context"]["namespace"] = SYSTEM.name
     (tmp_path / "config").write_text(json.dumps(config))
-    wait_for(lambda: [holder().split("_")[0]] == [pod["metadata"]["name"] for pod in SYSTEM.pods()], "one operator")
+    wait_for(lambda: holder().split("_")[0] in [pod["metadata"]["name"] for pod in SYSTEM.pods()], "a leader")
     in_pod = holder()
     command = [
         CLUSTER,
@@ -141,7 +141,7 @@ def test_an_operator_with_a_kubeconfig_stands_by_and_then_takes_over(namespace, 
             namespace.wait("Succeeded")
         finally:
             outside.terminate()
-            SYSTEM.kubectl("scale", "deployment", "gradkeel-operator", "--replicas=1")
+            SYSTEM.kubectl("scale", "deployment", "gradkeel-operator", "--replicas=2")
     SYSTEM.kubectl("rollout", "status", "deployment", "gradkeel-operator")
 
 

@@ -1,5 +1,6 @@
 # A template, because Helm never upgrades what is in a chart's crds/ folder. It is plain YAML all the
 # same, so that kubectl can apply it through the link in the repository's crds/.
+# {{ if ne (toString .Values.installCRD) "false" }}
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -452,3 +453,4 @@ spec:
                               properties:
                                 index: {type: integer, format: int32}
                                 uuid: {type: string}
+# {{ end }}

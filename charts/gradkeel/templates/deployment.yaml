@@ -1,33 +1,73 @@
+{{- $operator := .Values.operator }}
+{{- $replicas := dig "replicas" 1 $operator | int }}
+{{- $annotations := $operator.podAnnotations | default dict }}
+{{- if (.Values.monitoring).scrapeAnnotations }}
+{{- $annotations = merge dict $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" "8080") }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "gradkeel.metadata" . | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
 spec:
-  replicas: 1
+  replicas: {{ $replicas }}
   selector:
     matchLabels:
       {{- include "gradkeel.selector" . | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- include "gradkeel.selector" . | nindent 8 }}
+        {{- merge (include "gradkeel.selector" . | fromYaml) ($operator.podLabels | default dict) | toYaml | nindent 8 }}
+      {{- with $annotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       serviceAccountName: {{ include "gradkeel.operator" . }}
+      {{- include "gradkeel.placement" . | trim | nindent 6 }}
+      topologySpreadConstraints:
+        {{- with $operator.topologySpreadConstraints }}
+        {{- toYaml . | nindent 8 }}
+        {{- else }}
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          # Or pods that a rollout is about to remove would count.
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              {{- include "gradkeel.selector" . | nindent 14 }}
+        {{- end }}
       containers:
         - name: operator
-          image: {{ required "operator.image is empty" .Values.operator.image | quote }}
-          imagePullPolicy: {{ .Values.operator.imagePullPolicy }}
+          image: {{ include "gradkeel.image" (list . $operator.image) | quote }}
+          imagePullPolicy: {{ $operator.imagePullPolicy }}
           args:
             - --gpu-allocation
             - {{ include "gradkeel.gpuAllocation" . }}
             - --sidecar-image
-            - {{ required "sidecar.image is empty" .Values.sidecar.image | quote }}
+            - {{ include "gradkeel.image" (list . .Values.sidecar.image) | quote }}
             - --sidecar-settings
-            - {{ pick .Values.sidecar "imagePullPolicy" "resources" "securityContext" | toJson | quote }}
+            - {{ include "gradkeel.sidecarSettings" . | quote }}
+            {{- range .Values.sidecar.imagePullSecrets }}
+            - --pull-secret
+            - {{ .name | quote }}
+            {{- end }}
+            {{- with .Values.watchNamespace }}
+            - --watch-namespace
+            - {{ quote . }}
+            {{- end }}
+            {{- if (.Values.monitoring).scrapeAnnotations }}
+            - --scrape-annotations
+            {{- end }}
+            {{- if (.Values.networkPolicy).enabled }}
+            - --network-policy
+            - {{ include "gradkeel.metricsPeers" . | quote }}
+            {{- end }}
           env:
             - name: GRADKEEL_LOG_LEVEL
-              value: {{ .Values.operator.logLevel | quote }}
+              value: {{ $operator.logLevel | quote }}
+            - name: GRADKEEL_LOG_FORMAT
+              value: {{ $operator.logFormat | default "text" }}
           ports:
             - name: http
               containerPort: 8080
@@ -42,12 +82,20 @@ spec:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5
           resources:
-            {{- toYaml .Values.operator.resources | nindent 12 }}
+            {{- toYaml $operator.resources | nindent 12 }}
           securityContext:
-            runAsNonRoot: true
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities:
-              drop: [ALL]
-            seccompProfile:
-              type: RuntimeDefault
+            {{- include "gradkeel.restricted" . | nindent 12 }}
+{{- if and $operator.disruptionBudget (gt $replicas 1) }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "gradkeel.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  # An operator that cannot start must not hold up a drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "gradkeel.selector" . | nindent 6 }}
+{{- end }}

@@ -1,14 +1,38 @@
+{{- $dra := has (include "gradkeel.gpuAllocation" .) (list "auto" "dra") }}
+{{- $name := include "gradkeel.operator" . }}
+{{- $wideName := printf "%s-operator" (include "gradkeel.widePrefix" .) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "gradkeel.metadata" . | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  {{- include "gradkeel.metadata" . | nindent 2 }}
+  name: {{ $wideName }}
+  labels:
+    {{- include "gradkeel.labels" . | nindent 4 }}
 rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  {{- if $dra }}
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceslices]
+    verbs: [list, watch]
+  {{- end }}
+{{- /* The rules that follow belong to the ClusterRole, or to this Role. */}}
+{{- with .Values.watchNamespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $wideName }}
+  namespace: {{ quote . }}
+  labels:
+    {{- include "gradkeel.labels" $ | nindent 4 }}
+rules:
+{{- end }}
   - apiGroups: [gradkeel.io]
     resources: [trainingjobs]
     verbs: [list, watch]
@@ -25,23 +49,21 @@ rules:
   - apiGroups: [""]
     resources: [secrets, events]
     verbs: [create]
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [list, watch]
-  {{- if has (include "gradkeel.gpuAllocation" .) (list "auto" "dra") }}
-  - apiGroups: [resource.k8s.io]
-    resources: [deviceclasses, resourceslices]
-    verbs: [list, watch]
+  {{- if $dra }}
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get, list, watch, create]
+  {{- end }}
+  {{- if (.Values.networkPolicy).enabled }}
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [create]
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   {{- include "gradkeel.metadata" . | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -50,21 +72,23 @@ rules:
     resources: [leases]
     resourceNames: [gradkeel-operator]
     verbs: [get, update]
-{{- range $kind := list "ClusterRole" "Role" }}
+{{- $roles := list (dict "name" $wideName) (dict "name" $name "namespace" .Release.Namespace) }}
+{{- with .Values.watchNamespace }}{{ $roles = append $roles (dict "name" $wideName "namespace" .) }}{{ end }}
+{{- range $roles }}
+{{- $kind := empty .namespace | ternary "ClusterRole" "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
 metadata:
-  {{- include "gradkeel.metadata" $ | nindent 2 }}
-  {{- if eq $kind "Role" }}
-  namespace: {{ $.Release.Namespace }}
-  {{- end }}
+  {{- toYaml . | nindent 2 }}
+  labels:
+    {{- include "gradkeel.labels" $ | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: {{ $kind }}
-  name: {{ include "gradkeel.operator" $ }}
+  name: {{ .name }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "gradkeel.operator" $ }}
-    namespace: {{ $.Release.Namespace }}
+    name: {{ $name }}
+    namespace: {{ $.Release.Namespace | quote }}
 {{- end }}

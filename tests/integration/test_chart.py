@@ -1,0 +1,151 @@
+"""What the chart renders from its values. tests/cluster/test_release.py installs it."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+from support.chart import CHART, WITH_PROMETHEUS_OPERATOR, helm, render, settings
+
+VALUES = yaml.safe_load((CHART / "values.yaml").read_text())
+OPERATOR = ("Deployment", "gk-operator")
+
+
+def operator_pod(objects):
+    return objects[OPERATOR]["spec"]["template"]
+
+
+def flag(objects, name):
+    arguments = operator_pod(objects)["spec"]["containers"][0]["args"]
+    return arguments[arguments.index(name) + 1]
+
+
+def kinds(objects):
+    return {kind for kind, _ in objects}
+
+
+def test_the_schema_has_every_value_and_no_other():
+    schema = json.loads((CHART / "values.schema.json").read_text())["properties"]
+    described = {name: each.get("properties") for name, each in schema.items() if name != "global"}
+    assert sorted(settings(described)) == sorted(settings(VALUES))
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ({"gpuAllocation": "any"}, ["gpuAllocation", "devicePlugin"]),
+        ({"operator": {"replica": 3}}, ["operator", "replica"]),
+        ({"operator": {"image": ""}}, ["operator", "image"]),
+        ({"operator": {"imagePullSecrets": ["plain"]}}, ["imagePullSecrets", "object"]),
+        ({"registry": "https://example.com"}, ["registry"]),
+        ({"watchNamespace": "a,b"}, ["watchNamespace"]),
+        ({"sidecar": {"resources": {"cpu": 1}}}, ["resources", "cpu"]),
+        # Without matchLabels it would select every pod.
+        ({"networkPolicy": {"metricsFrom": [{"podSelector": {"app": "x"}}]}}, ["podSelector", "app"]),
+        ({"monitoring": {"alerts": True, "disabledAlerts": ["Slow"]}}, ["no alert Slow", "GradkeelStraggler"]),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(values, said):
+    result = helm("template", CHART, values=values)
+    assert result.returncode != 0
+    assert all(words in result.stderr for words in said), result.stderr
+
+
+def test_the_first_releases_values_alone_still_do(tmp_path):
+    """As under `helm upgrade --reuse-values`, which drops the new chart's defaults."""
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    shared = {"imagePullPolicy": "Never", "resources": {}}
+    first = {
+        "gpuAllocation": "direct",
+        "operator": {"image": "example.com/operator:1", "logLevel": "debug", **shared},
+        "sidecar": {"image": "example.com/sidecar:1", "securityContext": {}, **shared},
+    }
+    (chart / "values.yaml").write_text(json.dumps(first))
+    objects = render(*WITH_PROMETHEUS_OPERATOR, chart=chart)
+    assert (objects[OPERATOR]["spec"]["replicas"], flag(objects, "--gpu-allocation")) == (1, "direct")
+    assert "CustomResourceDefinition" in kinds(objects)
+    assert "ConfigMap" in kinds(render("--set=dashboards.enabled=true", chart=chart))
+
+
+def test_registry_and_tag_apply_to_bare_names_only():
+    def images(**values):
+        objects = render(registry="example.com:5000/ml/", **values)
+        return operator_pod(objects)["spec"]["containers"][0]["image"], flag(objects, "--sidecar-image")
+
+    assert images() == ("example.com:5000/ml/gradkeel-operator:dev", "example.com:5000/ml/gradkeel-sidecar:dev")
+    assert images(tag="1.0", sidecar={"image": "example.org/own:2"}) == (
+        "example.com:5000/ml/gradkeel-operator:1.0",
+        "example.org/own:2",
+    )
+
+
+def test_scheduling_settings_reach_the_operators_pods_and_cannot_break_its_selector():
+    placement = {
+        "imagePullSecrets": [{"name": "registry"}],
+        "nodeSelector": {**VALUES["operator"]["nodeSelector"], "pool": "system"},
+        "tolerations": [{"key": "system", "operator": "Exists"}],
+        "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": []}},
+        "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}],
+        "priorityClassName": "high",
+    }
+    labels = {"team": "ml", "app.kubernetes.io/name": "other"}
+    own = {"podLabels": labels, "podAnnotations": {"a": "b"}, "resources": {"limits": {"memory": "1Gi"}}}
+    pod = operator_pod(render(operator={**placement, **own}))
+    assert {name: pod["spec"][name] for name in placement} == placement
+    assert pod["spec"]["containers"][0]["resources"]["limits"] == {"memory": "1Gi"}
+    assert pod["metadata"] == {
+        "labels": {"team": "ml", "app.kubernetes.io/name": "gradkeel", "app.kubernetes.io/instance": "gk"},
+        "annotations": {"a": "b"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("values", "gone"),
+    [
+        ({"operator": {"replicas": 1}}, ["gk-operator"]),
+        ({"operator": {"disruptionBudget": False}}, ["gk-operator"]),
+        ({"installCRD": False}, ["trainingjobs.gradkeel.io"]),
+        ({"aggregateRoles": False}, ["gk-edit", "gk-view"]),
+        ({"monitoring": {"podMonitors": False}}, ["gk-jobs", "gk-operator"]),
+        ({"monitoring": {"alerts": False}}, ["gk-alerts"]),
+    ],
+)
+def test_a_part_can_be_left_out(values, gone):
+    left = render(*WITH_PROMETHEUS_OPERATOR, **values)
+    assert sorted(name for _, name in render(*WITH_PROMETHEUS_OPERATOR).keys() - left.keys()) == gone
+
+
+def test_the_prometheus_operators_kinds_come_only_where_they_are_served_or_asked_for():
+    theirs = {"PodMonitor", "PrometheusRule"}
+    assert not theirs & kinds(render())
+    objects = render(monitoring={"podMonitors": True, "alerts": True, "labels": {"release": "stack"}})
+    assert [each["metadata"]["labels"]["release"] for each in objects.values() if each["kind"] in theirs] == [
+        "stack"
+    ] * 3
+
+
+def test_in_one_namespace_the_operator_only_reads_nodes_and_gpu_listings_beyond_it():
+    objects = render("--skip-tests", watchNamespace="team", aggregateRoles=False, networkPolicy={"enabled": True})
+    (role,) = (each for each in objects.values() if each["kind"] == "ClusterRole")
+    assert {(resource, verb) for rule in role["rules"] for resource in rule["resources"] for verb in rule["verbs"]} == {
+        (resource, verb) for resource in ("nodes", "deviceclasses", "resourceslices") for verb in ("list", "watch")
+    }
+
+
+def test_with_nobody_to_scrape_it_the_operators_policy_admits_nobody():
+    policy = render(networkPolicy={"enabled": True, "metricsFrom": []})["NetworkPolicy", "gk-operator"]["spec"]
+    assert (policy["policyTypes"], policy.get("ingress")) == (["Ingress"], None)
+
+
+@pytest.mark.parametrize(
+    ("values", "note"),
+    [
+        ({}, "No registry is set"),
+        ({"watchNamespace": "team"}, "kubectl get trainingjobs -n team"),
+        ({"gpuAllocation": "devicePlugin"}, "but not name them"),
+        ({"monitoring": {"podMonitors": True}}, "monitoring.labels.release"),
+    ],
+)
+def test_the_notes_say_what_is_left_to_do(values, note):
+    assert note in helm("install", "gk", CHART, "--dry-run=client", values=values).stdout.split("NOTES:")[1]
