@@ -39,7 +39,7 @@ std::string host_meeting(Transport& transport, int workers, int master_port, int
   return answer;
 }
 
-std::string attend_meeting(Transport& transport, int own_port, Deadline deadline) {
+std::string attend_meeting(Transport& transport, int own_number, Deadline deadline) {
   try {
     transport.connect(0, deadline);
   } catch (const Refused& refusal) {
@@ -48,8 +48,25 @@ std::string attend_meeting(Transport& transport, int own_port, Deadline deadline
         cat(refusal.what(), "; ",
             secret ? secret_remedy() : "give every worker the same job file and placement flags"));
   }
-  send_text(transport, 0, cat(own_port), deadline);
+  send_text(transport, 0, cat(own_number), deadline);
   return receive_text(transport, 0, deadline);
+}
+
+Fd open_door(const Address& meeting_point) try {
+  return listen_tcp({any_host(), meeting_point.port});
+} catch (const Error& error) {
+  throw Error(cat(error.what(), "; give every worker --master HOST:PORT with a free port"));
+}
+
+// The answer is "RANKS NEXT_PORT".
+std::string host_roll_call(Transport& transport, int workers, int own_ranks, int next_port,
+                           Deadline deadline) {
+  std::vector<int> counts{own_ranks};
+  for (int worker = 1; worker < workers; ++worker)
+    counts.push_back(static_cast<int>(parse_integer(receive_text(transport, worker, deadline)).value_or(0)));
+  std::string answer = cat(RankMap(counts).to_string(), ' ', next_port);
+  for (int worker = 1; worker < workers; ++worker) send_text(transport, worker, answer, deadline);
+  return answer;
 }
 
 }  // namespace
@@ -70,11 +87,7 @@ Wiring wire_across_machines(const LocalJob& job, int worker, const Address& meet
   Wiring wiring{.secret = shared_secret()};
   Fd door;
   if (worker == 0) {
-    try {
-      door = listen_tcp({any_host(), meeting_point.port});
-    } catch (const Error& error) {
-      throw Error(cat(error.what(), "; give every worker --master HOST:PORT with a free port"));
-    }
+    door = open_door(meeting_point);
     wiring.master_reservation = reserve_port();
   }
   wiring.listeners[worker] = listen_tcp({any_host()});
@@ -106,6 +119,25 @@ Wiring wire_across_machines(const LocalJob& job, int worker, const Address& meet
     if (sidecar.host == kMasterHost) sidecar.host = meeting_point.host;
   }
   return wiring;
+}
+
+Roll call_roll(int workers, int worker, int own_ranks, const Address& meeting_point) {
+  Roll roll{.reservation = worker == 0 ? reserve_port() : Fd()};
+  std::cerr << cat("gradkeel: counting the ranks of ", workers, " workers at ", meeting_point.to_string(),
+                   '\n');
+  Failure failure;
+  Transport transport({"roll call", 0, shared_secret(), RankMap(std::vector(workers, 1)), worker,
+                       [&](int) { return meeting_point; }},
+                      worker == 0 ? open_door(meeting_point) : Fd(), failure);
+  const Deadline deadline = Clock::now() + kMeetingTimeout;
+  const std::vector<std::string> words =
+      split(worker == 0 ? host_roll_call(transport, workers, own_ranks,
+                                         local_address(roll.reservation.get()).port, deadline)
+                        : attend_meeting(transport, own_ranks, deadline),
+            ' ');
+  roll.ranks = RankMap::parse(words.at(0));
+  roll.meeting_point = {meeting_point.host, static_cast<int>(parse_integer(words.at(1)).value_or(0))};
+  return roll;
 }
 
 }  // namespace gradkeel::cli

@@ -26,4 +26,13 @@ Wiring wire_locally(const LocalJob& job);
 // have told it their ports, and then tells them everybody's.
 Wiring wire_across_machines(const LocalJob& job, int worker, const Address& meeting_point);
 
+struct Roll {
+  RankMap ranks{{1}};
+  Address meeting_point;  // for wire_across_machines
+  Fd reservation;         // of its port, on worker 0
+};
+
+// A meeting before that one, for workers that each know only how many ranks they have themselves.
+Roll call_roll(int workers, int worker, int own_ranks, const Address& meeting_point);
+
 }  // namespace gradkeel::cli
