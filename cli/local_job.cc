@@ -63,6 +63,7 @@ LocalJob read_local_job(const std::string& text, const std::string& source, cons
                  .per_pod = job.per_pod,
                  .own_gpu_only = job.own_gpu_only,
                  .aggregates = job.aggregates,
+                 .intercepts = job.intercepts,
                  .placement = job.placement,
                  .master_port = job.master_port,
                  .grace = std::chrono::seconds(job.grace_seconds()),

@@ -21,6 +21,7 @@ struct LocalJob {
   bool per_pod = false;
   bool own_gpu_only = false;
   bool aggregates = true;
+  bool intercepts = false;
   placement::Rules placement;
   int master_port = 0;
   Milliseconds grace = 30s;

@@ -10,6 +10,7 @@
 #include "cli/local_job.h"
 #include "cli/placement_flags.h"
 #include "cli/rendezvous.h"
+#include "cli/slurm.h"
 #include "common/flags/flags.h"
 #include "common/gpu/names.h"
 #include "common/log/log.h"
@@ -25,7 +26,9 @@ constexpr const char* kExamples = R"(Examples:
   gradkeel run --gpu-count 2 -- python train.py       two idle, well-connected GPUs
   gradkeel run --cpu-ranks 4 -- python train.py       four ranks without a GPU
   gradkeel run job.yaml                               every worker of a job, on this machine
-  gradkeel run job.yaml --worker 1 --master host-0    one worker of a job that spans machines)";
+  gradkeel run job.yaml --worker 1 --master host-0    one worker of a job that spans machines
+  gradkeel run --gpus 2,3 --intercept -- python a.py  a script that asks for "nccl", unchanged
+  srun --gpus-per-node 4 gradkeel run -- python a.py  a worker for each of Slurm's tasks, on its GPUs)";
 
 constexpr std::array kRankFlags{"--gpus", "--gpu-count", "--cpu-ranks"};
 
@@ -39,6 +42,7 @@ struct Options {
   std::string launch;
   std::string gpu_visibility;
   std::string aggregation;
+  bool intercept = false;
   PlacementFlags placement;
   int worker = -1;
   std::string master;
@@ -113,8 +117,36 @@ LocalJob job_from(const Options& options) {
         "--policy, --ranks, --exclude and --reserved need the aggregation sidecar: with none, no rank owns "
         "anything");
   }
-  job.placement = options.placement.resolve(job.ranks.world_size(), job.placement);
+  job.intercepts = job.intercepts || options.intercept;
+  if (!job.aggregates && job.intercepts)
+    throw InvalidInput("--intercept needs the aggregation sidecar: with none, the framework reduces");
   return job;
+}
+
+void default_to_slurms_gpus(Options& options, const std::optional<SlurmTask>& task) {
+  if (!options.file.empty() || !options.rank_flags.empty() || !slurm_gave_gpus(current_environment())) return;
+  options.gpus = slurm_gpus(survey_gpus(), task);
+  options.rank_flags = {"--gpus"};
+}
+
+// Makes this run its task's worker. Flags describe only that worker, so the tasks tell each other their
+// ranks. Returns what keeps the port of their meeting free.
+Fd join_slurm_step(const SlurmTask& task, Options& options, LocalJob& job) {
+  const Address master =
+      options.master.empty() ? task.master : Address::parse(options.master, task.master.port);
+  options.worker = task.number;
+  options.master = master.to_string();
+  if (!options.file.empty()) {
+    if (job.ranks.workers() == task.count) return {};
+    throw InvalidInput(cat("srun started ", task.count,
+                           " tasks, but the job needs one for each worker; use srun --ntasks ",
+                           job.ranks.workers()));
+  }
+  Roll roll = call_roll(task.count, task.number, job.ranks.world_size(), master);
+  job.ranks = roll.ranks;
+  if (!job.gpu_requests.empty()) job.gpu_requests = {{task.number, job.gpu_requests.at(0)}};
+  options.master = roll.meeting_point.to_string();
+  return std::move(roll.reservation);
 }
 
 // Only its user can enter it. A socket's path is short, so a long TMPDIR is passed over.
@@ -168,6 +200,7 @@ int supervise(const LocalJob& job, const Wiring& wiring, const HeldGpus& held, c
               bool spans_machines) {
   Supervisor supervisor(
       {job.grace, job.per_pod, job.ranks.workers(), spans_machines ? "on " + host_name() : ""});
+  if (wiring.listeners.contains(0)) supervisor.watch_for_bypass({job.intercepts, job.ranks.world_size()});
   for (const auto& [worker, listener] : wiring.listeners) {
     const std::vector<gpu::Device> gpus = held.of(worker);
     if (!gpus.empty()) supervisor.say(cat(job.ranks.describe(worker), " has ", gpu::describe(gpus)));
@@ -187,7 +220,8 @@ int supervise(const LocalJob& job, const Wiring& wiring, const HeldGpus& held, c
                         .prefix = install_prefix(),
                         .shares_machine = wiring.listeners.size() > 1,
                         .gpus = held.of(worker),
-                        .own_gpu_only = job.own_gpu_only});
+                        .own_gpu_only = job.own_gpu_only,
+                        .intercepts = job.intercepts});
   }
   for (const WorkerSetting& setting : settings) {
     for (const Child& child : plan_children(setting, job.command)) supervisor.start_rank(child);
@@ -210,6 +244,8 @@ int run(const std::vector<std::string>& arguments) {
                "A rank sees all the run's GPUs (the default), or only its own with LOCAL_RANK=0");
   flags.choice("--aggregation", options.aggregation, {"sidecar", "none"},
                "The sidecar reduces (the default), or leaves that to the framework");
+  flags.toggle("--intercept", options.intercept,
+               "Serve a script's \"nccl\", \"gloo\" or default process groups through the sidecar");
   flags.choice("--launch", options.launch, {"perRank", "perPod"},
                "perRank (the default), or perPod to run the command once, as for torchrun");
   options.placement.add_to(flags);
@@ -222,11 +258,16 @@ int run(const std::vector<std::string>& arguments) {
     if (flags.given(flag)) options.rank_flags.emplace_back(flag);
   }
   log::configure_from_environment();
-  const bool spans_machines = options.worker >= 0;
-  if (spans_machines == options.master.empty())
+  const std::optional<SlurmTask> task =
+      options.worker < 0 ? slurm_task(current_environment(), ::isatty(STDIN_FILENO) != 0) : std::nullopt;
+  if (!task && (options.worker >= 0) == options.master.empty())
     throw InvalidInput("--worker and --master go together; give both");
+  default_to_slurms_gpus(options, task);
 
-  const LocalJob job = job_from(options);
+  LocalJob job = job_from(options);
+  const Fd reservation = task ? join_slurm_step(*task, options, job) : Fd();
+  job.placement = options.placement.resolve(job.ranks.world_size(), job.placement);
+  const bool spans_machines = options.worker >= 0;
   const HeldGpus held = take_gpus(job, options.worker);
   warn(held.warnings);
   const Wiring wiring = spans_machines ? wire_across_machines(job, options.worker,

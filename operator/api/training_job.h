@@ -70,6 +70,7 @@ struct TrainingJob {
   bool per_pod = false;
   bool own_gpu_only = false;  // gpuVisibility: own
   bool aggregates = true;     // aggregation.mode is not none
+  bool intercepts = false;
   placement::Rules placement;
   int master_port = 0;
   int backoff_limit = kDefaultBackoffLimit;

@@ -116,6 +116,7 @@ void wrap_trainer(const Blueprint& blueprint, int worker, Json& trainer) {
        "--master", cat(blueprint.master_host(), ':', job.master_port), "--launch",
        job.per_pod ? "perPod" : "perRank", "--grace", cat(job.grace_seconds()), "--termination-log",
        termination_log.empty() ? "/dev/termination-log" : termination_log});
+  if (job.intercepts) command.push_back("--intercept");
   if (job.own_gpu_only) command.insert(command.end(), {"--gpu-visibility", "own"});
   if (sidecar_joins_trainer(blueprint, worker)) {
     for (const Json& word : serve_arguments(blueprint, worker, trainer))

@@ -76,6 +76,7 @@ void Engine::serve(Outlet& outlet) try {
   const auto hello = decode<Hello>(message->body);
   if (hello.rank != kNoRank) return serve_rank(outlet, hello, std::move(message->attachment));
   roster_.enter(kNoRank, outlet, nullptr, welcome(kNoRank));
+  if (!config_.aggregates) outlet.post(MessageType::kNoBypass, "");
   take_messages(outlet, kNoRank, nullptr);
   roster_.leave(kNoRank, outlet);
 } catch (const std::exception& error) {

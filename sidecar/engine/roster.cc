@@ -14,6 +14,9 @@ int Roster::enter(int rank, Outlet& outlet, const Region* region, const Welcome&
             "launch: perPod (--launch perPod)"));
   }
   outlet.channel().send(MessageType::kWelcome, bytes_of(welcome), region != nullptr ? region->fd() : -1);
+  if (rank != kNoRank && !std::exchange(has_had_a_rank_, true)) {
+    for (Outlet* launcher : everybody_) launcher->post(MessageType::kNoBypass, "");
+  }
   everybody_.insert(&outlet);
   for (const auto& [type, text] : announcements_) outlet.post(type, text);
   if (rank == kNoRank) return 0;

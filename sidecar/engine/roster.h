@@ -39,6 +39,7 @@ class Roster {
   std::condition_variable left_;
   std::map<int, Seat> seats_;
   std::set<Outlet*> everybody_;
+  bool has_had_a_rank_ = false;
   std::vector<std::pair<MessageType, std::string>> announcements_;
 };
 

@@ -51,6 +51,7 @@ int launch(const std::vector<std::string>& arguments) {
   flags.text("--gpu-indices", promise.indices, gpu::Promise::kIndicesHelp);
   flags.choice("--gpu-visibility", visibility, {"pod", "own"},
                "Whether a rank sees the pod's GPUs or its own");
+  flags.toggle("--intercept", setting.intercepts, "Serve NCCL and Gloo groups through the sidecar");
   flags.repeated("--sidecar-arg", sidecar, "Start the sidecar too, with this as its next argument");
   flags.command(command.argv);
   if (!flags.parse(arguments)) return 0;
@@ -70,6 +71,7 @@ int launch(const std::vector<std::string>& arguments) {
 
   Supervisor supervisor(
       {std::chrono::seconds(grace), setting.per_pod, setting.ranks.workers(), cat("in pod ", pod)});
+  if (setting.worker == 0) supervisor.watch_for_bypass({setting.intercepts, setting.ranks.world_size()});
   if (!sidecar.empty()) {
     sidecar.insert(sidecar.begin(), setting.prefix + "/bin/gradkeel-sidecar");
     supervisor.start_sidecar({"sidecar", {sidecar, command.environment}}, -1);

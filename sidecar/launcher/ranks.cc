@@ -17,6 +17,7 @@ std::vector<Child> plan_children(const WorkerSetting& setting, Command command) 
   environment["CUDA_VISIBLE_DEVICES"] = gpu::visible_devices(setting.gpus);
   std::string& python_path = environment["PYTHONPATH"];
   python_path = cat(setting.prefix, "/python", python_path.empty() ? "" : ":", python_path);
+  if (setting.intercepts) python_path = cat(setting.prefix, "/python/gradkeel/_startup:", python_path);
   environment.emplace("PYTHONUNBUFFERED", "1");
   if (local_ranks > 1 || setting.shares_machine) environment.emplace("OMP_NUM_THREADS", "1");
 

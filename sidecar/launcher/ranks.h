@@ -28,6 +28,7 @@ struct WorkerSetting {
   bool shares_machine = false;    // with other workers, whose ranks compete for the cores too
   std::vector<gpu::Device> gpus;  // in rank order; none for CPU ranks
   bool own_gpu_only = false;
+  bool intercepts = false;  // serve a script's "nccl" and "gloo" groups through the sidecar
 };
 
 std::string metrics_url(int port);

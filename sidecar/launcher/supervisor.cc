@@ -70,7 +70,7 @@ Outcome Supervisor::run() {
   Deadline next_look = Clock::now();
   while (ranks_remain() && Clock::now() < kill_at_) {
     if (Clock::now() >= next_look) {
-      look_for_launchers();
+      look_at_descendants();
       next_look = Clock::now() + std::clamp<Clock::duration>((Clock::now() - began_) / 20, 100ms, 5s);
     }
     turn(std::min(next_look, kill_at_));
@@ -79,6 +79,7 @@ Outcome Supervisor::run() {
     if (rank.running) fail_here(128 + SIGKILL, cat(rank.name, " did not stop when asked, and was killed"));
   }
   if (ranks_.empty() && interruption_ != 0) fail(128 + interruption_, "stopped before any rank had started");
+  if (!failure_ && interruption_ == 0) warn_of_bypass(bypass_.after_success());
   signal_ranks(SIGKILL);
   ranks_.clear();
   channels_.clear();
@@ -162,17 +163,25 @@ void Supervisor::hear_sidecars() {
         fail_here(1, "the gradkeel sidecar has died");
       } else if (message->type == MessageType::kStop) {
         fail(1, message->body);
+      } else if (message->type == MessageType::kNoBypass) {
+        bypass_ = {};
       }
     }
   }
 }
 
 // A launcher that a script file runs cannot be seen in the command, only among the live processes.
-void Supervisor::look_for_launchers() {
-  for (const pid_t process : descendants()) {
+void Supervisor::look_at_descendants() {
+  const std::vector<pid_t> processes = descendants();
+  if (bypass_.watching()) warn_of_bypass(bypass_.see(sighting_of(processes), Clock::now()));
+  for (const pid_t process : processes) {
     if (const auto problem = launcher_problem(command_line(process), options_.per_pod, options_.workers))
       return fail(2, *problem);
   }
+}
+
+void Supervisor::warn_of_bypass(const std::optional<std::string>& warning) {
+  if (warning) output_.say("warning: " + *warning);
 }
 
 void Supervisor::fail(int code, const std::string& cause) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "sidecar/launcher/bypass.h"
 #include "sidecar/launcher/output.h"
 #include "sidecar/launcher/ranks.h"
 #include "sidecar/protocol/channel.h"
@@ -35,6 +36,9 @@ class Supervisor {
   // Waits for a sidecar to come up. Through it, a failure here reaches the other workers, and theirs us.
   Welcome join(const std::string& socket_path);
 
+  // Has `run` warn if the ranks train without their sidecar. One supervisor of a job does, before it joins.
+  void watch_for_bypass(const BypassWatch& watch) { bypass_ = watch; }
+
   void start_rank(const Child& rank);
 
   // Returns when all has ended.
@@ -59,7 +63,8 @@ class Supervisor {
   void reap();
   void finish_output();
   void hear_sidecars();
-  void look_for_launchers();
+  void look_at_descendants();
+  void warn_of_bypass(const std::optional<std::string>& warning);
   void fail(int code, const std::string& cause);
   void fail_here(int code, const std::string& cause);
   void stop_ranks(int signal);
@@ -74,6 +79,7 @@ class Supervisor {
   std::vector<Process> sidecars_;
   std::list<Channel> channels_;
   std::optional<Outcome> failure_;
+  BypassWatch bypass_;
   int interruption_ = 0;
   Deadline kill_at_ = kNever;  // set once the ranks have been asked to stop
 };

@@ -28,6 +28,8 @@ enum class MessageType : uint8_t {
   kRequest,  // a Request, to which the sidecar replies with one of the next two
   kAnswer,   // a number of bytes, and perhaps a descriptor
   kRefusal,  // text
+  // Empty, to a launcher: a rank has joined, or none is meant to.
+  kNoBypass,
 };
 
 struct Message {

@@ -49,6 +49,7 @@ BAD_JOBS = [
     _bad("unknown visibility", "spec.gpuVisibility", "own", gpuVisibility="all"),
     _bad("own per pod", "spec.gpuVisibility", "needs launch: perRank", gpuVisibility="own", launch="perPod"),
     _bad("unknown mode", "spec.aggregation.mode", "none", aggregation={"mode": "off"}),
+    _bad("unserved", "spec.aggregation.intercept", "remove it", aggregation={"mode": "none", "intercept": True}),
     _bad("placed nowhere", "spec.aggregation.placement", "remove it", aggregation={"mode": "none", "placement": {}}),
     _misplaced("unknown policy", "policy", "pinned", policy="random"),
     _misplaced("pinned to nothing", "ranks", "needs the ranks that own everything", policy="pinned"),

@@ -262,12 +262,20 @@ spec:
                     - rule: self.mode != 'none' || !has(self.placement)
                       fieldPath: .placement
                       message: "with mode: none no rank owns anything; remove it, or use mode: sidecar"
+                    - rule: self.mode != 'none' || !has(self.intercept) || !self.intercept
+                      fieldPath: .intercept
+                      message: "with mode: none the framework reduces; remove it, or use mode: sidecar"
                   properties:
                     mode:
                       description: none leaves reduction to the framework, and keeps ranks, GPUs and metrics.
                       type: string
                       enum: [sidecar, none]
                       default: sidecar
+                    intercept:
+                      description: >-
+                        Serve a script's "nccl", "gloo" or default process groups through the sidecar, with no
+                        change to the script. Off by default.
+                      type: boolean
                     placement:
                       description: Which ranks own store values and optimizer state, and so aggregate them.
                       type: object

@@ -21,6 +21,15 @@ bool holds(const Json& list, const std::string& item) {
   return std::count(list.begin(), list.end(), yaml(item)) == 1;
 }
 
+// A sidecar image of an earlier release does not know the flag.
+TEST(Render, TellsTheLauncherToInterceptOnlyWhenAsked) {
+  const auto trainer_of = [](const char* spec) {
+    return command_line(pod_of(spec)["spec"]["containers"][0]);
+  };
+  EXPECT_THAT(trainer_of("aggregation: {intercept: true}"), HasSubstr(" --intercept -- "));
+  EXPECT_THAT(trainer_of("aggregation: {intercept: false}"), Not(HasSubstr("--intercept")));
+}
+
 TEST(Names, FitKubernetesRulesForAnyJobName) {
   for (const std::string& name :
        {std::string("a"), std::string("7b.v1.2"), std::string(253, 'x'), std::string(43, 'x') + "-.y",

@@ -150,6 +150,12 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
                 operation.wait()
         return self._run(Op.BARRIER, [([], [])], opts)
 
+    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
+        """PyTorch calls it on an intercepted Gloo group. Any barrier here names all the ranks that are missing."""
+        options = torch.distributed.BarrierOptions()
+        options.timeout = timeout
+        self.barrier(options).wait()
+
     def send(self, tensors: Sequence[Tensor], dst: int, tag: int) -> Work:
         return self._run(Op.SEND, [([_one(tensors)], [])], None, dst, tag)
 

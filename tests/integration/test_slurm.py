@@ -1,0 +1,63 @@
+"""`gradkeel run` with the variables that srun gives its tasks. tests/releases runs it under Slurm itself."""
+
+import contextlib
+import os
+import socket
+
+import pytest
+
+from support import gpus, jobs
+from support.jobs import finish, job, shell, started, succeeded, write
+
+SHOW = shell('echo "$GROUP_RANK $LOCAL_RANK of $WORLD_SIZE $CUDA_VISIBLE_DEVICES"')
+
+
+@pytest.fixture
+def task(tmp_path):
+    """Starts one task of a step."""
+    with socket.socket() as reservation, contextlib.ExitStack() as running:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+
+        def start(number, *arguments, env=os.environ, nodes=2):
+            step = {
+                "SLURM_JOB_ID": "7",
+                "SLURM_STEP_ID": "0",
+                "SLURM_STEP_NODELIST": "127.0.0.[1-2]",
+                "SLURM_STEP_NUM_NODES": str(nodes),
+                "SLURM_STEP_NUM_TASKS": "2",
+                "SLURM_STEP_RESV_PORTS": str(reservation.getsockname()[1]),
+                "SLURM_PROCID": str(number),
+            }
+            return running.enter_context(started(*arguments, env={**env, **step, "XDG_CONFIG_HOME": str(tmp_path)}))
+
+        yield start
+
+
+def test_tasks_with_unequal_ranks_make_one_job(task):
+    tasks = [task(number, "--cpu-ranks", number + 1, "--exclude", 2, "--", jobs.C_RANK) for number in [1, 0]]
+    assert [succeeded(finish(each)) for each in tasks] == [
+        ["[rank 1] sum 3 6", "[rank 2] sum 3 6"],
+        ["[rank 0] sum 3 6"],
+    ]
+
+
+def test_each_task_takes_the_gpus_that_slurm_gave_it(task, tmp_path):
+    sim = gpus.Machine(tmp_path, 8)
+    first = task(0, "--", *SHOW, env=sim.env(SLURM_STEP_GPUS="6"))
+    second = task(1, "--", *SHOW, env=sim.env(SLURM_STEP_GPUS="2,3"))
+    assert succeeded(finish(first)) == [f"[rank 0] 0 0 of 3 {sim.uuids(6)}"]
+    assert succeeded(finish(second)) == [f"[rank {1 + local}] 1 {local} of 3 {sim.uuids(2, 3)}" for local in [0, 1]]
+
+    crowded = finish(task(0, "--", *SHOW, env=sim.env(SLURM_STEP_GPUS="2,3"), nodes=1))
+    assert crowded.returncode == 2
+    assert "use srun --ntasks-per-node 1" in crowded.stderr
+
+
+def test_a_job_file_needs_a_task_for_each_worker(task, tmp_path):
+    path = write(tmp_path, job([jobs.C_RANK], [2, 1]))
+    assert [len(succeeded(finish(each))) for each in [task(0, path), task(1, path)]] == [2, 1]
+
+    result = finish(task(0, write(tmp_path, job(["true"], [1, 1, 1]))))
+    assert result.returncode == 2
+    assert "srun started 2 tasks, but the job needs one for each worker; use srun --ntasks 3" in result.stderr
