@@ -4,175 +4,182 @@
 #include <yaml-cpp/exceptions.h>
 #include <yaml-cpp/parser.h>
 
-#include <charconv>
-#include <nlohmann/json.hpp>
-#include <optional>
-#include <set>
 #include <sstream>
 
-#include "common/error.h"
 #include "common/text.h"
+#include "common/yaml/lines.h"
+#include "common/yaml/outline.h"
+#include "common/yaml/scalar.h"
 
 namespace gradkeel {
 namespace {
 
-constexpr size_t kMaxDepth = 100;
-constexpr size_t kMaxNodes = 1'000'000;
-
-// Kubernetes reads YAML 1.1: `yes` is true, 010 is eight, and 1_000 is a thousand.
-Json plain_scalar(const std::string& text) {
-  static const std::set<std::string> kTrue{"y",    "Y",    "yes", "Yes", "YES", "true",
-                                           "True", "TRUE", "on",  "On",  "ON"};
-  static const std::set<std::string> kFalse{"n",     "N",     "no",  "No",  "NO", "false",
-                                            "False", "FALSE", "off", "Off", "OFF"};
-  if (kTrue.contains(text) || kFalse.contains(text)) return kTrue.contains(text);
-  if (text.find_first_of("+-.0123456789") != 0) return text;
-
-  std::string digits = text;
-  std::erase(digits, '_');
-  const bool negative = digits.starts_with('-');
-  if (negative || digits.starts_with('+')) digits.erase(0, 1);
-  if (digits.find_first_of(".0123456789") != 0) return text;
-  const char* end = digits.data() + digits.size();
-  for (const auto& [prefix, base] : {std::pair{"0x", 16}, {"0o", 8}, {"0b", 2}, {"0", 8}, {"", 10}}) {
-    if (!digits.starts_with(prefix)) continue;
-    int64_t whole = 0;
-    const auto result = std::from_chars(digits.data() + std::strlen(prefix), end, whole, base);
-    if (result.ec == std::errc() && result.ptr == end && whole >= 0) return negative ? -whole : whole;
-  }
-  double real = 0;
-  const auto result = std::from_chars(digits.data(), end, real);
-  if (result.ec != std::errc() || result.ptr != end) return text;
-  if (negative) real = -real;
-  if (std::abs(real) < 1e15 && real == std::trunc(real)) return static_cast<int64_t>(real);
-  return real;
+// The parser's commonest complaints, in words that say what to do.
+std::string in_plain_words(const std::string& complaint) {
+  namespace said = YAML::ErrorMsg;
+  if (complaint == said::MAP_VALUE)
+    return "a key cannot start here; check the indentation, or put a value that holds \": \" in quotes";
+  if (complaint == said::END_OF_MAP || complaint == said::END_OF_SEQ || complaint == said::BLOCK_ENTRY)
+    return "does not continue the list or mapping above; check the indentation and the quotes";
+  if (complaint == said::END_OF_SEQ_FLOW) return "expected a comma, or the ] that ends the list";
+  if (complaint == said::END_OF_MAP_FLOW) return "expected a comma, or the } that ends the mapping";
+  if (complaint == said::UNKNOWN_TOKEN) return "a value cannot start with this character; put it in quotes";
+  if (complaint.starts_with(said::UNKNOWN_ANCHOR))
+    return "the alias has no anchor above it in this document; put a value that starts with * in quotes";
+  if (complaint.starts_with(said::INVALID_ESCAPE))
+    return complaint + "; a backslash is plain in single quotes";
+  return complaint;
 }
 
-// Builds JSON from parser events, since yaml-cpp's own nodes bound neither aliases nor cycles.
-class Builder : public YAML::EventHandler {
+bool is_utf8(const std::string& text) {
+  return std::ranges::all_of(text, [](char byte) { return (byte & 0x80) == 0; }) ||
+         to_text(text) == Json(text).dump(-1, ' ', false, Json::error_handler_t::ignore);
+}
+
+// Hands the parser's events on, since yaml-cpp's own nodes bound neither aliases nor cycles. It also refuses
+// what yaml-cpp lets pass and kubectl does not.
+class YamlEvents : public YAML::EventHandler {
  public:
-  Json documents = Json::array();
+  explicit YamlEvents(const std::string& text) : text_(text), lines_(text) {}
+
+  std::vector<Document> read() {
+    lines_.check_letters();
+    // The parser would end an open quote at the text's end, but not at a document's.
+    std::istringstream stream(text_ + "...\n");
+    try {
+      YAML::Parser parser(stream);
+      while (parser.HandleNextDocument(*this)) {
+      }
+    } catch (const YAML::Exception& error) {
+      if (error.msg == YAML::ErrorMsg::DOC_IN_SCALAR)
+        throw Mistake(std::max(line_, 1), "a quote that opens here or below is never closed");
+      const int line = line_of(error.mark);
+      lines_.blame(line_, line);
+      throw Mistake(line, in_plain_words(error.msg));
+    }
+    return std::move(builder_.documents);
+  }
 
   void OnDocumentStart(const YAML::Mark& mark) override {
-    // The parser makes empty documents for ever when it meets a token it cannot consume.
-    if (last_start_ == mark.pos) throw YAML::ParserException(mark, "unexpected character");
-    last_start_ = mark.pos;
-    anchors_.clear();
+    const int line = line_of(mark);
+    // Else kubectl drops the rest without a word, and yaml-cpp may make empty documents for ever.
+    if (std::exchange(started_, true) && (mark.column != 0 || !lines_[line].starts_with("---"))) {
+      lines_.blame(line_, line);
+      throw Mistake(line, "is outside the document above; check the indentation, or put --- between them");
+    }
+    builder_.start_document();
   }
   void OnDocumentEnd() override {}
-  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { add(mark, anchor, {nullptr}); }
+
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    // The value of a key that has no colon is placed at that key.
+    if (flow_depth_ == 0 && mark.pos == key_place_ && !builder_.wants_key()) {
+      lines_.blame(line_, line_);
+      throw Mistake(line_, "is not KEY: VALUE; add the colon and a space, or indent the line");
+    }
+    if (builder_.wants_key()) lines_.blame(line_, line_of(mark));
+    if (flow_depth_ > 0 && builder_.in_list() &&
+        text_.compare(std::min<size_t>(mark.pos, text_.size()), 1, ",") == 0)
+      throw Mistake(line_of(mark), "has a comma with no value before it");
+    builder_.scalar(line_of(mark), nullptr, anchor);
+  }
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
-    const auto found = anchors_.find(anchor);
-    if (found == anchors_.end())
-      throw YAML::ParserException(mark, "an alias refers to a value that holds it");
-    count(mark, found->second.nodes);
-    add(mark, YAML::NullAnchor, found->second);
+    builder_.alias(arrive(mark), anchor);
   }
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
-                const std::string& value) override {
-    const bool is_text = tag == "!" || tag == "tag:yaml.org,2002:str";
-    add(mark, anchor, {is_text ? Json(value) : plain_scalar(value)});
+                const std::string& text) override {
+    const int line = arrive(mark);
+    may_hold_tabs_ = tag != "?";
+    key_place_ = builder_.wants_key() ? mark.pos : -1;
+    if (!is_utf8(text)) throw Mistake(line, "is not UTF-8; save the file as that");
+    if (tag == "?" && text == "<<" && builder_.wants_key()) return builder_.merge_key(line);
+    try {
+      builder_.scalar(line, tagged_scalar(tag, text), anchor);
+    } catch (const InvalidInput& error) {
+      throw Mistake(line, error.what());
+    }
   }
+
   void OnSequenceStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
-                       YAML::EmitterStyle::value /*style*/) override {
-    open(mark, anchor, Json::array());
+                       YAML::EmitterStyle::value style) override {
+    open(mark, anchor, style, Json::array());
   }
   void OnSequenceEnd() override { close(); }
   void OnMapStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
-                  YAML::EmitterStyle::value /*style*/) override {
-    open(mark, anchor, Json::object());
+                  YAML::EmitterStyle::value style) override {
+    open(mark, anchor, style, Json::object());
   }
   void OnMapEnd() override { close(); }
 
  private:
-  struct Value {
-    Json json;
-    size_t nodes = 1;
-    size_t depth = 0;
-  };
-  struct Open {
-    Value value;
-    YAML::Mark mark;
-    YAML::anchor_t anchor;
-    std::optional<std::string> key;
-    std::set<std::string> written_keys;
-  };
+  int line_of(const YAML::Mark& mark) const { return std::max(std::min(mark.line + 1, lines_.count()), 1); }
 
-  void count(const YAML::Mark& mark, size_t nodes) {
-    nodes_ += nodes;
-    if (nodes_ > kMaxNodes) throw YAML::ParserException(mark, "more than a million values, counting aliases");
+  // Tabs may start a line only within quotes, brackets or a block of text.
+  int arrive(const YAML::Mark& mark) {
+    const int line = line_of(mark);
+    if (flow_depth_ == 0 && line > line_)
+      lines_.check_no_tab_indents(may_hold_tabs_ ? line : line_ + 1, line);
+    may_hold_tabs_ = false;
+    return line_ = std::max(line_, line);
   }
 
-  void check_depth(const YAML::Mark& mark, size_t depth) const {
-    if (open_.size() + depth > kMaxDepth) throw YAML::ParserException(mark, "nested more than 100 deep");
-  }
-
-  void open(const YAML::Mark& mark, YAML::anchor_t anchor, Json empty) {
-    check_depth(mark, 1);
-    open_.push_back({{std::move(empty), 1, 1}, mark, anchor});
+  void open(const YAML::Mark& mark, YAML::anchor_t anchor, YAML::EmitterStyle::value style, Json empty) {
+    builder_.open(arrive(mark), std::move(empty), anchor);
+    if (flow_depth_ > 0 || style == YAML::EmitterStyle::Flow) ++flow_depth_;
   }
 
   void close() {
-    Open closed = std::move(open_.back());
-    open_.pop_back();
-    add(closed.mark, closed.anchor, std::move(closed.value));
+    builder_.close();
+    if (flow_depth_ == 0) return;
+    --flow_depth_;
+    may_hold_tabs_ = true;
   }
 
-  void add(const YAML::Mark& mark, YAML::anchor_t anchor, Value value) {
-    count(mark, anchor == YAML::NullAnchor ? 1 : value.nodes);
-    check_depth(mark, value.depth);
-    if (anchor != YAML::NullAnchor) anchors_.insert_or_assign(anchor, value);
-    if (open_.empty()) {
-      if (!value.json.is_null()) documents.push_back(std::move(value.json));
-      return;
-    }
-    Open& parent = open_.back();
-    parent.value.nodes += value.nodes;
-    parent.value.depth = std::max(parent.value.depth, value.depth + 1);
-    if (parent.value.json.is_array()) {
-      parent.value.json.push_back(std::move(value.json));
-    } else if (const auto key = std::exchange(parent.key, std::nullopt); !key) {
-      if (value.json.is_structured()) throw YAML::ParserException(mark, "a key must be text");
-      parent.key = value.json.is_string() ? value.json.get<std::string>() : value.json.dump();
-      if (!parent.written_keys.insert(*parent.key).second) {
-        throw YAML::ParserException(mark, cat("the key \"", *parent.key, "\" appears twice"));
-      }
-    } else if (*key == "<<") {
-      merge(mark, parent.value.json, value.json);
-    } else {
-      parent.value.json[*key] = std::move(value.json);
-    }
-  }
-
-  static void merge(const YAML::Mark& mark, Json& target, const Json& source) {
-    if (source.is_array()) {
-      for (const Json& item : source) merge(mark, target, item);
-    } else if (source.is_object()) {
-      target.insert(source.begin(), source.end());
-    } else {
-      throw YAML::ParserException(mark, "<< takes a mapping or a list of mappings");
-    }
-  }
-
-  std::vector<Open> open_;
-  std::map<YAML::anchor_t, Value> anchors_;
-  size_t nodes_ = 0;
-  int last_start_ = -1;
+  const std::string& text_;
+  const Lines lines_;
+  OutlineBuilder builder_;
+  bool started_ = false;
+  int line_ = 0;  // of the last event
+  int key_place_ = -1;
+  int flow_depth_ = 0;
+  bool may_hold_tabs_ = false;  // the lines up to the next event
 };
+
+// The parser reads all of an open bracket before it reports any of it, which for megabytes of them takes
+// gigabytes. They may be mere text, so it is asked about the start alone.
+void refuse_runaway_brackets(const std::string& text) {
+  constexpr int kSuspectDepth = 10'000;
+  int depth = 0;
+  const auto end = std::ranges::find_if(text, [&](char letter) {
+    if (letter == '[' || letter == '{') ++depth;
+    if (letter == ']' || letter == '}') depth = std::max(depth - 1, 0);
+    return depth == kSuspectDepth;
+  });
+  if (end == text.end()) return;
+  try {
+    YamlEvents(std::string(text.begin(), end) + '\n').read();
+  } catch (const Mistake& mistake) {
+    if (dynamic_cast<const TooDeep*>(&mistake) != nullptr) throw;
+  }
+}
 
 }  // namespace
 
-Json parse_yaml(const std::string& text, std::string_view source) {
+std::vector<Document> read_documents(const std::string& text, std::string_view source) {
   try {
-    std::istringstream stream(text);
-    YAML::Parser parser(stream);
-    Builder builder;
-    while (parser.HandleNextDocument(builder)) {
-    }
-    return std::move(builder.documents);
-  } catch (const YAML::Exception& error) {
-    throw InvalidInput(cat(source, ", line ", error.mark.line + 1, ": ", error.msg));
+    const std::string plain = with_plain_lines(text);
+    if (auto documents = read_json_documents(plain)) return *std::move(documents);
+    refuse_runaway_brackets(plain);
+    return YamlEvents(plain).read();
+  } catch (const Mistake& mistake) {
+    throw InvalidInput(cat(source, ", line ", mistake.line, ": ", mistake.what()));
   }
+}
+
+Json parse_yaml(const std::string& text, std::string_view source) {
+  Json values = Json::array();
+  for (const Document& document : read_documents(text, source)) values.push_back(document.value());
+  return values;
 }
 
 }  // namespace gradkeel

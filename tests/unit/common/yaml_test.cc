@@ -35,6 +35,26 @@ TEST(Yaml, NamesTheLineOfAMistake) {
   EXPECT_THAT(refusal(","), HasSubstr("line 1"));
 }
 
+TEST(Yaml, FindsTheLineOfAPath) {
+  const Document document =
+      read_documents("# a\nspec:\n  list:\n    - a: 1\n    - a.b/c: 2\n      a: 3\n", "").at(0);
+  EXPECT_EQ(document.line_of("spec.list[1].a.b/c: is wrong"), 5);
+  EXPECT_EQ(document.line_of("spec.list[1].a: is wrong"), 6);
+  EXPECT_EQ(document.line_of("spec.list[2].a: is missing"), 3);
+  EXPECT_EQ(document.line_of("status: is missing"), 2);
+}
+
+TEST(Yaml, TakesAllThatIsWithinItsLimits) {
+  EXPECT_EQ(refusal("a: " + std::string(99, '[') + std::string(99, ']')), "no error");
+  EXPECT_THAT(refusal("a: " + std::string(100, '[') + std::string(100, ']')), HasSubstr("100 deep"));
+  EXPECT_EQ(refusal("a: '" + std::string(20'000, '[') + "'"), "no error");
+  // The outer list and 999 of 1,001 values each.
+  std::string million = "- &a [" + join(std::vector<std::string>(1000, "x"), ",") + "]\n";
+  for (int i = 1; i < 999; ++i) million += "- *a\n";
+  EXPECT_EQ(read_documents(million, "").size(), 1);
+  EXPECT_THAT(refusal(million + "- x"), HasSubstr("line 1000: more than a million"));
+}
+
 TEST(Yaml, RefusesWhatWouldNeverEnd) {
   std::string bomb = "a0: &a0 [x, x]\n";
   for (int i = 1; i < 40; ++i) bomb += cat('a', i, ": &a", i, " [*a", i - 1, ", *a", i - 1, "]\n");
