@@ -2,12 +2,12 @@
 
 #include <sys/stat.h>
 
-#include <iostream>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "cli/claims.h"
 #include "cli/local_gpus.h"
+#include "cli/output.h"
 #include "common/flags/flags.h"
 #include "common/gpu/nvml.h"
 #include "common/text.h"
@@ -18,7 +18,10 @@ namespace {
 
 using gpu::Card;
 using gpu::Inventory;
-using Row = std::vector<std::string>;
+
+constexpr const char* kGpusExamples = R"(Examples:
+  gradkeel gpus
+  gradkeel gpus -o json | jq '.gpus[] | select(.idle) | .index')";
 
 // Empty in a container, where the driver's id may be another process's here.
 std::string user_of(const gpu::Process& process) {
@@ -78,21 +81,6 @@ std::string as_json(const Inventory& inventory) {
   Json cards = Json::array();
   for (const Card& card : inventory.cards) cards.push_back(card_as_json(inventory, card));
   return to_text({{"gpus", std::move(cards)}, {"boundary", text_or_null(inventory.boundary)}}) + '\n';
-}
-
-std::string align(const std::vector<Row>& rows) {
-  std::vector<size_t> widths(rows.front().size());
-  for (const Row& row : rows) {
-    for (size_t column = 0; column < row.size(); ++column)
-      widths[column] = std::max(widths[column], row[column].size());
-  }
-  std::string text;
-  for (const Row& row : rows) {
-    for (size_t column = 0; column + 1 < row.size(); ++column)
-      text += row[column] + std::string(widths[column] + 2 - row[column].size(), ' ');
-    text += row.back() + '\n';
-  }
-  return text;
 }
 
 std::string state_of(const Card& card) {
@@ -155,11 +143,12 @@ std::string as_table(const Inventory& inventory) {
 int gpus(const std::vector<std::string>& arguments) {
   std::string output = "table";
   Flags flags("gradkeel gpus",
-              "Lists this machine's GPUs as nvidia-smi numbers them, with users and peer links.");
+              "Lists this machine's GPUs as nvidia-smi numbers them, with users and peer links.",
+              kGpusExamples);
   flags.choice("-o,--output", output, {"table", "json"}, "The format (default: table)");
   if (!flags.parse(arguments)) return 0;
   const Inventory inventory = survey_gpus();
-  std::cout << (output == "json" ? as_json(inventory) : as_table(inventory));
+  print(output == "json" ? as_json(inventory) : as_table(inventory));
   return 0;
 }
 

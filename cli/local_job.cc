@@ -54,7 +54,8 @@ void add_gpu_requests(const Layout& layout, LocalJob& local) {
 }  // namespace
 
 LocalJob read_local_job(const std::string& text, const std::string& source, const Environment& inherited) {
-  const api::TrainingJob job = find_job(text, source);
+  std::vector<std::string> slips;
+  const api::TrainingJob job = find_job(text, source, slips);
   const Json& pod = at(job.pod_template(), {"spec"});
   const Layout layout(job);
   std::vector<std::string> ignored;
@@ -71,6 +72,7 @@ LocalJob read_local_job(const std::string& text, const std::string& source, cons
                              variables_of(job.trainer(), "spec.template.spec.containers[0]", ignored),
                              text_at(job.trainer(), {"workingDir"})},
                  .sidecar_environment = variables_of(job.sidecar(), "spec.sidecar", ignored)};
+  local.warnings = std::move(slips);
   add_gpu_requests(layout, local);
   for (std::string& word : local.command.argv) word = expand(word, local.command.environment);
   local.command.environment.insert(inherited.begin(), inherited.end());

@@ -1,40 +1,76 @@
+#include <algorithm>
+#include <array>
 #include <iostream>
 
 #include "cli/gpus.h"
+#include "cli/output.h"
 #include "cli/plan.h"
+#include "cli/render.h"
 #include "cli/run.h"
+#include "cli/validate.h"
 #include "common/error.h"
+#include "common/spelling.h"
 #include "common/text.h"
 
+namespace gradkeel::cli {
 namespace {
 
-constexpr const char* kUsage = R"(gradkeel runs distributed training, with gradients reduced by a sidecar.
+struct Subcommand {
+  std::string_view name;
+  int (*main)(const std::vector<std::string>& arguments);
+  std::string_view purpose;
+};
+
+constexpr auto kSubcommands = std::to_array<Subcommand>({
+    {"run", run, "Run a command or a TrainingJob file on this machine"},
+    {"validate", validate, "Check TrainingJob files as a cluster would"},
+    {"render", render_objects, "Print the objects that the operator would create for a job"},
+    {"plan", plan, "Show which rank would own each of a model's tensors, and why"},
+    {"gpus", gpus, "List this machine's GPUs, their users and their peer links"},
+});
+
+std::string usage() {
+  std::vector<Row> rows;
+  rows.reserve(kSubcommands.size());
+  for (const Subcommand& each : kSubcommands) rows.push_back({cat("  ", each.name), cat(each.purpose)});
+  return cat(R"(gradkeel runs distributed training, with gradients reduced by a sidecar.
 
 Usage: gradkeel COMMAND [OPTIONS]
 
-  run    Run a command or a TrainingJob file on this machine
-  plan   Show which rank would own each of a model's tensors, and why
-  gpus   List this machine's GPUs, their users and their peer links
+)",
+             align(rows), R"(
+Examples:
+  gradkeel run --gpus 2,3 -- python train.py
+  gradkeel validate job.yaml
 
 See gradkeel COMMAND --help, or gradkeel --version.
-)";
+)");
+}
+
+int dispatch(const std::vector<std::string>& words) {
+  if (words.empty()) {
+    std::cerr << usage();
+    return 2;
+  }
+  const std::string& command = words[0];
+  const bool asks_for_help = command == "help" || command == "--help" || command == "-h";
+  if (command == "help" && words.size() > 1) return dispatch({words[1], "--help"});
+  if (asks_for_help || command == "version" || command == "--version") {
+    print(asks_for_help ? usage() : "gradkeel " GRADKEEL_VERSION "\n");
+    return 0;
+  }
+  std::vector<std::string> names;
+  for (const Subcommand& each : kSubcommands) {
+    if (each.name == command) return each.main({words.begin() + 1, words.end()});
+    names.emplace_back(each.name);
+  }
+  throw InvalidInput(
+      cat("there is no command \"", command, "\"; ", suggestion(command, names, "see gradkeel --help")));
+}
 
 }  // namespace
+}  // namespace gradkeel::cli
 
 int main(int argc, char** argv) {
-  using namespace gradkeel;
-  return run_main("gradkeel", [&] {
-    const std::string command = argc > 1 ? argv[1] : "";
-    if (command == "run") return cli::run({argv + 2, argv + argc});
-    if (command == "plan") return cli::plan({argv + 2, argv + argc});
-    if (command == "gpus") return cli::gpus({argv + 2, argv + argc});
-    if (command == "--help" || command == "-h" || command == "--version") {
-      std::cout << (command == "--version" ? "gradkeel " GRADKEEL_VERSION "\n" : kUsage);
-      return 0;
-    }
-    if (!command.empty())
-      throw InvalidInput(cat("there is no command \"", command, "\"; see gradkeel --help"));
-    std::cerr << kUsage;
-    return 2;
-  });
+  return gradkeel::run_main("gradkeel", [&] { return gradkeel::cli::dispatch({argv + 1, argv + argc}); });
 }

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "cli/model/model.h"
+#include "cli/output.h"
 #include "cli/placement_flags.h"
 #include "common/error.h"
 #include "common/flags/flags.h"
@@ -167,12 +167,11 @@ int plan(const std::vector<std::string>& arguments) {
   const std::string explanation =
       flags.given("--explain") ? placement::explain(tensors, plan, rules, index_of(tensors, explained)) : "";
   if (output == "json") {
-    std::cout << as_json(tensors, plan, explanation);
+    print(as_json(tensors, plan, explanation));
   } else {
-    std::cout << cat(optimizer.empty() ? "" : what_is_counted(optimizer, states, state_only),
-                     placement::report(tensors, plan, rules), explanation.empty() ? "" : "\n", explanation);
+    print(cat(optimizer.empty() ? "" : what_is_counted(optimizer, states, state_only),
+              placement::report(tensors, plan, rules), explanation.empty() ? "" : "\n", explanation));
   }
-  if (!std::cout.flush() && errno != EPIPE) throw_errno("cannot write the plan");
   return 0;
 }
 

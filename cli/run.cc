@@ -6,8 +6,10 @@
 #include <filesystem>
 #include <iostream>
 
+#include "cli/job_file.h"
 #include "cli/local_gpus.h"
 #include "cli/local_job.h"
+#include "cli/output.h"
 #include "cli/placement_flags.h"
 #include "cli/rendezvous.h"
 #include "cli/slurm.h"
@@ -87,10 +89,6 @@ LocalJob job_from_flags(const Options& options) {
   return job;
 }
 
-void warn(const std::vector<std::string>& warnings) {
-  for (const std::string& warning : warnings) std::cerr << cat("gradkeel: warning: ", warning, '\n');
-}
-
 LocalJob job_from_file(const Options& options) {
   if (!options.command.empty() || !options.rank_flags.empty() || !options.launch.empty() ||
       !options.gpu_visibility.empty() || !options.aggregation.empty()) {
@@ -99,9 +97,7 @@ LocalJob job_from_file(const Options& options) {
             "\" is taken for a job file, which has its own ranks, GPUs, launch, aggregation and command; "
             "to run a command, put all of it after --"));
   }
-  const bool piped = options.file == "-";
-  LocalJob job = read_local_job(piped ? read_all(STDIN_FILENO, "standard input") : read_file(options.file),
-                                piped ? "standard input" : options.file, current_environment());
+  LocalJob job = read_local_job(read_input(options.file), source_of(options.file), current_environment());
   if (options.worker >= job.ranks.workers()) {
     throw InvalidInput(
         cat("--worker: the job has workers 0 to ", job.ranks.workers() - 1, ", not ", options.worker));

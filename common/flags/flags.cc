@@ -3,9 +3,28 @@
 #include <CLI/CLI.hpp>
 
 #include "common/error.h"
+#include "common/spelling.h"
 #include "common/text.h"
 
 namespace gradkeel {
+namespace {
+
+constexpr size_t kLongestShownDefault = 40;
+
+// If it is nearly a known one. Else it may well belong to a command that should have come after --.
+void refuse_misspelt_option(const CLI::App& app) {
+  std::vector<std::string> known;
+  for (const CLI::Option* option : app.get_options()) {
+    for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
+  }
+  const std::vector<std::string> unused = app.remaining();
+  if (unused.empty() || !unused[0].starts_with("--")) return;
+  const std::string name = unused[0].substr(0, unused[0].find('='));
+  if (const std::string nearest = nearest_name(name, known); !nearest.empty())
+    throw InvalidInput(cat("there is no option ", name, "; did you mean ", nearest, '?'));
+}
+
+}  // namespace
 
 struct Flags::Impl {
   CLI::App app;
@@ -21,7 +40,8 @@ Flags::Flags(const std::string& program, const std::string& description, const s
 Flags::~Flags() = default;
 
 void Flags::text(const std::string& name, std::string& target, const std::string& help) {
-  impl_->app.add_option(name, target, help)->capture_default_str();
+  CLI::Option* option = impl_->app.add_option(name, target, help);
+  if (target.size() <= kLongestShownDefault) option->capture_default_str();
 }
 
 void Flags::required_text(const std::string& name, std::string& target, const std::string& help) {
@@ -37,6 +57,11 @@ void Flags::number(const std::string& name, int& target, int least, int most, co
     target = static_cast<int>(*value);
   };
   impl_->app.add_option_function<std::string>(name, store, help)->type_name("N");
+}
+
+void Flags::files(const std::string& name, std::vector<std::string>& target, const std::string& help) {
+  const auto store = [&target](const CLI::results_t& given) { return !(target = given).empty(); };
+  impl_->app.add_option(name, store, help)->expected(1, -1)->allow_extra_args()->type_name("FILE");
 }
 
 void Flags::toggle(const std::string& name, bool& target, const std::string& help) {
@@ -76,6 +101,7 @@ bool Flags::parse(std::vector<std::string> arguments) {
     impl_->app.exit(request);
     return false;
   } catch (const CLI::ParseError& error) {
+    refuse_misspelt_option(impl_->app);
     throw InvalidInput(cat(error.what(),
                            impl_->command != nullptr ? "; the command to run goes after --" : "", "; see ",
                            impl_->app.get_name(), " --help"));

@@ -17,6 +17,9 @@ class Flags {
   void required_text(const std::string& name, std::string& target, const std::string& help);
   void number(const std::string& name, int& target, int least, int most, const std::string& help);
 
+  // A positional argument that takes any number of paths.
+  void files(const std::string& name, std::vector<std::string>& target, const std::string& help);
+
   // An option without a value.
   void toggle(const std::string& name, bool& target, const std::string& help);
 

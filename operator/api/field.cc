@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "common/spelling.h"
+
 namespace gradkeel::api {
 
 bool one_of(std::string_view word, Words words) { return std::ranges::find(words, word) != words.end(); }
@@ -20,7 +22,8 @@ std::string Field::text() const {
 
 std::string Field::choice(std::string_view one, std::string_view other) const {
   std::string word = text();
-  if (!one_of(word, {"", one, other})) refuse("must be ", one, " or ", other, ", not ", word);
+  if (value.is_string() && !one_of(word, {one, other}))
+    refuse("must be ", one, " or ", other, ", not ", word.empty() ? "empty" : word);
   return word;
 }
 
@@ -45,8 +48,9 @@ void Field::allow_only(Words names) const {
   if (!is_mapping()) return;
   for (const auto& item : value.items()) {
     if (one_of(item.key(), names)) continue;
-    (*this)[item.key()].refuse("unknown field; the fields here are ",
-                               join({names.begin(), names.end()}, ", "));
+    const std::vector<std::string> known(names.begin(), names.end());
+    (*this)[item.key()].refuse("unknown field; ",
+                               suggestion(item.key(), known, "the fields here are " + join(known, ", ")));
   }
 }
 

@@ -1,4 +1,4 @@
-"""Jobs that the API server and `gradkeel run` must both refuse, with the path and the remedy that both must give."""
+"""Jobs that the API server and gradkeel's commands must judge alike. All must give a bad one's path and remedy."""
 
 import pytest
 
@@ -75,4 +75,51 @@ BAD_JOBS = [
     ),
     _bad("negative time to live", "spec.ttlSecondsAfterFinished", "to keep the job", ttlSecondsAfterFinished=-1),
     _bad("unknown field", "spec.workers[0].cpuRank", "unknown field", workers=[{"cpuRanks": 1, "cpuRank": 1}]),
+]
+
+
+def _labelled(case, path, remedy, **metadata):
+    return pytest.param({**job(["true"]), "metadata": {"name": "job", **metadata}}, path, remedy, id=case)
+
+
+# The API server words these itself, and `gradkeel run` needs no node.
+BAD_ON_A_CLUSTER = [
+    _bad("index without node", "spec.workers[0].node", "add the node", workers=[{"gpus": [0]}]),
+    _bad("nameless container", "containers[0].name", "", pod={"containers": [{"image": "a", "command": ["a"]}]}),
+    _bad("empty sidecar image", "spec.sidecar.image", "", sidecar={"image": ""}),
+    _bad("mount without path", "spec.sidecar.volumeMounts[0].mountPath", "", sidecar={"volumeMounts": [{"name": "a"}]}),
+    _bad("empty launch", "spec.launch", "perPod", launch=""),
+    _labelled("underscore", "metadata.name", "lower", name="my_job"),
+    _labelled("misspelt labels", "metadata.lables", "unknown field", lables={"a": "b"}),
+    _labelled("spaces in a label", "metadata.labels", "must", labels={"team": "big models"}),
+    _labelled("bad label key", "metadata.labels", "must", labels={"a/b/c": "d"}),
+]
+
+# The API server stores these, and the operator fails them when it refuses their pods.
+BAD_PODS = [
+    _bad("no image", "containers[0].image", "is missing", trainer={"image": ""}),
+    _bad("container's name", "containers[0].name", "lower-case", trainer={"name": "Trainer"}),
+    _bad("no volume", "volumeMounts[0].name", "add it", trainer={"volumeMounts": [{"name": "a", "mountPath": "/a"}]}),
+    _bad("gigabytes", "", "4G or 4Gi", trainer={"resources": {"limits": {"memory": "4GB"}}}),
+    _bad("own rank", "containers[0].env[0]", "remove it", trainer={"env": [{"name": "RANK", "value": "0"}]}),
+    _bad("wrong type", "spec.template", "not of the type", workers=[{"cpuRanks": 1, "node": "a"}], pod={"affinity": 1}),
+]
+
+ODD_WORDS = ["no", "010", "1e3", "1:30", "2001-01-01", "", "a: b", "#", "-", "--lr=0.1", "a\nb\t", "\u00e9\U0001f600"]
+GOOD_JOBS = [
+    pytest.param(job(["true"]), id="plain"),
+    pytest.param(job(["echo", *ODD_WORDS], name="9." + "long" * 30), id="odd words and name"),
+    pytest.param(job(["torchrun", "a.py"], launch="perPod", workers=[{"cpuRanks": 2, "replicas": 2}]), id="per pod"),
+    pytest.param(job(["true"], workers=[{"node": "node-1", "gpus": [6, 2]}, {"gpuCount": 1}]), id="GPUs"),
+    pytest.param(
+        job(
+            ["true"],
+            workers=[{"cpuRanks": 2, "resources": {"requests": {"cpu": 0.01, "memory": "1e6"}}}],
+            pod={"volumes": [{"name": "data", "emptyDir": {}}], "hostNetwork": True},
+            sidecar={"env": [{"name": "A", "value": "b"}], "volumeMounts": [{"name": "data", "mountPath": "/data"}]},
+            aggregation={"placement": {"policy": "pinned", "ranks": [1], "reserved": {"0": "400MB"}}},
+            hangTimeoutSeconds=90,
+        ),
+        id="all settings",
+    ),
 ]

@@ -65,6 +65,18 @@ def run(*arguments, stdin="", **options):
         return finish(process, stdin)
 
 
+def gradkeel(*arguments, stdin="", prefix=(), **options):
+    """Any command that ends by itself. Its input is text or bytes."""
+    result = subprocess.run(
+        [*prefix, "gradkeel", *map(str, arguments)],
+        input=stdin.encode() if isinstance(stdin, str) else stdin,
+        capture_output=True,
+        timeout=TIMEOUT,
+        **options,
+    )
+    return subprocess.CompletedProcess(result.args, result.returncode, result.stdout.decode(), result.stderr.decode())
+
+
 def succeeded(result):
     """The lines of its output, sorted."""
     assert result.returncode == 0, f"{result.stdout}\n{result.stderr}"

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/yaml/json.h"
+
+// What the operator's own validation can leave to the API server. Each finding is "path: cause; remedy".
+namespace gradkeel::cli {
+
+// The rules for any object's name, namespace, labels and annotations.
+std::vector<std::string> metadata_problems(const Json& job);
+
+// What `gradkeel run` has no use for, and the API server demands of the job or of its pods.
+std::vector<std::string> cluster_problems(const Json& job);
+
+// Fields of the pod template that are nearly ones that Kubernetes knows. It would drop them.
+std::vector<std::string> likely_slips(const Json& job);
+
+// "team-a", as a namespace or a container is named.
+bool is_dns_label(std::string_view name);
+
+}  // namespace gradkeel::cli
