@@ -12,6 +12,9 @@
 namespace gradkeel::http {
 namespace {
 
+// A caller that bounds the body of a 200 is not given an endless one under another status.
+constexpr size_t kLongestRefusal = 65536;
+
 std::unique_ptr<httplib::ClientImpl> secure_client(const Address& address, const Tls& tls) {
   const std::string name = tls.server_name.empty() ? address.host : tls.server_name;
   const httplib::SSLClient::PemMemory pem{tls.certificate_pem.data(), tls.certificate_pem.size(),
@@ -80,6 +83,7 @@ Response Client::send(const Request& request) {
       ended_by_caller = !request.on_data({data, size});
     } else {
       response.body.append(data, size);
+      ended_by_caller = request.on_data && response.body.size() > kLongestRefusal;
     }
     return !ended_by_caller;
   };

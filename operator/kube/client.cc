@@ -40,7 +40,8 @@ http::Response send_until_stopped(http::Client& client, const http::Request& req
 
 }  // namespace
 
-ApiError::ApiError(int status, const Json& body) : Error(explain(status, body)), code(status) {}
+ApiError::ApiError(int status, const Json& body)
+    : Error(explain(status, body)), code(status), reason(text_at(body, {"reason"})) {}
 
 std::string Resource::path(std::string_view name_space, std::string_view name) const {
   return cat(group_path, name_space.empty() ? "" : "/namespaces/", name_space, '/', plural,
@@ -78,6 +79,18 @@ Json Client::call(const char* method, const std::string& target, const Json* bod
     request.body = to_text(*body);
   }
   return parse_json(send(std::move(request), {}).body, "the API server's answer");
+}
+
+Json Client::list(const std::string& target, const std::function<void(const Json&)>& on_item) {
+  constexpr int kItemDepth = 2;
+  const auto keep = [&](int depth, Json::parse_event_t event, const Json& parsed) {
+    if (depth != kItemDepth || event != Json::parse_event_t::object_end) return true;
+    on_item(parsed);
+    return false;
+  };
+  Json rest = Json::parse(send({.target = target}, {}).body, keep, false);
+  if (rest.is_discarded()) throw Error("the API server's list is not JSON");
+  return rest;
 }
 
 void Client::stream(const std::string& target, std::chrono::seconds silence,

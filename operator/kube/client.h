@@ -19,6 +19,7 @@ class ApiError : public Error {
   ApiError(int status, const Json& body);
 
   int code;
+  std::string reason;  // such as AlreadyExists, where the code alone says Conflict
 };
 
 inline constexpr int kNotFound = 404;
@@ -38,6 +39,7 @@ struct Resource {
 inline constexpr Resource kPods{"/api/v1", "pods"};
 inline constexpr Resource kServices{"/api/v1", "services"};
 inline constexpr Resource kSecrets{"/api/v1", "secrets"};
+inline constexpr Resource kEvents{"/api/v1", "events"};
 
 // Requests to an API server, from any number of threads. They throw ApiError, or Error if no answer came.
 class Client {
@@ -51,6 +53,9 @@ class Client {
   Json replace(const std::string& path, const Json& object);
   Json merge_patch(const std::string& path, const Json& patch);
   Json remove(const std::string& path, const Json& options);
+
+  // Hands over a list's items one at a time, so that they are never all parsed at once. Returns the rest.
+  Json list(const std::string& target, const std::function<void(const Json&)>& on_item);
 
   // Hands over each line of a long response until it ends, `on_line` throws, or a stop is requested.
   void stream(const std::string& target, std::chrono::seconds silence,

@@ -7,16 +7,19 @@
 namespace gradkeel::kube {
 namespace {
 
-constexpr Resource kEvents{"/api/v1", "events"};
 constexpr int kBurst = 25;
 constexpr auto kRefill = 5min;
 
 }  // namespace
 
-bool EventBudget::spend(const std::string& uid, Clock::time_point now) {
+bool EventBudget::spend(const std::string& key, Clock::time_point now) {
   const std::scoped_lock lock(mutex_);
-  std::erase_if(full_again_, [&](const auto& entry) { return entry.second <= now; });
-  Clock::time_point& full_again = full_again_.try_emplace(uid, now).first->second;
+  if (now - swept_at_ >= kRefill) {
+    swept_at_ = now;
+    std::erase_if(full_again_, [&](const auto& entry) { return entry.second <= now; });
+  }
+  Clock::time_point& full_again = full_again_[key];
+  full_again = std::max(full_again, now);
   if (full_again - now > (kBurst - 1) * kRefill) return false;
   full_again += kRefill;
   return true;
@@ -25,7 +28,8 @@ bool EventBudget::spend(const std::string& uid, Clock::time_point now) {
 void EventRecorder::record(const Json& object, bool warning, const std::string& reason,
                            const std::string& message) {
   const Json& metadata = at(object, {"metadata"});
-  if (!budget_.spend(text_at(metadata, {"uid"}), Clock::now())) return;
+  // By reason too, so that chatter never crowds out a failure.
+  if (!budget_.spend(cat(text_at(metadata, {"uid"}), reason), Clock::now())) return;
   Json involved = {{"apiVersion", at(object, {"apiVersion"})}, {"kind", at(object, {"kind"})}};
   for (const char* field : {"name", "namespace", "uid"}) involved[field] = at(metadata, {field});
   const WallClock::time_point now = WallClock::now();

@@ -9,14 +9,15 @@
 
 namespace gradkeel::kube {
 
-// Allows each object a burst of events and then a trickle, so that one that flaps cannot flood the API.
+// Allows each key a burst of events and then a trickle, so that one that flaps cannot flood the API.
 class EventBudget {
  public:
-  bool spend(const std::string& uid, Clock::time_point now);
+  bool spend(const std::string& key, Clock::time_point now);
 
  private:
   std::mutex mutex_;
   std::map<std::string, Clock::time_point> full_again_;
+  Clock::time_point swept_at_;
 };
 
 class EventRecorder {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -8,6 +9,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/yaml/json.h"
@@ -79,13 +81,18 @@ class Cache final : public Store {
   }
 
   std::vector<T> with_prefix(const std::string& prefix) const {
-    const std::scoped_lock lock(mutex_);
     std::vector<T> values;
+    for_each(prefix, [&](const T& value) { values.push_back(value); });
+    return values;
+  }
+
+  // Copies nothing. `visit` must not call back.
+  void for_each(const std::string& prefix, const auto& visit) const {
+    const std::scoped_lock lock(mutex_);
     for (auto entry = entries_.lower_bound(prefix);
          entry != entries_.end() && entry->first.starts_with(prefix); ++entry) {
-      values.push_back(entry->second.value);
+      visit(entry->second.value);
     }
-    return values;
   }
 
  private:
@@ -97,7 +104,10 @@ class Cache final : public Store {
   void store(const Json& object) {
     Entry& entry = entries_[key_of(object)];
     if (entry.version >= version_of(object)) return;
-    entry = {summarize_(object), version_of(object)};
+    const Entry before = std::exchange(entry, {summarize_(object), version_of(object)});
+    if constexpr (std::equality_comparable<T>) {
+      if (before.version != 0 && before.value == entry.value) return;
+    }
     on_change_(entry.value);
   }
 

@@ -19,10 +19,11 @@ bool version_is_lost(const ApiError& error) {
 
 }  // namespace
 
-Watcher::Watcher(Client& client, const Resource& resource, const std::string& label_selector, Store& store)
+Watcher::Watcher(Client& client, const Resource& resource, const std::string& label_selector, Store& store,
+                 const std::string& name_space)
     : client_(client),
       resource_(resource),
-      target_(cat(resource.path(), "?labelSelector=", http::encode_query_value(label_selector))),
+      target_(cat(resource.path(name_space), "?labelSelector=", http::encode_query_value(label_selector))),
       store_(store),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
@@ -60,12 +61,12 @@ void Watcher::list() {
   Json page;
   do {
     const std::string token = text_at(page, {"metadata", "continue"});
-    page = client_.get(cat(target_, "&limit=", kPageSize,
-                           token.empty() ? "" : "&continue=", http::encode_query_value(token)));
-    for (const Json& object : at(page, {"items"})) {
-      keys.insert(key_of(object));
-      store_.put(object);
-    }
+    page = client_.list(cat(target_, "&limit=", kPageSize,
+                            token.empty() ? "" : "&continue=", http::encode_query_value(token)),
+                        [&](const Json& object) {
+                          keys.insert(key_of(object));
+                          store_.put(object);
+                        });
   } while (!text_at(page, {"metadata", "continue"}).empty());
   store_.keep_only(keys, version_of(page));
   version_ = text_at(page, {"metadata", "resourceVersion"});

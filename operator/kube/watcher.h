@@ -8,11 +8,12 @@
 
 namespace gradkeel::kube {
 
-// Keeps a store in step with one resource, across all namespaces, on a thread of its own. It has two
+// Keeps a store in step with one resource, in one namespace or in all, on a thread of its own. It has two
 // states: without a version it lists, and with one it watches from there.
 class Watcher {
  public:
-  Watcher(Client& client, const Resource& resource, const std::string& label_selector, Store& store);
+  Watcher(Client& client, const Resource& resource, const std::string& label_selector, Store& store,
+          const std::string& name_space = "");
 
   // Whether the store has held a whole list.
   bool synced() const { return synced_; }

@@ -15,39 +15,42 @@ void WorkQueue::enqueue(const std::string& key) {
 
 std::optional<std::string> WorkQueue::take(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
+  const auto next_alarm = [&] { return alarms_.empty() ? kNever : alarms_.begin()->first; };
   while (!stop.stop_requested()) {
-    Deadline next_retry = kNever;
-    for (const Deadline now = Clock::now(); const auto& [key, due] : retries_) {
-      if (due <= now)
-        enqueue(key);
-      else
-        next_retry = std::min(next_retry, due);
-    }
+    for (const Deadline now = Clock::now(); next_alarm() <= now; alarms_.erase(alarms_.begin()))
+      enqueue(alarms_.begin()->second);
     if (!ready_.empty()) {
       std::string key = std::move(ready_.front());
       ready_.pop_front();
       wanted_.erase(key);
-      retries_.erase(key);
+      if (const auto alarm = alarm_of_.extract(key)) alarms_.erase({alarm.mapped(), key});
       taken_.insert(key);
       return key;
     }
-    changed_.wait_until(lock, stop, next_retry,
-                        [&, seen = failures_] { return !ready_.empty() || failures_ != seen; });
+    const Deadline until = next_alarm();
+    changed_.wait_until(lock, stop, until, [&] { return !ready_.empty() || next_alarm() < until; });
   }
   return std::nullopt;
 }
 
-void WorkQueue::finish(const std::string& key, bool succeeded) {
+void WorkQueue::finish(const std::string& key, bool succeeded, Deadline again) {
   const std::scoped_lock lock(mutex_);
   taken_.erase(key);
   if (succeeded) {
     backoffs_.erase(key);
   } else {
-    retries_[key] = Clock::now() + backoffs_.try_emplace(key, fresh_backoff_).first->second.next();
-    ++failures_;
-    changed_.notify_all();
+    again = std::min(again, Clock::now() + backoffs_.try_emplace(key, fresh_backoff_).first->second.next());
+  }
+  if (again < kNever) {
+    alarm_of_[key] = again;
+    if (const auto added = alarms_.emplace(again, key).first; added == alarms_.begin()) changed_.notify_all();
   }
   if (wanted_.erase(key) != 0) enqueue(key);
+}
+
+size_t WorkQueue::depth() const {
+  const std::scoped_lock lock(mutex_);
+  return ready_.size();
 }
 
 }  // namespace gradkeel::kube

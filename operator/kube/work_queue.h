@@ -22,21 +22,25 @@ class WorkQueue {
   // Blocks. Empty once a stop is requested.
   std::optional<std::string> take(const std::stop_token& stop);
 
-  // A key that failed comes back after a pause, which grows while that key keeps failing.
-  void finish(const std::string& key, bool succeeded);
+  // A key that failed comes back after a pause, which grows while that key keeps failing. Any key comes back
+  // at `again`, unless it has been taken before then.
+  void finish(const std::string& key, bool succeeded, Deadline again = kNever);
+
+  // How many keys are ready to be taken.
+  size_t depth() const;
 
  private:
   void enqueue(const std::string& key);
 
   const Backoff fresh_backoff_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::condition_variable_any changed_;
   std::deque<std::string> ready_;
   std::set<std::string> wanted_;  // ready, or added again while taken
   std::set<std::string> taken_;
   std::map<std::string, Backoff> backoffs_;
-  std::map<std::string, Deadline> retries_;
-  uint64_t failures_ = 0;  // tells a sleeping taker that retries_ has changed
+  std::map<std::string, Deadline> alarm_of_;
+  std::set<std::pair<Deadline, std::string>> alarms_;
 };
 
 }  // namespace gradkeel::kube

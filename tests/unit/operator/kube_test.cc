@@ -1,3 +1,4 @@
+#include "operator/kube/crew.h"
 #include "operator/kube/events.h"
 #include "operator/kube/store.h"
 #include "operator/kube/watcher.h"
@@ -83,6 +84,35 @@ TEST(WorkQueueTest, AFailingKeyDoesNotHoldUpOthers) {
   queue.finish(queue.take({}).value(), false);
   queue.add("good");
   EXPECT_EQ(queue.take({}), "good");
+}
+
+TEST(WorkQueueTest, AnAlarmWakesASleeperAndIsSpentByAnEarlierTurn) {
+  WorkQueue queue;
+  for (const char* key : {"a", "b"}) queue.add(key);
+  queue.finish(queue.take({}).value(), true, Clock::now() + 20ms);
+  queue.add("a");
+  EXPECT_EQ(queue.take({}), "b");
+  queue.finish(queue.take({}).value(), true);
+  const std::jthread later([&] { queue.finish("b", true, Clock::now() + 40ms); });
+  EXPECT_EQ(queue.take({}), "b");
+}
+
+TEST(CrewTest, SendsRequestsTogetherUnlessTheFirstIsRefused) {
+  Crew crew(3);
+  std::atomic<int> inside = 0;
+  crew.for_each(5, [&](size_t index) {
+    if (index > 0) ++inside;
+    while (index > 0 && inside < 4) std::this_thread::sleep_for(1ms);
+  });
+  for (const size_t refused : {0, 3}) {
+    std::atomic<size_t> sent = 0;
+    const auto request = [&](size_t index) {
+      ++sent;
+      if (index >= refused) throw Error("refused");
+    };
+    EXPECT_EQ(error_of([&] { crew.for_each(100, request); }), "refused");
+    EXPECT_LE(sent, refused == 0 ? 1 : refused + 4);
+  }
 }
 
 TEST(BackoffTest, GrowsWithJitterWithinItsBounds) {
