@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <unistd.h>
 
 #include <nlohmann/json.hpp>
@@ -19,6 +20,10 @@ int operate(const std::vector<std::string>& arguments) {
   std::string image;
   std::string settings = "{}";
   std::string gpu_allocation = "auto";
+  std::string name_space;
+  std::string host_ports = render::kDefaultHostPorts.to_string();
+  bool scrape_annotations = false;
+  std::string identity = cat(host_name(), '_', to_hex(crypto::random_bytes(4)));
   std::string host;
   int port = 8080;
   Flags flags("gradkeel-operator", "Turns TrainingJobs into pods. Version " GRADKEEL_VERSION ".");
@@ -29,7 +34,14 @@ int operate(const std::vector<std::string>& arguments) {
   flags.text("--sidecar-settings", settings, "More fields of those containers, as JSON");
   flags.text("--gpu-allocation", gpu_allocation,
              "How GPUs are handed out: dra, devicePlugin, direct or auto (default)");
-  flags.text("--host", host, "The address to serve /healthz and /readyz on (default: all)");
+  flags.text("--watch-namespace", name_space, "Serve this namespace alone (default: all)");
+  flags.text("--host-ports", host_ports,
+             cat("The ports of jobs with hostNetwork (default: ", host_ports, ')'));
+  flags.toggle("--scrape-annotations", scrape_annotations, "Give jobs' pods prometheus.io/* annotations");
+  flags.text(
+      "--identity", identity,
+      "Its name in the lease. A successor with the same one leads at once, so no two may run together");
+  flags.text("--host", host, "The address to serve /metrics, /healthz and /readyz on (default: all)");
   flags.number("--port", port, 0, 65535, "Their port (default: 8080)");
   if (!flags.parse(arguments)) return 0;
   log::configure_from_environment();
@@ -40,19 +52,33 @@ int operate(const std::vector<std::string>& arguments) {
   if (!allocation && gpu_allocation != "auto")
     throw InvalidInput("--gpu-allocation must be dra, devicePlugin, direct or auto, not " + gpu_allocation);
 
+  const std::optional<render::PortRange> ports = render::PortRange::parse(host_ports);
+  if (!ports || ports->size() < 3)
+    throw InvalidInput("--host-ports must be a range of three or more ports, such as 24000-26999, not " +
+                       host_ports);
+  const control::Settings operating{sidecar_defaults, allocation, name_space, *ports, scrape_annotations};
+
+  // Each thread's own arena would keep the most that the thread has ever used.
+  ::mallopt(M_ARENA_MAX, 2);
   const sigset_t signals = block_signals({SIGTERM, SIGINT});
   kube::Client client(kube::load_config(kubeconfig, context));
   std::atomic<bool> ready = false;
+  std::atomic<bool> leading = false;
+  kube::WorkQueue queue;
+  control::Metrics metrics;
+  const auto scrape = [&] {
+    return http::Response{200, metrics.scrape(leading, queue.depth()), "text/plain; version=0.0.4"};
+  };
   const http::Server server(
       host, port,
-      {{"/healthz", [] { return http::Response{200, "ok\n"}; }},
+      {{"/metrics", scrape},
+       {"/healthz", [] { return http::Response{200, "ok\n"}; }},
        {"/readyz", [&] { return ready ? http::Response{200, "ok\n"} : http::Response{503, "not yet\n"}; }}});
-  log::info("gradkeel-operator " GRADKEEL_VERSION " for ", client.config().server, "; probes on port ",
-            server.port());
+  log::info("gradkeel-operator " GRADKEEL_VERSION " for ", client.config().server,
+            "; metrics and probes on port ", server.port());
 
   using State = kube::Lease::State;
-  const kube::Lease lease(client, client.config().name_space, "gradkeel-operator",
-                          cat(host_name(), '_', to_hex(crypto::random_bytes(4))));
+  const kube::Lease lease(client, client.config().name_space, "gradkeel-operator", identity);
   std::optional<control::Controller> controller;
   for (const timespec pause{0, 100'000'000}; ::sigtimedwait(&signals, nullptr, &pause) < 0;) {
     const State state = lease.state();
@@ -62,7 +88,8 @@ int operate(const std::vector<std::string>& arguments) {
     }
     if (state == State::kHeld && !controller) {
       log::info("leading");
-      controller.emplace(client, sidecar_defaults, allocation);
+      leading = true;
+      controller.emplace(client, operating, queue, metrics);
     }
     ready = controller ? controller->synced() : state == State::kStandingBy;
   }

@@ -9,6 +9,9 @@ tag: ""
 # Serve this namespace alone, with no right to write anywhere else.
 watchNamespace: ""
 
+# Where jobs with hostNetwork take their ports from. Nothing else on the nodes may listen there.
+hostPorts: 24000-26999
+
 # Turn it off in all releases but one, where a cluster has several.
 installCRD: true
 

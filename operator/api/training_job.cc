@@ -38,6 +38,8 @@ int TrainingJob::grace_seconds() const {
 
 bool TrainingJob::uses_gpus() const { return std::ranges::any_of(workers, &Worker::uses_gpus); }
 
+bool TrainingJob::host_network() const { return at(pod_template(), {"spec", "hostNetwork"}) == true; }
+
 TrainingJob parse_job(std::shared_ptr<const Json> source) {
   if (const auto problems = validate(*source); !problems.empty()) throw InvalidInput(join(problems, "\n"));
   const Json& spec = at(*source, {"spec"});

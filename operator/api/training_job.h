@@ -62,6 +62,7 @@ struct TrainingJob {
   const Json& sidecar() const;
   int grace_seconds() const;
   bool uses_gpus() const;
+  bool host_network() const;
 
   std::string name;
   std::string name_space;

@@ -17,7 +17,7 @@ std::string key_of(const api::TrainingJob& job) { return cat(job.name_space, '/'
 }  // namespace
 
 Allocator::Allocator(kube::Client& client, std::optional<GpuAllocation> configured,
-                     const kube::Cache<Pod>& pods, kube::WorkQueue& queue)
+                     const std::string& name_space, const kube::Cache<Pod>& pods, kube::WorkQueue& queue)
     : configured_(configured),
       pods_(pods),
       queue_(queue),
@@ -29,7 +29,7 @@ Allocator::Allocator(kube::Client& client, std::optional<GpuAllocation> configur
                 queue_.add(claim.owner_key);
                 wake_waiting_jobs();
               }),
-      survey_(api::kMetricsPort, [this](const std::string& key) {
+      survey_([this](const std::string& key) {
         queue_.add(key);
         wake_waiting_jobs();
       }) {
@@ -37,27 +37,24 @@ Allocator::Allocator(kube::Client& client, std::optional<GpuAllocation> configur
   if (configured.value_or(GpuAllocation::kDra) != GpuAllocation::kDra) return;
   watchers_.emplace_back(client, kClasses, "", classes_);
   watchers_.emplace_back(client, kSlices, "", slices_);
-  watchers_.emplace_back(client, kClaims, "", claims_);
+  watchers_.emplace_back(client, kClaims, "", claims_, name_space);
 }
 
 bool Allocator::synced() const { return std::ranges::all_of(watchers_, &kube::Watcher::synced); }
 
-void Allocator::restore(const Json& job) {
-  if (const Status status = read_status(at(job, {"status"})); status.has_gpus() && !status.finished())
-    ledger_.restore({kube::key_of(job), text_at(job, {"metadata", "uid"})}, *status.gpus);
+void Allocator::restore(const Holder& job, Time created, const Status& status) {
+  if (status.gpus && !status.finished()) ledger_.restore(job, created, *status.gpus);
 }
 
-void Allocator::arrange(const render::Blueprint& blueprint, Observed& observed) {
+void Allocator::arrange(const render::Blueprint& blueprint, Time created, Observed& observed) {
   const api::TrainingJob& job = blueprint.job;
   const std::string key = key_of(job);
-  if (ledger_.release(key, job.uid)) {  // that of a deleted job with this name
-    survey_.forget(key);
-    wake_waiting_jobs();
-  }
+  if (ledger_.release(key, job.uid)) wake_waiting_jobs();  // that of a deleted job with this name
+  if (job.uses_gpus()) survey_.keep_only(key, observed.pods);
   // Before anything is read, so that no change goes unnoticed.
   set_waiting(key, true);
   if (job.uses_gpus() && !observed.status.has_gpus()) {
-    reserve(blueprint, observed);
+    reserve(blueprint, created, observed);
     if (observed.gpus.wait.empty()) set_waiting(key, false);
     return;
   }
@@ -72,7 +69,7 @@ void Allocator::arrange(const render::Blueprint& blueprint, Observed& observed) 
   if (job.uses_gpus()) find_gpus(blueprint, pods, observed);
 }
 
-void Allocator::reserve(const render::Blueprint& blueprint, Observed& observed) {
+void Allocator::reserve(const render::Blueprint& blueprint, Time created, Observed& observed) {
   const bool has_class = classes_.find(cat('/', kGpuDriver)).has_value();
   std::optional<Assignment>& assignment = observed.gpus.assignment = observed.status.gpus;
   // The administrator may have changed the chart while the job waited.
@@ -96,7 +93,8 @@ void Allocator::reserve(const render::Blueprint& blueprint, Observed& observed) 
       return;
     }
   }
-  const std::string holders = ledger_.reserve(blueprint.job, *assignment, [&] { return in_use(listed); });
+  const std::string holders =
+      ledger_.reserve(blueprint.job, created, *assignment, [&] { return in_use(listed); });
   if (!holders.empty()) observed.gpus.wait = "waiting for GPUs: " + holders;
 }
 
@@ -107,7 +105,8 @@ std::string Allocator::explain_unscheduled(const render::Blueprint& blueprint, i
   std::string why = why_no_node_fits(wish, allocation, listed);
   if (!why.empty() || !wish.uses_gpus()) return why;
   const WorkerGpus* named = blueprint.named_gpus(worker);
-  return describe_holders({named == nullptr ? WorkerGpus{wish.node} : *named}, in_use(listed), blueprint.job);
+  return describe_holders({named == nullptr ? WorkerGpus{wish.node} : *named}, in_use(listed),
+                          {key_of(blueprint.job), blueprint.job.uid});
 }
 
 void Allocator::find_gpus(const render::Blueprint& blueprint, const PodsByWorker& pods, Observed& observed) {
@@ -139,7 +138,7 @@ void Allocator::find_gpus(const render::Blueprint& blueprint, const PodsByWorker
 
 void Allocator::release(const std::string& key) {
   set_waiting(key, false);
-  survey_.forget(key);
+  survey_.keep_only(key, {});
   if (ledger_.release(key)) wake_waiting_jobs();
 }
 
@@ -157,20 +156,31 @@ void Allocator::wake_waiting_jobs() {
   for (const std::string& key : waiting_) queue_.add(key);
 }
 
+std::set<std::string> Allocator::lost_nodes(const std::vector<Pod>& pods) const {
+  std::set<std::string> lost;
+  for (const Pod& pod : pods) {
+    if (!pod.ended && !pod.node.empty() && nodes_.find('/' + pod.node).value_or(Node{.lost = true}).lost)
+      lost.insert(pod.node);
+  }
+  return lost;
+}
+
 Inventory Allocator::inventory() const {
   return take_inventory(nodes_.with_prefix(""), slices_.with_prefix(""));
 }
 
 std::vector<Holding> Allocator::in_use(const Inventory& inventory) const {
   std::vector<Holding> holdings;
-  for (const Claim& claim : claims_.with_prefix("")) holdings.push_back(holding_of(claim, inventory));
-  for (const Pod& pod : pods_.with_prefix("")) {
-    if (pod.ended) continue;
+  claims_.for_each("", [&](const Claim& claim) {
+    if (!claim.devices.empty()) holdings.push_back(holding_of(claim, inventory));
+  });
+  pods_.for_each("", [&](const Pod& pod) {
+    if (pod.ended || (pod.node.empty() && pod.held.gpus.empty())) return;
+    WorkerGpus held = pod.held.gpus.empty() ? WorkerGpus{pod.node, survey_.answer(pod)} : pod.held;
     // The pods of a job that was deleted without them have no owner, and still hold their GPUs.
-    const Holder holder{pod.owner_key, pod.owner_uid.empty() ? pod.uid : pod.owner_uid};
-    holdings.push_back(
-        {pod.held.gpus.empty() ? WorkerGpus{pod.node, survey_.answer(pod)} : pod.held, holder});
-  }
+    if (!held.gpus.empty())
+      holdings.push_back({std::move(held), {pod.owner_key, pod.owner_uid.empty() ? pod.uid : pod.owner_uid}});
+  });
   return holdings;
 }
 

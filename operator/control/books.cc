@@ -39,14 +39,15 @@ Holding holding_of(const Claim& claim, const Inventory& inventory) {
 }
 
 std::string describe_holders(const std::vector<WorkerGpus>& wanted, const std::vector<Holding>& holdings,
-                             const api::TrainingJob& job) {
+                             const Holder& asker) {
+  const std::string name_space = asker.key.substr(0, asker.key.find('/'));
   // By node and holder. A reservation and its claim or pod are the same holding, seen twice.
   std::map<std::pair<std::string, std::string>, std::set<std::pair<std::optional<int>, std::string>>> taken;
   for (const Holding& holding : holdings) {
-    if (holding.holder.job_uid == job.uid) continue;
+    if (holding.holder.job_uid == asker.job_uid) continue;
     for (const Gpu& gpu : holding.gpus) {
       if (is_wanted(wanted, holding.node, gpu))
-        taken[{holding.node, name_for(holding.holder, job.name_space)}].emplace(gpu.index, gpu.name());
+        taken[{holding.node, name_for(holding.holder, name_space)}].emplace(gpu.index, gpu.name());
     }
   }
   std::vector<std::string> sentences;

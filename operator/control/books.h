@@ -24,8 +24,8 @@ Holding holding_of(const Claim& claim, const Inventory& inventory);
 
 // "GPUs 2, 3 of node-0 are held by job first", and so on for every other holder of the wanted GPUs; empty
 // if there is none. No list of GPUs stands for all of the node's, and no node for all nodes. Holders in
-// other namespaces stay nameless.
+// other namespaces than the asker's stay nameless.
 std::string describe_holders(const std::vector<WorkerGpus>& wanted, const std::vector<Holding>& holdings,
-                             const api::TrainingJob& job);
+                             const Holder& asker);
 
 }  // namespace gradkeel::control

@@ -4,92 +4,80 @@
 
 #include "common/text.h"
 #include "operator/api/training_job.h"
+#include "operator/control/pod_json.h"
 #include "operator/layout/inventory.h"
 #include "operator/render/names.h"
 
 namespace gradkeel::control {
 namespace {
 
-using Kind = PodFailure::Kind;
-
-const Json& find_by(const Json& list, std::string_view key, std::string_view value) {
-  const auto found =
-      std::find_if(list.begin(), list.end(), [&](const Json& item) { return text_at(item, {key}) == value; });
-  static const Json kNull;
-  return found == list.end() ? kNull : *found;
-}
-
-std::string reason_and_message(const Json& state) {
-  const std::string message = text_at(state, {"message"});
-  return cat(text_at(state, {"reason"}), message.empty() ? "" : ": ", trim(message));
-}
-
-PodFailure container_failure(Kind kind, const std::string& pod, const Json& container, const Json& ended) {
-  const std::string reason = text_at(ended, {"reason"});
-  const std::string said(trim(text_at(ended, {"message"})));
-  return {kind, text_at(ended, {"finishedAt"}),
-          cat("container ", text_at(container, {"name"}), " of pod ", pod, " exited with code ",
-              integer_at(ended, {"exitCode"}),
-              reason.empty() || reason == "Error" || reason == "Completed" ? "" : cat(" (", reason, ')'),
-              said.empty() ? "" : ": ", said)};
-}
-
-std::optional<PodFailure> first_failed(const std::string& pod, const Json& containers,
-                                       std::string_view trainer) {
-  for (const Json& container : containers) {
-    const Json& ended = at(container, {"state", "terminated"});
-    if (integer_at(ended, {"exitCode"}) == 0) continue;
-    PodFailure failure = container_failure(Kind::kContainerFailed, pod, container, ended);
-    // The launcher leaves the first cause, which may lie in another pod.
-    if (const std::string cause = text_at(ended, {"message"});
-        text_at(container, {"name"}) == trainer && text_at(ended, {"reason"}) == "Error" && !cause.empty()) {
-      failure.message = cause;
-    }
-    return failure;
+// From the name, which unlike a label cannot be changed.
+WorkersChild summarize_workers_child(const Json& object) {
+  WorkersChild child{summarize_child(object)};
+  if (const std::vector<std::string> parts = split(child.name, '-'); parts.size() > 2) {
+    child.attempt = static_cast<int>(parse_integer(parts[parts.size() - 2]).value_or(-1));
+    child.worker = static_cast<int>(parse_integer(parts.back()).value_or(-1));
   }
-  return std::nullopt;
+  child.gone_by = time_at(object, {"metadata", "deletionTimestamp"});
+  return child;
 }
 
-std::optional<PodFailure> find_failure(const Json& object, const Pod& pod, std::string_view trainer) {
-  const Json& status = at(object, {"status"});
-  if (const Json& disruption = find_by(at(status, {"conditions"}), "type", "DisruptionTarget");
-      text_at(disruption, {"status"}) == "True") {
-    return PodFailure{Kind::kPodLost, "",
-                      cat("pod ", pod.name, " was disrupted: ", reason_and_message(disruption))};
-  }
-  if (!at(object, {"metadata", "deletionTimestamp"}).is_null())
-    return PodFailure{Kind::kPodLost, "", cat("pod ", pod.name, " was deleted")};
-  if (pod.ended && !text_at(status, {"reason"}).empty()) {
-    return PodFailure{Kind::kPodLost, "", cat("pod ", pod.name, " failed: ", reason_and_message(status))};
-  }
-
-  // Kubernetes restarts a sidecar, but its ranks and peers cannot go on with a new one. After the trainer
-  // has ended it is stopped as a matter of course.
-  const Json& sidecar = find_by(at(status, {"initContainerStatuses"}), "name", api::kSidecarContainer);
-  const bool trainer_ended =
-      !at(find_by(at(status, {"containerStatuses"}), "name", trainer), {"state", "terminated"}).is_null();
-  const Json* ended = &at(sidecar, {"lastState", "terminated"});
-  if (ended->is_null() && !trainer_ended) ended = &at(sidecar, {"state", "terminated"});
-  if (!ended->is_null()) return container_failure(Kind::kSidecarFailed, pod.name, sidecar, *ended);
-
-  if (auto failure = first_failed(pod.name, at(status, {"containerStatuses"}), trainer)) return failure;
-  if (!pod.ended) return std::nullopt;
-  return first_failed(pod.name, at(status, {"initContainerStatuses"}), trainer)
-      .value_or(PodFailure{Kind::kContainerFailed, "", cat("pod ", pod.name, " failed")});
+// One that is still waiting when its pod ends is called terminated, with no time of start.
+std::optional<Time> started_at(const Json& container) {
+  const auto running = time_at(container, {"state", "running", "startedAt"});
+  return running ? running : time_at(container, {"state", "terminated", "startedAt"});
 }
 
-std::string find_obstacle(const Json& status) {
-  if (const Json& scheduled = find_by(at(status, {"conditions"}), "type", "PodScheduled");
+bool has_started(const Json& container) {
+  const Json& state = at(container, {"state"});
+  return state.contains("running") || started_at(container) ||
+         (state.contains("terminated") &&
+          text_at(state, {"terminated", "reason"}) != "ContainerStatusUnknown");
+}
+
+bool runs_beside_trainer(const Json& object, const Json& init_container) {
+  const Json& specs = at(object, {"spec", "initContainers"});
+  return std::any_of(specs.begin(), specs.end(), [&](const Json& spec) {
+    return at(spec, {"name"}) == at(init_container, {"name"}) && at(spec, {"restartPolicy"}) == "Always";
+  });
+}
+
+void read_containers(const Json& object, Pod& pod) {
+  const Json& trainer = trainer_status(object);
+  pod.has_logs = pod.trainer_started = has_started(trainer);
+  pod.trainer_ended = at(trainer, {"state"}).contains("terminated");
+  pod.succeeded = integer_at(trainer, {"state", "terminated", "exitCode"}, -1) == 0;
+  pod.busy_since = started_at(trainer);
+  for (const Json& container : at(object, {"status", "initContainerStatuses"})) {
+    pod.has_logs = pod.has_logs || has_started(container) || !at(container, {"lastState"}).empty();
+    if (!at(container, {"state"}).contains("running") || runs_beside_trainer(object, container)) continue;
+    pod.busy_since = started_at(container);
+    if (const std::string name = text_at(container, {"name"}); name != api::kInstallContainer)
+      pod.obstacle = cat("init container ", name, " is running");
+  }
+  for (const Json& container : at(object, {"status", "containerStatuses"})) {
+    if (&container == &trainer) continue;
+    pod.others_run = pod.others_run || !at(container, {"state"}).contains("terminated");
+    const int64_t code = integer_at(container, {"state", "terminated", "exitCode"});
+    if (code != 0 && !pod.trainer_ended)
+      pod.remark = cat("container ", text_at(container, {"name"}), " exited with code ", code);
+  }
+}
+
+void read_obstacle(const Json& object, Pod& pod) {
+  if (const Json& scheduled = condition_of(object, "PodScheduled");
       text_at(scheduled, {"status"}) == "False") {
-    return reason_and_message(scheduled);
+    pod.obstacle = reason_and_message(scheduled);
+    return;
   }
   for (const char* list : {"initContainerStatuses", "containerStatuses"}) {
-    for (const Json& container : at(status, {list})) {
+    for (const Json& container : at(object, {"status", list})) {
       const Json& waiting = at(container, {"state", "waiting"});
-      if (!text_at(waiting, {"message"}).empty()) return reason_and_message(waiting);
+      if (text_at(waiting, {"message"}).empty()) continue;
+      pod.obstacle = reason_and_message(waiting);
+      return;
     }
   }
-  return "";
 }
 
 WorkerGpus held_gpus(const Json& object) {
@@ -116,28 +104,29 @@ Child summarize_child(const Json& object) {
 }
 
 Pod summarize_pod(const Json& object) {
-  const Json& status = at(object, {"status"});
-  // By name, since an admission webhook may put a container of its own first.
-  const std::string trainer = text_at(object, {"metadata", "annotations", api::kTrainerAnnotation});
-  const Json& state = at(find_by(at(status, {"containerStatuses"}), "name", trainer), {"state"});
-  Pod pod{summarize_child(object)};
+  const std::string phase = text_at(object, {"status", "phase"});
+  Pod pod{summarize_workers_child(object)};
   pod.node = text_at(object, {"spec", "nodeName"});
-  pod.succeeded = text_at(status, {"phase"}) == "Succeeded";
-  pod.ended = pod.succeeded || text_at(status, {"phase"}) == "Failed";
-  pod.stopping = !at(object, {"metadata", "deletionTimestamp"}).is_null() ||
-                 integer_at(object, {"spec", "activeDeadlineSeconds"}) == kStopDeadline;
-  pod.trainer_started = state.contains("running") || state.contains("terminated");
-  pod.obstacle = find_obstacle(status);
-  if (!pod.succeeded) pod.failure = find_failure(object, pod, trainer);
+  pod.created = time_at(object, {"metadata", "creationTimestamp"}).value_or(Time());
+  pod.gated = !at(object, {"spec", "schedulingGates"}).empty();
+  pod.stopped = integer_at(object, {"spec", "activeDeadlineSeconds"}) == kStopDeadline;
+  pod.ended = phase == "Succeeded" || phase == "Failed";
+  read_containers(object, pod);
+  read_obstacle(object, pod);
+  pod.succeeded = pod.succeeded || phase == "Succeeded";
+  if (!pod.succeeded) pod.failure = find_failure(object, pod);
   pod.held = held_gpus(object);
-  const Json& sidecar = find_by(at(status, {"initContainerStatuses"}), "name", api::kSidecarContainer);
-  if (!pod.ended && (pod.trainer_started || at(sidecar, {"state"}).contains("running")))
-    pod.sidecar_address = text_at(status, {"podIP"});
+  if (!pod.ended && !pod.trainer_ended &&
+      (pod.trainer_started || at(sidecar_status(object), {"state"}).contains("running")))
+    pod.sidecar_address = text_at(object, {"status", "podIP"});
+  const auto port =
+      parse_integer(text_at(object, {"metadata", "annotations", render::kMetricsPortAnnotation}));
+  pod.metrics_port = static_cast<uint16_t>(port.value_or(api::kMetricsPort));
   return pod;
 }
 
 Claim summarize_claim(const Json& object) {
-  Claim claim{summarize_child(object)};
+  Claim claim{summarize_workers_child(object)};
   claim.key = cat(text_at(object, {"metadata", "namespace"}), '/', claim.name);
   for (const Json& result : at(object, {"status", "allocation", "devices", "results"})) {
     // Administrative access, as a monitor has, keeps no one else out.

@@ -5,6 +5,8 @@
 #include <set>
 #include <string>
 
+#include "operator/control/failure.h"
+#include "operator/control/time.h"
 #include "operator/layout/assignment.h"
 
 namespace gradkeel::control {
@@ -15,37 +17,50 @@ struct Child {
   std::string uid;
   std::string owner_key;  // "namespace/name" of its TrainingJob; empty if it has none
   std::string owner_uid;
+
+  bool operator==(const Child&) const = default;
 };
 
-struct PodFailure {
-  // From the likeliest cause to the likeliest consequence.
-  enum class Kind : uint8_t { kPodLost, kSidecarFailed, kContainerFailed };
+// What belongs to one worker in one attempt.
+struct WorkersChild : Child {
+  int attempt = -1;
+  int worker = -1;
+  std::optional<Time> gone_by;  // set once it is being deleted: when its grace period ends
 
-  Kind kind{};
-  std::string time;
-  std::string message;
-
-  auto operator<=>(const PodFailure&) const = default;
+  bool operator==(const WorkersChild&) const = default;
 };
 
-// And of a pod.
-struct Pod : Child {
+// All that the operator keeps of a pod.
+struct Pod : WorkersChild {
   std::string node;
-  bool succeeded = false;
-  bool ended = false;     // succeeded or failed
-  bool stopping = false;  // being deleted, or told to stop
+  Time created;
+  bool gated = false;  // a queue has yet to admit it
+  bool has_logs = false;
   bool trainer_started = false;
+  bool trainer_ended = false;
+  bool succeeded = false;   // its trainer has; other containers have no say
+  bool others_run = false;  // containers beside it, which a kubelet does not stop when the trainer ends
+  bool stopped = false;     // told to stop, and to keep its logs
+  bool ended = false;       // nothing runs in it any more
+  std::optional<Time>
+      busy_since;        // while the trainer or a plain init container runs, or once the trainer has
   std::string obstacle;  // why it has not started, where Kubernetes says
-  std::optional<PodFailure> failure;
+  std::string remark;    // what is amiss, and no failure
+  std::optional<Failure> failure;
   WorkerGpus held;              // under direct allocation
   std::string sidecar_address;  // while it may be listening
+  int metrics_port = 0;
+
+  bool operator==(const Pod&) const = default;
 };
 
 // And of a ResourceClaim, whoever made it.
-struct Claim : Child {
+struct Claim : WorkersChild {
   std::string key;
   std::string pool;
   std::set<std::string> devices;  // the GPUs allocated to it
+
+  bool operator==(const Claim&) const = default;
 };
 
 // Setting a pod's activeDeadlineSeconds to this stops it, and keeps its logs.

@@ -1,9 +1,7 @@
 #include "operator/control/controller.h"
 
 #include <nlohmann/json.hpp>
-#include <ranges>
 
-#include "common/crypto/crypto.h"
 #include "common/log/log.h"
 
 namespace gradkeel::control {
@@ -11,45 +9,58 @@ namespace {
 
 constexpr kube::Resource kJobs{"/apis/gradkeel.io/v1alpha1", "trainingjobs"};
 constexpr int kWorkers = 8;
-constexpr int kPodsPerTurn = 64;  // then a large job goes to the back of the queue
+constexpr auto kAskWhoIsLateEvery = 10s;
 
-std::shared_ptr<const Json> summarize_job(const Json& object) {
-  auto job = std::make_shared<Json>(object);
-  (*job)["metadata"].erase("managedFields");
-  return job;
+Time present_time() { return std::chrono::floor<Seconds>(kube::WallClock::now()); }
+
+Time creation_time(const Json& job) {
+  return time_at(job, {"metadata", "creationTimestamp"}).value_or(Time());
 }
 
-// The API server's answers to an object that is malformed, too large or invalid.
-bool is_final(const kube::ApiError& error) {
-  return error.code == 400 || error.code == 413 || error.code == 422;
+std::string path_of(const Json& job) {
+  return kJobs.path(text_at(job, {"metadata", "namespace"}), text_at(job, {"metadata", "name"}));
 }
 
-void ignoring(std::initializer_list<int> codes, const auto& request) {
-  try {
-    request();
-  } catch (const kube::ApiError& error) {
-    if (std::ranges::find(codes, error.code) == codes.end()) throw;
+Seconds start_timeout_of(const Json& job) {
+  return Seconds(integer_at(job, {"spec", "startTimeoutSeconds"}, api::kDefaultStartTimeoutSeconds));
+}
+
+int gpus_in_use(const render::Blueprint* blueprint, const std::vector<Pod>& pods) {
+  int gpus = 0;
+  for (const Pod& pod : pods) {
+    if (blueprint == nullptr || pod.ended || pod.node.empty() || pod.worker < 0 ||
+        pod.worker >= std::ssize(blueprint->layout.workers))
+      continue;
+    if (const api::Worker& worker = blueprint->layout.workers[pod.worker]; worker.uses_gpus())
+      gpus += worker.ranks();
   }
+  return gpus;
 }
 
 }  // namespace
 
-Controller::Controller(kube::Client& client, const Json& sidecar_defaults,
-                       std::optional<GpuAllocation> allocation)
+Controller::Controller(kube::Client& client, const Settings& settings, kube::WorkQueue& queue,
+                       Metrics& metrics)
     : client_(client),
-      sidecar_defaults_(sidecar_defaults),
+      settings_(settings),
+      queue_(queue),
+      metrics_(metrics),
       events_(client, "gradkeel"),
-      jobs_(summarize_job, [this](const Job& job) { queue_.add(kube::key_of(*job)); }),
+      jobs_(summarize_job, [this](const StoredJob& job) { queue_.add(job.key); }),
       services_(summarize_child, [this](const Child& service) { queue_.add(service.owner_key); }),
       pods_(summarize_pod,
             [this](const Pod& pod) {
               queue_.add(pod.owner_key);
               if (!pod.held.gpus.empty()) allocator_.wake_waiting_jobs();
             }),
-      allocator_(client, allocation, pods_, queue_) {
-  watchers_.emplace_back(client, kJobs, "", jobs_);
-  watchers_.emplace_back(client, kube::kServices, render::kJobLabel, services_);
-  watchers_.emplace_back(client, kube::kPods, render::kJobLabel, pods_);
+      allocator_(client, settings.allocation, settings.name_space, pods_, queue_),
+      children_(client, settings, services_, pods_, allocator_.claims()),
+      ports_(settings.host_ports),
+      inquiry_(client),
+      lateness_(kAskWhoIsLateEvery, [this](const std::string& key) { queue_.add(key); }) {
+  watchers_.emplace_back(client, kJobs, "", jobs_, settings.name_space);
+  watchers_.emplace_back(client, kube::kServices, render::kJobLabel, services_, settings.name_space);
+  watchers_.emplace_back(client, kube::kPods, render::kJobLabel, pods_, settings.name_space);
   for (int i = 0; i < kWorkers; ++i)
     workers_.emplace_back([this](const std::stop_token& stop) { work(stop); });
 }
@@ -58,141 +69,178 @@ bool Controller::synced() const {
   return allocator_.synced() && std::ranges::all_of(watchers_, &kube::Watcher::synced);
 }
 
+Controller::StoredJob Controller::summarize_job(const Json& object) {
+  Json job = Json::object();
+  for (const char* field : {"apiVersion", "kind", "spec", "status"}) job[field] = at(object, {field});
+  for (const char* field :
+       {"name", "namespace", "uid", "resourceVersion", "creationTimestamp", "deletionTimestamp", "labels"})
+    job["metadata"][field] = at(object, {"metadata", field});
+  StoredJob stored{kube::key_of(object), to_text(job)};
+  stored.text.shrink_to_fit();
+  return stored;
+}
+
 void Controller::work(const std::stop_token& stop) {
   // Before then, a pod that is merely not listed yet would look deleted.
   while (!synced() && sleep_for(stop, 20ms)) {
   }
   std::call_once(restored_, [&] {
-    for (const Job& job : jobs_.with_prefix("")) allocator_.restore(*job);
+    for (const StoredJob& job : jobs_.with_prefix("")) restore(parse_json(job.text, "a job"));
   });
   while (const std::optional<std::string> key = queue_.take(stop)) {
-    bool succeeded = false;
+    using Result = Metrics::Result;
+    const Clock::time_point began = Clock::now();
+    Result result = Result::kError;
+    Deadline again = kNever;
     try {
-      succeeded = reconcile(*key);
+      const Outcome outcome = reconcile(*key);
+      result = outcome.blocked ? Result::kBlocked : Result::kSuccess;
+      if (outcome.look_again) again = Clock::now() + (*outcome.look_again - kube::WallClock::now());
     } catch (const std::exception& error) {
       const auto* refusal = dynamic_cast<const kube::ApiError*>(&error);
-      const bool outdated =
-          refusal != nullptr && (refusal->code == kube::kConflict || refusal->code == kube::kNotFound);
-      log::write(outdated ? log::Level::kDebug : log::Level::kWarning, cat(*key, ": ", error.what()));
+      if (refusal != nullptr && (refusal->code == kube::kConflict || refusal->code == kube::kNotFound))
+        result = Result::kConflict;
+      log::write(result == Result::kConflict ? log::Level::kDebug : log::Level::kWarning,
+                 cat(*key, ": ", error.what()));
     }
-    queue_.finish(*key, succeeded);
+    metrics_.count_reconcile(result, Clock::now() - began);
+    queue_.finish(*key, result == Result::kSuccess, again);
   }
 }
 
-// False if it should be tried again later.
-bool Controller::reconcile(const std::string& key) {
-  const Job job = jobs_.find(key).value_or(nullptr);
+// The books are rebuilt before any job is served, so that nothing is given out twice or out of turn.
+void Controller::restore(const Json& job) {
+  const std::string key = kube::key_of(job);
+  const Status status = read_status(at(job, {"status"}));
+  if (status.finished()) return;
+  allocator_.restore({key, text_at(job, {"metadata", "uid"})}, creation_time(job), status);
+  line_.update(key, creation_time(job), start_timeout_of(job), status, present_time());
+  if (status.host_ports) ports_.note(key, *status.host_ports);
+}
+
+Controller::Outcome Controller::reconcile(const std::string& key) {
+  const std::optional<StoredJob> stored = jobs_.find(key);
+  const auto job = std::make_shared<const Json>(stored ? parse_json(stored->text, "a job") : Json());
   // Kubernetes removes a deleted job's children, through their owner references.
-  if (!job || !at(*job, {"metadata", "deletionTimestamp"}).is_null()) {
-    allocator_.release(key);
-    return true;
+  if (!stored || !at(*job, {"metadata", "deletionTimestamp"}).is_null()) {
+    release(key);
+    metrics_.forget_job(key);
+    return {};
   }
 
-  Observed observed{.status = read_status(at(*job, {"status"}))};
-  observe(*job, observed);
+  Observed observed{.status = read_status(at(*job, {"status"})), .now = present_time()};
+  if (const int64_t seconds = integer_at(*job, {"spec", "ttlSecondsAfterFinished"}, -1); seconds >= 0)
+    observed.time_to_live = Seconds(seconds);
+  children_.observe(*job, observed);
+  observed.lost_nodes = allocator_.lost_nodes(observed.pods);
   std::unique_ptr<render::Blueprint> blueprint;
-  try {
-    blueprint = std::make_unique<render::Blueprint>(api::parse_job(job));
-    blueprint->gpus = observed.status.gpus;
-  } catch (const InvalidInput& error) {
-    observed.refusal = {true, error.what()};
-  }
+  std::optional<Time> inquire_again;
   if (observed.status.finished()) {
-    allocator_.release(key);
-  } else if (blueprint) {
-    allocator_.arrange(*blueprint, observed);
+    release(key);
+  } else {
+    blueprint = prepare(job, observed);
+    inquire_again = inquiry_.explain(key, observed.status.attempt, observed.pods, observed.now);
+    watch_lateness(key, observed);
   }
+
   Decision decision = decide(blueprint.get(), observed);
   if (decision.create_service || !decision.create_pods.empty()) {
-    observed.refusal = create_children(*blueprint, decision);
-    observe(*job, observed);
+    observed.refusal = children_.create(*blueprint, decision);
+    children_.observe(*job, observed);
     decision = decide(blueprint.get(), observed);
   }
-  // The cause is stored before any pod is stopped, which would give it rivals.
-  publish(*job, decision.status);
-  end_pods(text_at(*job, {"metadata", "namespace"}), decision);
-  return !observed.refusal || observed.refusal->final;
+  // The status is stored before any pod is ended. A cause would otherwise get rivals, and the operator's own
+  // deletions would look like a disruption.
+  publish(*job, observed.status, decision.status);
+  metrics_.set_job(key, decision.status, gpus_in_use(blueprint.get(), observed.pods));
+  children_.end(text_at(*job, {"metadata", "namespace"}), decision);
+  if (decision.delete_job) {
+    // Unless it has changed: its time to live may just have been extended.
+    const Json& metadata = at(*job, {"metadata"});
+    client_.remove(
+        path_of(*job),
+        {{"preconditions", {{"uid", metadata["uid"]}, {"resourceVersion", metadata["resourceVersion"]}}}});
+  }
+  if (inquire_again) decision.look_again_at(*inquire_again);
+  return {observed.refusal && !observed.refusal->final, decision.look_again};
 }
 
-void Controller::observe(const Json& job, Observed& observed) const {
-  const std::string name_space = text_at(job, {"metadata", "namespace"});
-  const std::string uid = text_at(job, {"metadata", "uid"});
-  const std::string base =
-      cat(name_space, '/', render::Names(text_at(job, {"metadata", "name"}), name_space, uid).base());
-  observed.has_service = services_.find(base).value_or(Child{}).owner_uid == uid;
-  observed.pods = pods_.with_prefix(base);
-  std::erase_if(observed.pods, [&](const Pod& pod) { return pod.owner_uid != uid; });
-}
-
-std::optional<Refusal> Controller::create_children(const render::Blueprint& blueprint,
-                                                   const Decision& decision) {
-  const api::TrainingJob& job = blueprint.job;
+// Reads an unfinished job, and finds out what it can have of that which jobs share. Null if it is invalid.
+std::unique_ptr<render::Blueprint> Controller::prepare(const std::shared_ptr<const Json>& job,
+                                                       Observed& observed) {
+  const std::string key = kube::key_of(*job);
+  const Status& status = observed.status;
   try {
-    if (decision.create_service) {
-      ignoring({kube::kConflict}, [&] {
-        client_.create(kube::kSecrets.path(job.name_space), render::secret(blueprint, crypto::new_secret()));
-      });
-      create(kube::kServices, render::service(blueprint), job.uid, services_);
+    auto blueprint = std::make_unique<render::Blueprint>(api::parse_job(job));
+    blueprint->scrape_annotations = settings_.scrape_annotations;
+    complete(*blueprint, status);
+    observed.standing = line_.update(key, creation_time(*job), start_timeout_of(*job), status, observed.now);
+    if (status.requeued || status.phase == Phase::kSuspended ||
+        (blueprint->job.suspend && !status.has_gpus())) {
+      allocator_.release(key);
+      ports_.release(key);
+      return blueprint;
     }
-    for (const int worker : decision.create_pods | std::views::take(kPodsPerTurn)) {
-      if (blueprint.allocation_of(worker) == GpuAllocation::kDra) {
-        const Json claim = render::claim(blueprint, worker);
-        if (allocator_.claims().find(kube::key_of(claim)).value_or(Claim{}).owner_uid != job.uid)
-          create(kClaims, claim, job.uid, allocator_.claims());
-      }
-      create(kube::kPods, render::pod(blueprint, worker, sidecar_defaults_), job.uid, pods_);
+    allocator_.arrange(*blueprint, creation_time(*job), observed);
+    if (status.host_ports) {
+      ports_.note(key, *status.host_ports);
+    } else if (const int needed = blueprint->ports.needed(); needed > 0) {
+      observed.host_ports = ports_.offer(key, needed);
     }
-    return std::nullopt;
-  } catch (const kube::ApiError& error) {
-    return Refusal{is_final(error), error.what()};
-  } catch (const Json::exception& error) {
-    return Refusal{true,
-                   cat("spec.template: a field is not of the type that a pod has there: ", error.what())};
+    return blueprint;
+  } catch (const InvalidInput& error) {
+    observed.refusal = {true, error.what()};
+    return nullptr;
   }
 }
 
-template <typename T>
-void Controller::create(const kube::Resource& resource, const Json& object, const std::string& owner_uid,
-                        kube::Cache<T>& cache) {
-  const std::string name_space = text_at(object, {"metadata", "namespace"});
-  try {
-    cache.put_written(client_.create(resource.path(name_space), object));
-  } catch (const kube::ApiError& error) {
-    if (error.code != kube::kConflict) throw;
-    // Ours, if the answer to an earlier request was lost. Anything else is never adopted.
-    const Json existing = client_.get(resource.path(name_space, text_at(object, {"metadata", "name"})));
-    if (summarize_child(existing).owner_uid != owner_uid) throw;
-    cache.put_written(existing);
+void Controller::watch_lateness(const std::string& key, Observed& observed) {
+  const auto pod = std::ranges::find_if(observed.pods, [&](const Pod& each) {
+    return each.attempt == observed.status.attempt && !each.sidecar_address.empty();
+  });
+  if (observed.status.phase == Phase::kRunning && pod != observed.pods.end()) {
+    observed.late = lateness_.watch(*pod);
+  } else {
+    lateness_.forget(key);
   }
 }
 
-void Controller::publish(const Json& job, const Status& status) {
+void Controller::release(const std::string& key) {
+  allocator_.release(key);
+  line_.forget(key);
+  ports_.release(key);
+  inquiry_.forget(key);
+  lateness_.forget(key);
+}
+
+// The write names the job's version, so a decision from an outdated status is never stored.
+void Controller::publish(const Json& job, const Status& before, const Status& status) {
+  if (before.finished()) return;
   const Json& previous = at(job, {"status"});
-  Json next = write_status(status, previous, kube::timestamp(kube::WallClock::now()));
-  if (next == previous) return;
-  const std::string message = text_at(next, {"message"});
-  Json updated = job;
-  updated["status"] = std::move(next);
-  const std::string path =
-      kJobs.path(text_at(job, {"metadata", "namespace"}), text_at(job, {"metadata", "name"}));
-  jobs_.put_written(client_.replace(path + "/status", updated));
+  Json updated = {{"status", write_status(status, previous, kube::timestamp(kube::WallClock::now()))}};
+  if (updated["status"] == previous) return;
+  for (const char* field : {"apiVersion", "kind", "metadata"}) updated[field] = job[field];
+  jobs_.put_written(client_.replace(path_of(job) + "/status", updated));
 
-  if (status.reason == read_status(previous).reason) return;
-  log::info(kube::key_of(job), ": ", status.reason, ": ", message);
-  events_.record(job, status.phase == Phase::kFailed || status.reason == "Blocked", status.reason, message);
+  const auto& failure = status.last_failure;
+  const auto& earlier = before.last_failure;
+  if (failure && (!earlier || earlier->attempt != failure->attempt || earlier->kind != failure->kind))
+    announce(job, true, std::string(name_of(failure->kind)),
+             text_at(updated, {"status", "lastFailure", "message"}));
+  if (status.restarts() != before.restarts()) {
+    announce(job, false, "Restarting", cat("replacing every pod, as attempt ", status.attempt));
+  } else if (status.reason != before.reason && status.reason != "Stopping" && status.reason != "Restarting") {
+    const bool warning = status.phase == Phase::kFailed || status.reason == "Blocked" ||
+                         status.reason == "RankLate" || status.reason == "Requeued";
+    announce(job, warning, status.reason, text_at(updated, {"status", "message"}));
+  }
 }
 
-void Controller::end_pods(const std::string& name_space, const Decision& decision) {
-  for (const Pod& pod : decision.stop_pods) {
-    const Json patch = {{"metadata", {{"uid", pod.uid}}},
-                        {"spec", {{"activeDeadlineSeconds", kStopDeadline}}}};
-    ignoring({kube::kNotFound},
-             [&] { pods_.put_written(client_.merge_patch(kube::kPods.path(name_space, pod.name), patch)); });
-  }
-  for (const Pod& pod : decision.delete_pods) {
-    const Json options = {{"preconditions", {{"uid", pod.uid}}}};
-    ignoring({kube::kNotFound}, [&] { client_.remove(kube::kPods.path(name_space, pod.name), options); });
-  }
+void Controller::announce(const Json& job, bool warning, const std::string& reason,
+                          const std::string& message) {
+  // On one line, so that a job's output cannot pass for lines of this log.
+  log::info(kube::key_of(job), ": ", reason, ": ", join(split(message, '\n'), " | "));
+  events_.record(job, warning, reason, message);
 }
 
 }  // namespace gradkeel::control

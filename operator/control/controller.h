@@ -5,6 +5,12 @@
 #include <thread>
 
 #include "operator/control/allocator.h"
+#include "operator/control/children.h"
+#include "operator/control/inquiry.h"
+#include "operator/control/lateness.h"
+#include "operator/control/line.h"
+#include "operator/control/metrics.h"
+#include "operator/control/port_book.h"
 #include "operator/kube/events.h"
 #include "operator/kube/watcher.h"
 #include "operator/kube/work_queue.h"
@@ -14,31 +20,47 @@ namespace gradkeel::control {
 // Watches TrainingJobs and their children, and applies what decide() says, until it is destroyed.
 class Controller {
  public:
-  Controller(kube::Client& client, const Json& sidecar_defaults, std::optional<GpuAllocation> allocation);
+  Controller(kube::Client& client, const Settings& settings, kube::WorkQueue& queue, Metrics& metrics);
 
   bool synced() const;
 
  private:
-  using Job = std::shared_ptr<const Json>;
+  // As text, which takes a tenth of the memory.
+  struct StoredJob {
+    std::string key;
+    std::string text;
+  };
+
+  struct Outcome {
+    bool blocked = false;  // to be tried again after a pause
+    std::optional<Time> look_again;
+  };
+
+  static StoredJob summarize_job(const Json& object);
 
   void work(const std::stop_token& stop);
-  bool reconcile(const std::string& key);
-  void observe(const Json& job, Observed& observed) const;
-  std::optional<Refusal> create_children(const render::Blueprint& blueprint, const Decision& decision);
-  template <typename T>
-  void create(const kube::Resource& resource, const Json& object, const std::string& owner_uid,
-              kube::Cache<T>& cache);
-  void publish(const Json& job, const Status& status);
-  void end_pods(const std::string& name_space, const Decision& decision);
+  void restore(const Json& job);
+  Outcome reconcile(const std::string& key);
+  std::unique_ptr<render::Blueprint> prepare(const std::shared_ptr<const Json>& job, Observed& observed);
+  void watch_lateness(const std::string& key, Observed& observed);
+  void release(const std::string& key);
+  void publish(const Json& job, const Status& before, const Status& status);
+  void announce(const Json& job, bool warning, const std::string& reason, const std::string& message);
 
   kube::Client& client_;
-  const Json& sidecar_defaults_;
+  const Settings& settings_;
+  kube::WorkQueue& queue_;
+  Metrics& metrics_;
   kube::EventRecorder events_;
-  kube::WorkQueue queue_;
-  kube::Cache<Job> jobs_;
+  kube::Cache<StoredJob> jobs_;
   kube::Cache<Child> services_;
   kube::Cache<Pod> pods_;
   Allocator allocator_;
+  Children children_;
+  Line line_;
+  PortBook ports_;
+  Inquiry inquiry_;
+  Lateness lateness_;
   std::once_flag restored_;
   std::list<kube::Watcher> watchers_;
   std::vector<std::jthread> workers_;

@@ -3,34 +3,16 @@
 #include <nlohmann/json.hpp>
 
 #include "common/error.h"
-#include "common/http/http.h"
 #include "common/log/log.h"
 #include "common/text.h"
+#include "operator/control/ask_sidecar.h"
 
 namespace gradkeel::control {
 namespace {
 
 constexpr int kThreads = 4;
-constexpr auto kPatience = 3s;
-constexpr size_t kLongestAnswer = 16384;
 
 std::string key_of(const Pod& pod) { return cat(pod.owner_key, ' ', pod.uid); }
-
-// What answers runs in a user's pod, so its time and size are bounded.
-std::string fetch(const std::string& address, int port, const std::stop_token& stop) {
-  const bool ipv6 = address.find(':') != std::string::npos;
-  http::Client client(cat("http://", ipv6 ? cat('[', address, ']') : address, ':', port), {});
-  const std::jthread watchdog([&, deadline = Clock::now() + kPatience](const std::stop_token& answered) {
-    while (sleep_for(answered, 100ms)) {
-      if (stop.stop_requested() || Clock::now() > deadline) client.interrupt();
-    }
-  });
-  std::string body;
-  client.send({.target = "/gpus", .read_timeout = kPatience, .on_data = [&](std::string_view more) {
-                 return body.append(more).size() <= kLongestAnswer;
-               }});
-  return body;
-}
 
 std::vector<Gpu> read_answer(const std::string& body, int first_rank, int ranks) {
   const Json answer = parse_json(body, "the answer");
@@ -45,8 +27,7 @@ std::vector<Gpu> read_answer(const std::string& body, int first_rank, int ranks)
 
 }  // namespace
 
-Survey::Survey(int port, std::function<void(const std::string&)> on_answer)
-    : port_(port), on_answer_(std::move(on_answer)) {
+Survey::Survey(std::function<void(const std::string&)> on_answer) : on_answer_(std::move(on_answer)) {
   for (int i = 0; i < kThreads; ++i)
     threads_.emplace_back([this](const std::stop_token& stop) { work(stop); });
 }
@@ -58,7 +39,9 @@ void Survey::ask(const Pod& pod, int first_rank, int ranks) {
     // The address may pass to another pod.
     const auto found = questions_.find(key);
     if (found != questions_.end() && found->second.answer.empty()) questions_.erase(found);
-  } else if (questions_.try_emplace(key, Question{pod.owner_key, pod.sidecar_address, first_rank, ranks})
+  } else if (questions_
+                 .try_emplace(
+                     key, Question{pod.owner_key, pod.sidecar_address, pod.metrics_port, first_rank, ranks})
                  .second) {
     queue_.add(key);
   }
@@ -70,10 +53,13 @@ std::vector<Gpu> Survey::answer(const Pod& pod) const {
   return found == questions_.end() ? std::vector<Gpu>() : found->second.answer;
 }
 
-void Survey::forget(const std::string& job_key) {
+void Survey::keep_only(const std::string& job_key, const std::vector<Pod>& pods) {
+  std::set<std::string> kept;
+  for (const Pod& pod : pods) kept.insert(key_of(pod));
   const std::scoped_lock lock(mutex_);
   auto entry = questions_.lower_bound(job_key + ' ');
-  while (entry != questions_.end() && entry->second.job_key == job_key) entry = questions_.erase(entry);
+  while (entry != questions_.end() && entry->second.job_key == job_key)
+    entry = kept.contains(entry->first) ? std::next(entry) : questions_.erase(entry);
 }
 
 void Survey::work(const std::stop_token& stop) {
@@ -94,8 +80,8 @@ void Survey::put(const std::string& key, const std::stop_token& stop) {
   if (!questions_.contains(key)) return;
   const Question question = questions_.at(key);
   lock.unlock();
-  std::vector<Gpu> gpus =
-      read_answer(fetch(question.address, port_, stop), question.first_rank, question.ranks);
+  std::vector<Gpu> gpus = read_answer(ask_sidecar(question.address, question.port, "/gpus", stop).body,
+                                      question.first_rank, question.ranks);
   lock.lock();
   if (!questions_.contains(key)) return;
   questions_.at(key).answer = std::move(gpus);

@@ -15,7 +15,7 @@ namespace gradkeel::control {
 class Survey {
  public:
   // `on_answer` gets the key of the pod's job.
-  Survey(int port, std::function<void(const std::string&)> on_answer);
+  explicit Survey(std::function<void(const std::string&)> on_answer);
 
   // Keeps asking, with growing pauses, until the pod answers for these ranks or is seen to have ended.
   void ask(const Pod& pod, int first_rank, int ranks);
@@ -23,12 +23,14 @@ class Survey {
   // In rank order. Empty until it has answered.
   std::vector<Gpu> answer(const Pod& pod) const;
 
-  void forget(const std::string& job_key);
+  // Forgets the job's other pods.
+  void keep_only(const std::string& job_key, const std::vector<Pod>& pods);
 
  private:
   struct Question {
     std::string job_key;
     std::string address;
+    int port = 0;
     int first_rank = 0;
     int ranks = 0;
     std::vector<Gpu> answer;
@@ -37,7 +39,6 @@ class Survey {
   void work(const std::stop_token& stop);
   void put(const std::string& key, const std::stop_token& stop);
 
-  const int port_;
   const std::function<void(const std::string&)> on_answer_;
   mutable std::mutex mutex_;
   std::map<std::string, Question> questions_;

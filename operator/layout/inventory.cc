@@ -90,9 +90,13 @@ void list_gpus(NodeGpus& node, std::vector<const Slice*> slices) {
 }  // namespace
 
 Node summarize_node(const Json& object) {
+  const Json& conditions = at(object, {"status", "conditions"});
   return {text_at(object, {"metadata", "name"}),
           count_in(text_at(object, {"status", "capacity", api::kGpuResource})),
-          count_in(text_at(object, {"metadata", "labels", "nvidia.com/gpu.count"}))};
+          count_in(text_at(object, {"metadata", "labels", "nvidia.com/gpu.count"})),
+          std::any_of(conditions.begin(), conditions.end(), [](const Json& condition) {
+            return at(condition, {"type"}) == "Ready" && at(condition, {"status"}) != "True";
+          })};
 }
 
 Slice summarize_slice(const Json& object) {

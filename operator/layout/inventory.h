@@ -16,6 +16,9 @@ struct Node {
   std::string name;
   int plugin_gpus = 0;    // what a device plugin offers
   int labelled_gpus = 0;  // what the label nvidia.com/gpu.count says
+  bool lost = false;      // Kubernetes does not find it ready
+
+  bool operator==(const Node&) const = default;
 };
 
 // And of a ResourceSlice. One of another driver has no node.

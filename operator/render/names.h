@@ -11,6 +11,8 @@ inline constexpr const char* kAttemptLabel = "gradkeel.io/attempt";
 inline constexpr const char* kUidLabel = "gradkeel.io/job-uid";
 // "NODE/2,3": the GPUs of a pod that no allocator of Kubernetes accounts for.
 inline constexpr const char* kHeldGpusAnnotation = "gradkeel.io/gpus";
+// Where it is not the usual one.
+inline constexpr const char* kMetricsPortAnnotation = "gradkeel.io/metrics-port";
 
 // The names of a job's children. A job's name may be longer than a Service's or a host's, hold dots or
 // start with a digit; a hash of its UID keeps the shortened forms apart, and jobs that reuse a name too.

@@ -2,6 +2,7 @@
 
 #include "common/text.h"
 #include "operator/render/gpus.h"
+#include "operator/render/kueue.h"
 
 namespace gradkeel::render {
 namespace {
@@ -25,11 +26,38 @@ const Json* find_mount(const Json& container, std::string_view path) {
   return nullptr;
 }
 
+// A kubelet expands $(NAME) in a command, and reads $$ as $.
+std::string literally(std::string_view text) {
+  std::string escaped;
+  for (const char letter : text) escaped.append(letter == '$' ? 2 : 1, letter);
+  return escaped;
+}
+
+Json port(const Blueprint& blueprint, const char* name, int number) {
+  Json declared = {{"name", name}, {"containerPort", number}};
+  if (blueprint.ports.on_host()) declared["hostPort"] = number;
+  return declared;
+}
+
+std::string peer_addresses(const Blueprint& blueprint) {
+  const auto address = [&](std::string_view name, int worker) {
+    return cat(blueprint.names.host(blueprint.attempt, name), ':', blueprint.ports.peer(worker));
+  };
+  if (!blueprint.ports.differ_by_worker()) return address("{}", 0);
+  std::vector<std::string> each(blueprint.layout.workers.size());
+  for (int worker = 0; worker < std::ssize(each); ++worker) each[worker] = address(cat(worker), worker);
+  return join(each, ",");
+}
+
 // Where the launcher and the sidecar are told the same things.
 Json with_place(const Blueprint& blueprint, int worker, const Json& container, Json command) {
   command.insert(command.end(), {"--ranks", blueprint.layout.ranks.to_string(), "--worker", cat(worker),
                                  "--attempt", cat(blueprint.attempt), "--socket", socket_path()});
   for (const std::string& word : gpu_flags(blueprint, worker, container)) command.push_back(word);
+  // Defaults go unsaid, so that a job can keep an image from before these flags.
+  if (const int64_t seconds = blueprint.job.start_timeout_seconds;
+      seconds != api::kDefaultStartTimeoutSeconds)
+    command.insert(command.end(), {"--start-timeout", cat(seconds)});
   return command;
 }
 
@@ -38,8 +66,9 @@ Json serve_arguments(const Blueprint& blueprint, int worker, const Json& contain
   Json arguments =
       with_place(blueprint, worker, container,
                  {"serve", "--job", job.name, "--job-id", job.uid, "--node", "$(GRADKEEL_NODE)", "--peers",
-                  cat(blueprint.names.host(blueprint.attempt, "{}"), ':', api::kPeerPort), "--metrics-port",
-                  cat(api::kMetricsPort)});
+                  peer_addresses(blueprint), "--metrics-port", cat(blueprint.ports.metrics(worker))});
+  if (job.hang_timeout_seconds)
+    arguments.insert(arguments.end(), {"--hang-timeout", cat(*job.hang_timeout_seconds)});
   if (!job.aggregates) arguments.insert(arguments.end(), {"--aggregation", "none"});
   if (job.placement != placement::Rules())
     arguments.insert(arguments.end(), {"--placement", placement::to_word(job.placement)});
@@ -47,9 +76,10 @@ Json serve_arguments(const Blueprint& blueprint, int worker, const Json& contain
 }
 
 // What the container that runs the sidecar needs. Of two variables with one name, the later wins.
-void host_sidecar(const Blueprint& blueprint, Json& container) {
-  container["ports"].push_back({{"name", "metrics"}, {"containerPort", api::kMetricsPort}});
-  container["ports"].push_back({{"name", "gradkeel-peer"}, {"containerPort", api::kPeerPort}});
+void host_sidecar(const Blueprint& blueprint, int worker, Json& container) {
+  container["ports"].push_back(port(blueprint, "metrics", blueprint.ports.metrics(worker)));
+  if (!blueprint.ports.on_host())
+    container["ports"].push_back(port(blueprint, "gradkeel-peer", blueprint.ports.peer(worker)));
   for (const Json& own : at(blueprint.job.sidecar(), {"volumeMounts"})) {
     if (find_mount(container, text_at(own, {"mountPath"})) == nullptr)
       container["volumeMounts"].push_back(own);
@@ -101,7 +131,7 @@ Json sidecar_container(const Blueprint& blueprint, int worker, const Json& defau
   for (const Json& variable : at(job.trainer(), {"env"})) {
     if (text_at(variable, {"name"}).starts_with("NCCL_")) container["env"].push_back(variable);
   }
-  host_sidecar(blueprint, container);
+  host_sidecar(blueprint, worker, container);
   if (find_mount(container, kSharedMemoryPath) == nullptr) container["volumeMounts"].push_back(shared_memory);
   container["volumeMounts"].push_back(mount(api::kSocketVolume, socket_folder()));
   return container;
@@ -113,19 +143,25 @@ void wrap_trainer(const Blueprint& blueprint, int worker, Json& trainer) {
   Json command = with_place(
       blueprint, worker, trainer,
       {tools_path() + "/bin/gradkeel-launcher", "--pod", blueprint.names.pod(blueprint.attempt, worker),
-       "--master", cat(blueprint.master_host(), ':', job.master_port), "--launch",
+       "--master", cat(blueprint.master_host(), ':', blueprint.ports.master()), "--launch",
        job.per_pod ? "perPod" : "perRank", "--grace", cat(job.grace_seconds()), "--termination-log",
-       termination_log.empty() ? "/dev/termination-log" : termination_log});
+       termination_log.empty() ? "/dev/termination-log" : literally(termination_log)});
   if (job.intercepts) command.push_back("--intercept");
   if (job.own_gpu_only) command.insert(command.end(), {"--gpu-visibility", "own"});
   if (sidecar_joins_trainer(blueprint, worker)) {
     for (const Json& word : serve_arguments(blueprint, worker, trainer))
       command.push_back("--sidecar-arg=" + word.get<std::string>());
-    host_sidecar(blueprint, trainer);
+    host_sidecar(blueprint, worker, trainer);
   }
   command.push_back("--");
   command.insert(command.end(), trainer["command"].begin(), trainer["command"].end());
   trainer["command"] = std::move(command);
+
+  // On the trainer, since a scheduler may overlook the host ports of init containers.
+  if (blueprint.ports.on_host()) {
+    trainer["ports"].push_back(port(blueprint, "gradkeel-peer", blueprint.ports.peer(worker)));
+    if (worker == 0) trainer["ports"].push_back(port(blueprint, "gradkeel-master", blueprint.ports.master()));
+  }
 
   Json tools = mount(api::kToolsVolume, tools_path());
   tools["readOnly"] = true;
@@ -158,7 +194,7 @@ Json render_spec(const Blueprint& blueprint, int worker, const Json& sidecar_def
   spec["restartPolicy"] = "Never";
   spec["hostname"] = blueprint.names.pod(blueprint.attempt, worker);
   spec["subdomain"] = blueprint.names.base();
-  if (at(spec, {"hostNetwork"}) == true) spec.emplace("dnsPolicy", "ClusterFirstWithHostNet");
+  if (blueprint.job.host_network()) spec.emplace("dnsPolicy", "ClusterFirstWithHostNet");
   const WorkerGpus* named = blueprint.named_gpus(worker);
   if (const std::string& node = named == nullptr ? blueprint.layout.workers[worker].node : named->node;
       !node.empty())
@@ -182,6 +218,21 @@ Json render_spec(const Blueprint& blueprint, int worker, const Json& sidecar_def
   return spec;
 }
 
+void annotate(const Blueprint& blueprint, int worker, Json& annotations) {
+  const std::string trainer = text_at(blueprint.job.trainer(), {"name"});
+  annotations[api::kTrainerAnnotation] = trainer;
+  annotations.emplace("kubectl.kubernetes.io/default-container", trainer);
+  const std::string metrics_port = cat(blueprint.ports.metrics(worker));
+  annotations.erase(kMetricsPortAnnotation);
+  if (blueprint.ports.on_host()) annotations[kMetricsPortAnnotation] = metrics_port;
+  // There is room for one port, so a template that has its own keeps it.
+  if (blueprint.scrape_annotations && !annotations.contains("prometheus.io/scrape")) {
+    annotations.update({{"prometheus.io/scrape", "true"},
+                        {"prometheus.io/port", metrics_port},
+                        {"prometheus.io/path", "/metrics"}});
+  }
+}
+
 }  // namespace
 
 Json pod(const Blueprint& blueprint, int worker, const Json& sidecar_defaults) {
@@ -193,9 +244,8 @@ Json pod(const Blueprint& blueprint, int worker, const Json& sidecar_defaults) {
   metadata = child_metadata(blueprint, blueprint.names.pod(blueprint.attempt, worker), metadata);
   metadata["labels"][kNodeRankLabel] = cat(worker);
   metadata["labels"][kAttemptLabel] = cat(blueprint.attempt);
-  const std::string trainer = text_at(blueprint.job.trainer(), {"name"});
-  metadata["annotations"][api::kTrainerAnnotation] = trainer;
-  metadata["annotations"].emplace("kubectl.kubernetes.io/default-container", trainer);
+  annotate(blueprint, worker, metadata["annotations"]);
+  join_kueue_group(blueprint, worker, metadata);
   attach_gpus(blueprint, worker, pod);
   return pod;
 }

@@ -5,7 +5,7 @@
 namespace gradkeel::render {
 
 Blueprint::Blueprint(api::TrainingJob parsed)
-    : job(std::move(parsed)), layout(job), names(job.name, job.name_space, job.uid) {}
+    : job(std::move(parsed)), layout(job), names(job.name, job.name_space, job.uid), ports(job, layout) {}
 
 std::optional<GpuAllocation> Blueprint::allocation_of(int worker) const {
   if (!layout.workers[worker].uses_gpus()) return std::nullopt;

@@ -5,6 +5,7 @@
 #include "operator/layout/assignment.h"
 #include "operator/layout/layout.h"
 #include "operator/render/names.h"
+#include "operator/render/ports.h"
 
 namespace gradkeel::render {
 
@@ -22,7 +23,9 @@ struct Blueprint {
   api::TrainingJob job;
   Layout layout;
   Names names;
+  Ports ports;
   int attempt = 0;
+  bool scrape_annotations = false;
   std::optional<Assignment> gpus;  // a job that uses GPUs has no children without it
 };
 

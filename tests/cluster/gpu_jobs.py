@@ -42,7 +42,7 @@ class GpuJobs:
     def __init__(self, namespace, folder):
         self.namespace, self.folder = namespace, folder
 
-    def apply(self, workers, script="true", name="job", others=(), **spec):
+    def apply(self, workers, script="true", name="job", others=(), pod=None, **spec):
         paths = {"gate": self.folder, "built": ROOT / "build/release/tests"}
         document = job(
             shell(f"{script} && echo done && until [ -e /gate/{name} ]; do sleep 0.3; done"),
@@ -52,6 +52,7 @@ class GpuJobs:
             pod={"volumes": [{"name": name, "hostPath": {"path": str(path)}} for name, path in paths.items()]},
             **spec,
         )
+        document["spec"]["template"]["spec"].update(pod or {})
         document["spec"]["template"]["spec"]["containers"] += others
         self.namespace.apply(document)
 

@@ -129,11 +129,12 @@ def test_without_pci_addresses_an_index_is_refused_and_a_count_still_learns_its_
         assert [uuid for _, _, uuid in places(gpu_jobs.finish())] == gpu_jobs.output()
 
 
-def test_a_job_from_before_the_gpu_fields_survives_the_upgrade(namespace):
+def test_a_job_from_before_the_gpu_and_lifecycle_fields_survives_the_upgrade(namespace):
     def remove_gpu_fields(crd):
         spec = crd["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
-        del spec["properties"]["gpuVisibility"], spec["properties"]["aggregation"]
-        spec["x-kubernetes-validations"] = spec["x-kubernetes-validations"][:1]
+        oldest = ("workers", "template", "sidecar", "launch", "masterPort")
+        spec["properties"] = {name: spec["properties"][name] for name in oldest}
+        spec["x-kubernetes-validations"] = [{"rule": "self == oldSelf"}]
 
     def defaults():
         return namespace.kubectl("apply", "--dry-run=server", "-o", "yaml", "-f", ROOT / "examples/digits.yaml")
@@ -145,5 +146,6 @@ def test_a_job_from_before_the_gpu_fields_survives_the_upgrade(namespace):
     wait_for(lambda: "gpuVisibility" in yaml.safe_load(defaults())["spec"], "the new schema")
     namespace.apply(document)
     namespace.kubectl("label", "tj", "job", "team=a")
+    namespace.kubectl("patch", "tj", "job", "--type=merge", "-p", '{"spec": {"activeDeadlineSeconds": 600}}')
     namespace.kubectl("create", "serviceaccount", "late")
     namespace.wait("Succeeded")

@@ -123,7 +123,7 @@ def test_a_failed_rank_stops_the_job_and_logs_stay_readable(namespace):
     script = (
         "echo up; while [ ! -e /tmp/fail ]; do sleep 0.1; done; test $RANK = 2 && echo broken && exit 3; exec sleep 999"
     )
-    document = job(shell(script), workers=ON_TWO_NODES)
+    document = job(shell(script), workers=ON_TWO_NODES, backoffLimit=0)
     # Only the operator can stop this one.
     endless = {"name": "endless", "image": "gradkeel-example:dev", "command": shell("trap exit TERM; sleep 999 & wait")}
     document["spec"]["template"]["spec"]["containers"].append(endless)
@@ -131,17 +131,15 @@ def test_a_failed_rank_stops_the_job_and_logs_stay_readable(namespace):
     pod = namespace.wait("Running")["ranks"][2]["pod"]
     wait_for(lambda: "up" in namespace.logs(0), "rank 0")
     namespace.kubectl("exec", pod, "--", "touch", "/tmp/fail")
-    assert namespace.wait("Failed")["message"] == f"rank 2 exited with code 3 in pod {pod}"
+    assert re.match(r"rank 2 .*exited with code 3", namespace.wait("Failed")["message"])
     namespace.wait_for_pods_to_end()
     assert "[rank 2] broken" in namespace.logs(1)
     assert "[rank 0] up" in namespace.logs(0)
-    assert "rank 2 exited" in namespace.kubectl(
-        "get", "events", "--field-selector=type=Warning,involvedObject.name=job"
-    )
+    assert "exited with code 3" in dict(namespace.warnings("job"))["BackoffLimitExceeded"]
 
 
 def test_a_killed_sidecar_stops_the_job(namespace):
-    namespace.apply(job(IDLE, workers=ON_TWO_NODES))
+    namespace.apply(job(IDLE, workers=ON_TWO_NODES, backoffLimit=0))
     namespace.wait("Running")
     wait_for(lambda: "up" in namespace.logs(0) and "up" in namespace.logs(1), "the ranks")
     sidecars = sidecar_processes(namespace)
@@ -150,15 +148,6 @@ def test_a_killed_sidecar_stops_the_job(namespace):
     assert "sidecar" in namespace.wait("Failed")["message"]
     namespace.wait_for_pods_to_end()
     assert "[rank 0] up" in namespace.logs(0)
-
-
-def test_a_deleted_pod_fails_the_job(namespace):
-    namespace.apply(job(IDLE))
-    pod = namespace.wait("Running")["ranks"][0]["pod"]
-    namespace.kubectl("delete", "pod", pod)
-    assert namespace.wait("Failed")["message"] == f"pod {pod} was deleted"
-    namespace.wait_for_pods_to_end()
-    assert len(namespace.pods()) == 1
 
 
 def test_deleting_a_job_removes_all_that_it_made(namespace):

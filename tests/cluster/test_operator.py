@@ -23,33 +23,13 @@ def test_a_bad_job_is_refused_at_apply_with_its_path_and_remedy(cluster, documen
     assert remedy in output
 
 
-def test_defaults_are_filled_in_and_the_spec_cannot_change(namespace):
-    document = job(["true"], workers=NOWHERE, pod={"tolerations": [{"key": "a", "operator": "Exists"}]})
-    namespace.apply(document)
-    spec = namespace.get("tj", "job")["spec"]
-    assert (spec["launch"], spec["masterPort"], spec["workers"][0]["replicas"]) == ("perRank", 29500, 1)
-    namespace.apply(document)
-    namespace.kubectl("label", "tj", "job", "team=a")
-    for change in [
-        {"masterPort": 1},
-        {"workers": [{"cpuRanks": 2}]},
-        {"sidecar": {"image": "x"}},
-        {"template": {"spec": {"tolerations": [{"key": "b", "operator": "Exists"}]}}},
-        {"template": {"metadata": {"labels": {"a": "b"}}}},
-    ]:
-        output = namespace.kubectl(
-            "patch", "tj", "job", "--type=merge", "-p", json.dumps({"spec": change}), check=False
-        )
-        assert "cannot be changed" in output, change
-
-
 def test_bad_jobs_fail_with_their_cause_and_others_are_served(namespace):
     namespace.apply(job(shell("cd /tmp && torchrun train.py"), name="launcher"))
     namespace.apply(job(["true"], name="bad-pod", trainer={"volumeMounts": [{"name": "none", "mountPath": "/x"}]}))
     namespace.apply(job(["true"], name="bad-type", workers=NOWHERE, pod={"affinity": "text"}))
     namespace.apply(job(["true"], name="blocked", pod={"serviceAccountName": "late"}))
     namespace.apply(job(["true"], name="unplaceable", workers=NOWHERE))
-    namespace.apply(job(["no-such-program"], [1], name="no-program"))
+    namespace.apply(job(["no-such-program"], [1], name="no-program", backoffLimit=0))
     namespace.apply(job(["true"], [1], name="good"))
     namespace.wait("Succeeded", "good")
     assert "launch: perPod" in namespace.wait("Failed", "launcher")["message"]

@@ -52,3 +52,17 @@ class Namespace:
 
     def logs(self, worker, container="trainer"):
         return self.kubectl("logs", "-l", f"gradkeel.io/node-rank={worker}", "-c", container, "--tail=-1")
+
+    def logs_of(self, name):
+        """The trainers' logs of every attempt that still has pods, in order."""
+        pods = self.kubectl("get", "pods", "-l", f"gradkeel.io/job={name}", "-o", "name").split()
+        return "".join(self.kubectl("logs", pod, check=False) for pod in pods)
+
+    def attempts(self, name):
+        """The attempt of each of a job's pods."""
+        pods = self.get("pods", "-l", f"gradkeel.io/job={name}")["items"]
+        return [pod["metadata"]["labels"]["gradkeel.io/attempt"] for pod in pods]
+
+    def warnings(self, name):
+        events = self.get("events", f"--field-selector=type=Warning,involvedObject.name={name}")["items"]
+        return [(event["reason"], event["message"]) for event in events]

@@ -332,7 +332,9 @@ spec:
                               - enum: ["a size, such as 400Mi or 1.5GB"]
                               - {minimum: 0, pattern: '^[0-9]+((\.[0-9]+)? ?[kKMGTP]i?)?B?$'}
                 masterPort:
-                  description: The port of the framework's rendezvous, on the first worker.
+                  description: >-
+                    The port of the framework's rendezvous, on the first worker. With hostNetwork, 29500 stands
+                    for a port from the chart's hostPorts.
                   type: integer
                   format: int32
                   default: 29500
@@ -422,7 +424,52 @@ spec:
                 worldSize: {type: integer, format: int32}
                 masterAddr: {type: string}
                 masterPort: {type: integer, format: int32}
-                restarts: {type: integer, format: int32}
+                startTime:
+                  description: When the job was first seen, or last resumed.
+                  type: string
+                  format: date-time
+                completionTime:
+                  description: When the job succeeded or failed.
+                  type: string
+                  format: date-time
+                attempt:
+                  description: The number of the present set of pods, from 0.
+                  type: integer
+                  format: int32
+                restarts:
+                  description: How often a failure or a disruption has replaced the pods.
+                  type: integer
+                  format: int32
+                restartsByCause:
+                  description: The same, by the reason of each.
+                  type: object
+                  additionalProperties: {type: integer, format: int32}
+                failures:
+                  description: The failed attempts that count towards backoffLimit.
+                  type: integer
+                  format: int32
+                lastFailure:
+                  description: The first cause of the last attempt that failed. Its pods are kept for their logs.
+                  type: object
+                  properties:
+                    attempt: {type: integer, format: int32}
+                    time: {type: string, format: date-time}
+                    reason: {type: string}
+                    message: {type: string}
+                partlyScheduledSince:
+                  description: Since when the job has held a part of what it needs.
+                  type: string
+                  format: date-time
+                requeued:
+                  description: Whether it has given that part back, and waits for its turn.
+                  type: boolean
+                retryTime:
+                  description: The next attempt starts no sooner than this.
+                  type: string
+                  format: date-time
+                hostPorts:
+                  description: With hostNetwork, the present attempt's ports, such as 24000-24002.
+                  type: string
                 succeededWorkers:
                   description: The workers whose pods have succeeded, such as 0-2,5.
                   type: string

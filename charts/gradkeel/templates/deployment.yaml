@@ -42,6 +42,8 @@ spec:
           image: {{ include "gradkeel.image" (list . $operator.image) | quote }}
           imagePullPolicy: {{ $operator.imagePullPolicy }}
           args:
+            - --identity
+            - $(POD_NAME)_$(POD_UID)
             - --gpu-allocation
             - {{ include "gradkeel.gpuAllocation" . }}
             - --sidecar-image
@@ -51,6 +53,10 @@ spec:
             {{- range .Values.sidecar.imagePullSecrets }}
             - --pull-secret
             - {{ .name | quote }}
+            {{- end }}
+            {{- with .Values.hostPorts }}
+            - --host-ports
+            - {{ quote . }}
             {{- end }}
             {{- with .Values.watchNamespace }}
             - --watch-namespace
@@ -64,6 +70,8 @@ spec:
             - {{ include "gradkeel.metricsPeers" . | quote }}
             {{- end }}
           env:
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             - name: GRADKEEL_LOG_LEVEL
               value: {{ $operator.logLevel | quote }}
             - name: GRADKEEL_LOG_FORMAT

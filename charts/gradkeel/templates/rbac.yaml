@@ -35,7 +35,7 @@ rules:
 {{- end }}
   - apiGroups: [gradkeel.io]
     resources: [trainingjobs]
-    verbs: [list, watch]
+    verbs: [list, watch, delete]
   # Some clusters ask for the second before a child may block its owner's deletion.
   - apiGroups: [gradkeel.io]
     resources: [trainingjobs/status, trainingjobs/finalizers]
@@ -47,12 +47,16 @@ rules:
     resources: [services]
     verbs: [get, list, watch, create]
   - apiGroups: [""]
-    resources: [secrets, events]
+    resources: [secrets]
     verbs: [create]
+  # Only a pod's events say that its volume cannot be mounted.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, list]
   {{- if $dra }}
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
-    verbs: [get, list, watch, create]
+    verbs: [get, list, watch, create, delete]
   {{- end }}
   {{- if (.Values.networkPolicy).enabled }}
   - apiGroups: [networking.k8s.io]

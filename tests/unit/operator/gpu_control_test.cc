@@ -1,8 +1,10 @@
 #include <atomic>
+#include <csignal>
 #include <future>
 
 #include "common/http/http.h"
 #include "operator/control/decide.h"
+#include "operator/control/lateness.h"
 #include "operator/control/ledger.h"
 #include "operator/control/survey.h"
 #include "support/errors.h"
@@ -99,11 +101,13 @@ TEST(RenderGpus, ACpuJobSeesNoneButWhatItAsksForItself) {
 class Books : public testing::Test {
  protected:
   // Who holds the GPUs; empty if the job got them.
-  std::string reserve(const std::string& name, const std::string& workers, const char* name_space = "team") {
+  std::string reserve(const std::string& name, const std::string& workers, const char* name_space = "team",
+                      Seconds age = 0s) {
     render::Blueprint blueprint = assigned("workers: " + workers);
     blueprint.job.name = blueprint.job.uid = name;
     blueprint.job.name_space = name_space;
-    std::string holders = ledger.reserve(blueprint.job, *blueprint.gpus, [&] { return in_use; });
+    std::string holders =
+        ledger.reserve(blueprint.job, Time() - age, *blueprint.gpus, [&] { return in_use; });
     EXPECT_EQ(blueprint.gpus->reserved, holders.empty());
     return holders;
   }
@@ -130,8 +134,18 @@ TEST_F(Books, AWaitingJobHoldsNothingAndGetsAllOnceTheyAreFree) {
   EXPECT_EQ(reserve("second", both), "");
 }
 
+TEST_F(Books, FreedGpusGoToTheOldestJobThatWaits) {
+  const std::string same = "[{node: a, gpus: [0]}]";
+  EXPECT_EQ(reserve("first", same), "");
+  EXPECT_NE(reserve("young", same, "team", 1s), "");
+  EXPECT_NE(reserve("old", same, "team", 2s), "");
+  ledger.release("team/first");
+  EXPECT_EQ(reserve("young", same, "team", 1s), "GPU 0 of a is held by job old");
+  EXPECT_EQ(reserve("old", same, "team", 2s), "");
+}
+
 TEST_F(Books, CountStoredReservationsAndOtherPeoplesClaims) {
-  ledger.restore({"team/old", "uid"}, {kDirect, {{0, {"b", {{1}}}}}, true});
+  ledger.restore({"team/old", "uid"}, Time(), {kDirect, {{0, {"b", {{1}}}}}, true});
   EXPECT_EQ(reserve("new", "[{node: b, gpus: [1]}]"), "GPU 1 of b is held by job old");
   in_use.push_back(holding_of(summarize_claim(yaml(R"(
     metadata: {name: notebook, namespace: team}
@@ -154,7 +168,7 @@ TEST_F(Books, JustOneOfManyRacingJobsWins) {
         std::this_thread::sleep_for(5ms);
         return std::vector<Holding>();
       };
-      if (ledger.reserve(blueprint.job, *blueprint.gpus, slowly).empty()) ++winners;
+      if (ledger.reserve(blueprint.job, Time(), *blueprint.gpus, slowly).empty()) ++winners;
     });
   }
   threads.clear();
@@ -189,6 +203,34 @@ TEST(DecideGpus, NoPodIsMadeUntilTheReservationIsStored) {
   EXPECT_FALSE(observed.status.has_gpus());
 }
 
+Pod pod_behind(const http::Server& sidecar) {
+  Pod pod{{{"pod", "uid", "team/job"}}};
+  pod.sidecar_address = "127.0.0.1";
+  pod.metrics_port = sidecar.port();
+  return pod;
+}
+
+TEST(Lateness, KeepsTheFirstWordsOfADelayUntilItEnds) {
+  std::atomic<int> asked = 0;
+  std::atomic<bool> late = true;
+  std::signal(SIGPIPE, SIG_IGN);
+  const auto answer = [&] {
+    return late ? http::Response{503, cat("rank 1, for ", ++asked, " s", std::string(1 << 20, ' '))}
+                : http::Response{200, ""};
+  };
+  const http::Server sidecar("127.0.0.1", 0, {{"/late", answer}});
+  std::atomic<int> changes = 0;
+  Lateness lateness(4ms, [&](const std::string&) { ++changes; });
+  const Pod pod = pod_behind(sidecar);
+  lateness.watch(pod);
+  while (asked < 3) std::this_thread::sleep_for(1ms);
+  EXPECT_EQ(lateness.watch(pod), "rank 1, for 1 s");
+  EXPECT_EQ(changes, 1);
+  late = false;
+  while (changes < 2) std::this_thread::sleep_for(1ms);
+  EXPECT_EQ(lateness.watch(pod), "");
+}
+
 TEST(Survey, AsksAgainUntilTheAnswerIsForThePodsRanks) {
   std::atomic<int> asked = 0;
   const auto answer = [&] {
@@ -199,13 +241,12 @@ TEST(Survey, AsksAgainUntilTheAnswerIsForThePodsRanks) {
   };
   const http::Server sidecar("127.0.0.1", 0, {{"/gpus", answer}});
   std::promise<std::string> answered;
-  Survey survey(sidecar.port(), [&](const std::string& key) { answered.set_value(key); });
-  Pod pod{{"pod", "uid", "team/job"}};
-  pod.sidecar_address = "127.0.0.1";
+  Survey survey([&](const std::string& key) { answered.set_value(key); });
+  const Pod pod = pod_behind(sidecar);
   survey.ask(pod, 3, 2);
   EXPECT_EQ(answered.get_future().get(), "team/job");
   EXPECT_THAT(survey.answer(pod), ElementsAre(Gpu{6, "GPU-a"}, Gpu{std::nullopt, "GPU-b"}));
-  survey.forget("team/job");
+  survey.keep_only("team/job", {});
   EXPECT_THAT(survey.answer(pod), IsEmpty());
 }
 

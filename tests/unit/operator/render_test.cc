@@ -146,6 +146,57 @@ TEST(Render, TheJobsSidecarSettingsReplaceTheCharts) {
   EXPECT_FALSE(holds(sidecar["env"], "{name: TOKEN, value: t}"));
 }
 
+TEST(Render, TimeLimitsArePassedOnlyWhereTheyAreSet) {
+  EXPECT_THAT(pod_of("startTimeoutSeconds: 600").dump(), testing::Not(HasSubstr("-timeout")));
+  const Json spec = pod_of("{startTimeoutSeconds: 5, hangTimeoutSeconds: 7}")["spec"];
+  EXPECT_THAT(command_line(spec["containers"][0]), HasSubstr("--start-timeout 5"));
+  EXPECT_THAT(command_line(spec["initContainers"][1]), HasSubstr("--start-timeout 5 --hang-timeout 7"));
+}
+
+TEST(Render, OnlyTheUsersOwnCommandIsExpanded) {
+  const Json pod = pod_of(
+      "template: {spec: {containers: [{name: a, command: ['$(A)'], terminationMessagePath: '/$(A)$$'}]}}");
+  EXPECT_THAT(command_line(pod["spec"]["containers"][0]),
+              testing::AllOf(HasSubstr("--termination-log /$$(A)$$$$ "), testing::EndsWith("-- $(A)")));
+}
+
+TEST(Render, OnTheHostsNetworkEveryPortIsFromTheBlockAndDeclared) {
+  const auto in_block = [](const std::string& fields, int worker) {
+    render::Blueprint blueprint = blueprint_of("{template: {spec: {hostNetwork: true}}, " + fields + "}");
+    blueprint.ports.use({100, 100 + blueprint.ports.needed() - 1});
+    blueprint.scrape_annotations = true;
+    return render::pod(blueprint, worker, Json::object());
+  };
+  const Json first = in_block("launch: perRank", 0);
+  EXPECT_EQ(first["spec"]["containers"][0]["ports"],
+            yaml(R"([{name: gradkeel-peer, containerPort: 102, hostPort: 102},
+      {name: gradkeel-master, containerPort: 100, hostPort: 100}])"));
+  EXPECT_EQ(first["spec"]["initContainers"][1]["ports"],
+            yaml("[{name: metrics, containerPort: 101, hostPort: 101}]"));
+  EXPECT_THAT(command_line(first["spec"]["initContainers"][1]), HasSubstr("svc:102 --metrics-port 101"));
+  EXPECT_EQ(first["metadata"]["annotations"]["prometheus.io/port"], "101");
+  EXPECT_THAT(command_line(in_block("masterPort: 7", 1)["spec"]["containers"][0]), HasSubstr("svc:7 "));
+  const Json beside = in_block("workers: [{cpuRanks: 1, node: a, replicas: 2}]", 1);
+  EXPECT_THAT(command_line(beside["spec"]["initContainers"][1]),
+              testing::ContainsRegex("-0-0[.][^,]*:102,[^,]*-0-1[.][^,]*:104 --metrics-port 103"));
+}
+
+TEST(Render, KueuesQueueLabelMakesEachAttemptAPodGroup) {
+  EXPECT_THAT(pod_of("{}").dump(), testing::Not(HasSubstr("kueue")));
+  Json job = job_json();
+  job["metadata"]["labels"] = yaml("{kueue.x-k8s.io/queue-name: gpus, other: label}");
+  render::Blueprint blueprint(api::parse_job(std::make_shared<const Json>(job)));
+  blueprint.attempt = 4;
+  const Json metadata = render::pod(blueprint, 1, Json::object())["metadata"];
+  EXPECT_EQ(metadata["labels"]["kueue.x-k8s.io/queue-name"], "gpus");
+  EXPECT_EQ(metadata["labels"]["kueue.x-k8s.io/pod-group-name"], "job-447d21-4");
+  EXPECT_FALSE(metadata["labels"].contains("other"));
+  EXPECT_EQ(metadata["annotations"]["kueue.x-k8s.io/pod-group-total-count"], "2");
+  EXPECT_EQ(metadata["annotations"]["kueue.x-k8s.io/retriable-in-group"], "false");
+  EXPECT_THAT(pod_of("template: {metadata: {labels: {kueue.x-k8s.io/queue-name: q}}}").dump(),
+              HasSubstr("pod-group-name"));
+}
+
 TEST(Render, OnlyTheSidecarGetsTheSecret) {
   const Json spec = pod_of("{}")["spec"];
   EXPECT_THAT(spec["initContainers"][1].dump(), HasSubstr("secretKeyRef"));

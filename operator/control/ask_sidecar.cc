@@ -1,0 +1,34 @@
+#include "operator/control/ask_sidecar.h"
+
+#include <thread>
+
+#include "common/clock.h"
+#include "common/text.h"
+
+namespace gradkeel::control {
+namespace {
+
+constexpr auto kPatience = 3s;
+constexpr size_t kLongestAnswer = 16384;
+
+}  // namespace
+
+http::Response ask_sidecar(const std::string& address, int port, const char* path,
+                           const std::stop_token& stop) {
+  const bool ipv6 = address.find(':') != std::string::npos;
+  http::Client client(cat("http://", ipv6 ? cat('[', address, ']') : address, ':', port), {});
+  const std::jthread watchdog([&, deadline = Clock::now() + kPatience](const std::stop_token& answered) {
+    while (sleep_for(answered, 100ms)) {
+      if (stop.stop_requested() || Clock::now() > deadline) client.interrupt();
+    }
+  });
+  std::string body;
+  http::Response response =
+      client.send({.target = path, .read_timeout = kPatience, .on_data = [&](std::string_view more) {
+                     return body.append(more).size() <= kLongestAnswer;
+                   }});
+  response.body += body;
+  return response;
+}
+
+}  // namespace gradkeel::control

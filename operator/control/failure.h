@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "common/yaml/json.h"
+
+namespace gradkeel::control {
+
+// Why a pod, and so an attempt, has failed.
+struct Failure {
+  // From the likeliest cause to the likeliest consequence.
+  enum class Kind : uint8_t {
+    kNodeLost,
+    kEvicted,  // or preempted
+    kPodDeleted,
+    kSlowStart,  // a worker was still pulling images when the others gave up on it
+    kInvalid,
+    kPodFailed,  // by its kubelet's verdict
+    kOutOfMemory,
+    kRankFailed,
+    kHang,
+    kError,
+    kSidecarFailed,
+    kSidecarDied,  // as its launcher saw it, who knows less than the kubelet
+    kContainerFailed,
+    kInterrupted,
+    kRankLeft,
+    kNeverArrived,
+    kWorkerLost,
+    kPodStopped,  // and nothing says why
+  };
+
+  // No fault of the job's, so it does not count towards backoffLimit.
+  bool is_disruption() const { return kind <= Kind::kSlowStart; }
+
+  Kind kind{};
+  int64_t time_ms = 0;
+  std::string message;
+  int exit_code = 0;  // of a rank, where one has failed
+
+  auto operator<=>(const Failure&) const = default;
+};
+
+// One word, for the status, the event and the metrics.
+std::string_view name_of(Failure::Kind kind);
+Failure::Kind failure_named(std::string_view name);
+
+struct Pod;
+
+// What is wrong with a pod whose trainer has not succeeded. The rest of `pod` is filled in.
+std::optional<Failure> find_failure(const Json& object, const Pod& pod);
+
+}  // namespace gradkeel::control

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+#include "common/yaml/json.h"
+
+// Lookups in a Pod as the API server sends it. What is absent reads as null.
+namespace gradkeel::control {
+
+const Json& condition_of(const Json& pod, std::string_view type);
+const Json& trainer_status(const Json& pod);
+const Json& sidecar_status(const Json& pod);
+
+// "Reason: message" of a condition, a container's state or a pod's status.
+std::string reason_and_message(const Json& state);
+
+}  // namespace gradkeel::control

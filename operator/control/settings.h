@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "operator/layout/assignment.h"
+#include "operator/render/ports.h"
+
+namespace gradkeel::control {
+
+// What the chart tells the operator.
+struct Settings {
+  const Json& sidecar_defaults;
+  std::optional<GpuAllocation> allocation;  // empty: auto
+  std::string name_space;                   // empty: all
+  render::PortRange host_ports;
+  bool scrape_annotations = false;
+};
+
+}  // namespace gradkeel::control
