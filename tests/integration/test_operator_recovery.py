@@ -1,0 +1,235 @@
+"""The operator dies, and goes blind, at the worst moments. The API server is real; the tests play the kubelets."""
+
+import contextlib
+import json
+import subprocess
+import threading
+import uuid
+
+import pytest
+import yaml
+
+from support.api_proxy import ApiProxy
+from support.api_server import api_server, jobs_in, pods_in
+from support.jobs import ROOT, job, wait_for
+
+RUNNING = {"phase": "Running", "containerStatuses": [{"name": "trainer", "state": {"running": {}}}]}
+
+
+def ended(code):
+    state = {"running": None, "terminated": {"exitCode": code, "reason": "Error", "message": f"code {code}"}}
+    return {"phase": "Failed" if code else "Succeeded", "containerStatuses": [{"name": "trainer", "state": state}]}
+
+
+@pytest.fixture(scope="module")
+def api(tmp_path_factory):
+    with api_server(tmp_path_factory.mktemp("api")) as server:
+        server("POST", "/api/v1/nodes", {"metadata": {"name": "node"}})
+        yield server
+
+
+class Team:
+    """A namespace, with an operator of its own behind a proxy."""
+
+    def __init__(self, api, proxy):
+        self.api, self.proxy, self.name = api, proxy, api.add_namespace(f"team-{uuid.uuid4().hex[:8]}")
+
+    def operator(self, *flags):
+        return self.api.operator(self.name, f"--watch-namespace={self.name}", *flags, server=self.proxy.url)
+
+    def apply(self, name="job", **spec):
+        self.api("POST", jobs_in(self.name), job(["true"], name=name, pod={"nodeName": "node"}, **spec))
+
+    def wait(self, name="job", **fields):
+        def check():
+            status = self.api("GET", f"{jobs_in(self.name)}/{name}").get("status", {})
+            return status if status.items() >= fields.items() else None
+
+        return wait_for(check, f"{name} to have {fields}")
+
+    def pods(self, attempt, name="job"):
+        path = f"{pods_in(self.name)}?labelSelector=gradkeel.io/attempt={attempt},gradkeel.io/job={name}"
+        wait_for(lambda: len(self.api("GET", path)["items"]) == 2, f"the pods of attempt {attempt}")
+        return [f"{pods_in(self.name)}/{pod['metadata']['name']}" for pod in self.api("GET", path)["items"]]
+
+    def report(self, pods, status):
+        for pod in pods:
+            self.api("PATCH", f"{pod}/status", {"status": status})
+
+    def start(self, attempt, name="job"):
+        self.report(pods := self.pods(attempt, name), RUNNING)
+        self.wait(name, phase="Running", attempt=attempt)
+        return pods
+
+    def pods_made(self):
+        made = (json.loads(body) for method, path, body in self.proxy.writes if path.split("?")[0].endswith("/pods"))
+        return sorted(pod["metadata"]["name"][-3:] for pod in made)
+
+
+@pytest.fixture
+def team(api):
+    with contextlib.closing(ApiProxy(api)) as proxy:
+        yield Team(api, proxy)
+    print((api.folder / "operator.log").read_text()[-4000:])
+
+
+@contextlib.contextmanager
+def killed_after_every_write(team):
+    done, lives = threading.Event(), []
+
+    def live_again_and_again():
+        while not done.is_set():
+            with team.operator("--identity=phoenix") as operator:
+                lives.append(operator.process)
+                while operator.process.poll() is None and not done.wait(0.01):
+                    pass
+
+    team.proxy.on_write = lambda: lives[-1].kill()
+    thread = threading.Thread(target=live_again_and_again)
+    thread.start()
+    try:
+        yield lives
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_killed_after_every_write_it_makes_no_twin_and_counts_each_restart_once(team):
+    with killed_after_every_write(team) as lives:
+        team.apply(backoffLimit=1)
+        team.report(team.start(0), ended(3))
+        first, second = team.start(1)
+        team.api("DELETE", f"{second}?gracePeriodSeconds=0")
+        wait_for(lambda: team.api("GET", first)["spec"].get("activeDeadlineSeconds"), "the survivor to be stopped")
+        team.report([first], ended(143))
+        team.report(team.start(2), ended(0))
+        status = team.wait(phase="Succeeded")
+    assert (status["restartsByCause"], status["failures"]) == ({"ContainerFailed": 1, "PodDeleted": 1}, 1)
+    assert team.pods_made() == ["0-0", "0-1", "1-0", "1-1", "2-0", "2-1"]
+    assert len(lives) > 15
+
+
+def test_after_an_expired_watch_it_finds_what_it_missed_and_disturbs_nothing_else(team):
+    with team.operator():
+        for name in ("job", "bystander"):
+            team.apply(name)
+        pods = team.start(0)
+        team.start(0, "bystander")
+        before = team.api("GET", f"{jobs_in(team.name)}/bystander")
+        with team.proxy.blinding():
+            team.api("DELETE", f"{pods[0]}?gracePeriodSeconds=0")
+            team.report(pods[1:], ended(1))
+            team.apply("newcomer")
+        team.start(1)
+        team.start(0, "newcomer")
+        assert team.wait()["restartsByCause"] == {"PodDeleted": 1}
+    assert {"pods", "trainingjobs"} <= team.proxy.expired
+    assert team.api("GET", f"{jobs_in(team.name)}/bystander") == before
+    assert len(team.pods_made()) == 8
+
+
+def test_a_standby_is_ready_and_silent_and_as_leader_carries_on_with_the_same_figures(team):
+    labels = f'namespace="{team.name}"'
+    figures = {
+        f'jobs{{{labels},phase="Running"}}': 1,
+        f'jobs{{{labels},phase="Failed"}}': 0,
+        f'restarts_total{{cause="ContainerFailed",{labels},training_job="job"}}': 1,
+        "leader": 1,
+        "queue_depth": 0,
+    }
+    with team.operator() as leader:
+        team.apply()
+        team.report(team.start(0), ended(3))
+        team.start(1)
+        wait_for(lambda: leader.metrics().items() >= figures.items(), "the leader's metrics")
+        assert leader.metrics()['reconciles_total{result="success"}'] >= 4
+        assert leader.metrics()["reconcile_duration_seconds_count"] >= 4
+        with team.operator() as standby:
+            wait_for(lambda: standby.get("/readyz"), "the standby")
+            assert standby.metrics()["leader"] == 0
+            assert not any(series.startswith("jobs") for series in standby.metrics())
+            leader.process.terminate()
+            leader.process.wait()
+            writes = len(team.proxy.writes)
+            wait_for(lambda: standby.metrics().items() >= figures.items(), "the new leader's metrics")
+            assert len(team.proxy.writes) == writes, "nothing changed, so nothing is written"
+
+
+def test_timers_fire_under_an_operator_that_did_not_set_them(team):
+    with team.operator("--identity=same"):
+        team.apply(activeDeadlineSeconds=3, ttlSecondsAfterFinished=600)
+        team.wait(phase="Starting")
+    with team.operator("--identity=same"):
+        assert "activeDeadlineSeconds: 3" in team.wait(phase="Failed")["message"]
+        team.api("PATCH", f"{jobs_in(team.name)}/job", {"spec": {"ttlSecondsAfterFinished": 2}})
+        wait_for(lambda: not team.api.serves(f"{jobs_in(team.name)}/job"), "the job to be deleted")
+
+
+def test_it_serves_only_the_namespace_that_it_is_given(team):
+    other = Team(team.api, None)
+    other.apply()
+    with team.operator():
+        team.apply()
+        team.start(0)
+    assert "status" not in team.api("GET", f"{jobs_in(other.name)}/job")
+
+
+def test_a_job_that_an_admission_policy_refuses_waits_for_the_policy_to_change(team):
+    group, name = "/apis/admissionregistration.k8s.io/v1", {"metadata": {"name": team.name}}
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
+    check = {"expression": f"request.namespace != '{team.name}'", "message": "not today"}
+    policy = {"matchConstraints": {"resourceRules": [rule]}, "validations": [check]}
+    team.api("POST", f"{group}/validatingadmissionpolicies", {**name, "spec": policy})
+    binding = {"policyName": team.name, "validationActions": ["Deny"]}
+    team.api("POST", f"{group}/validatingadmissionpolicybindings", {**name, "spec": binding})
+    probe = {**name, "spec": job(["true"])["spec"]["template"]["spec"]}
+    wait_for(lambda: team.api.request("POST", f"{pods_in(team.name)}?dryRun=All", probe)[0] == 422, "the policy")
+    with team.operator():
+        team.apply()
+        wait_for(lambda: "not today" in team.wait(phase="Pending")["message"], "the refusal")
+        team.api("DELETE", f"{group}/validatingadmissionpolicybindings/{team.name}")
+        team.start(0)
+
+
+def test_only_suspend_and_the_time_limits_can_change(team):
+    team.apply(fatalExitCodes=[3])
+    crd = yaml.safe_load((ROOT / "crds/trainingjobs.yaml").read_text())
+    fields = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]
+    free = {"suspend": True} | {name: 5 for name in fields if "Seconds" in name}
+    fixed = {
+        "workers": [{"cpuRanks": 2}],
+        "template": {"spec": {"tolerations": [{"key": "a", "operator": "Exists"}]}},
+        "sidecar": {"image": "x"},
+        "launch": "perPod",
+        "gpuVisibility": "own",
+        "aggregation": {"mode": "none"},
+        "masterPort": 1,
+        "backoffLimit": 9,
+        "fatalExitCodes": None,
+    }
+    assert set(fields) == set(free) | set(fixed)
+    for name, value in (free | fixed).items():
+        _, answer = team.api.request("PATCH", f"{jobs_in(team.name)}/job?dryRun=All", {"spec": {name: value}})
+        assert (b"cannot be changed" in answer) == (name in fixed), answer
+        assert (json.loads(answer)["kind"] == "TrainingJob") == (name in free), answer
+
+
+def test_the_crd_adds_no_field_that_the_first_releases_operator_would_fail_a_job_for(team):
+    """That operator is still running when Helm has upgraded the CRD."""
+    document = job(["true"], [1], aggregation={"placement": {}})
+    spec = team.api("POST", f"{jobs_in(team.name)}?dryRun=All", document)["spec"]
+    assert spec == {
+        "aggregation": {"mode": "sidecar", "placement": {"policy": "balanced"}},
+        "gpuVisibility": "pod",
+        "launch": "perRank",
+        "masterPort": 29500,
+        "template": document["spec"]["template"],
+        "workers": [{"cpuRanks": 1, "replicas": 1}],
+    }
+
+
+@pytest.mark.parametrize("ports", ["24000", "5-4", "1-2", "0-9", "65000-70000"])
+def test_a_bad_range_of_host_ports_is_named(ports):
+    command = ["gradkeel-operator", "--sidecar-image=s", f"--host-ports={ports}"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, f"such as 24000-26999, not {ports}" in result.stderr) == (2, True)

@@ -1,0 +1,67 @@
+"""Stands between the operator and a real API server, to see its writes and to make its watches expire."""
+
+import contextlib
+import re
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Relay(BaseHTTPRequestHandler):
+    def relay(self):
+        proxy, path = self.server, self.path
+        if "watch=true" in path and not proxy.seeing.is_set():
+            proxy.seeing.wait()
+            path = re.sub(r"resourceVersion=\d+", "resourceVersion=1", path)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with contextlib.closing(proxy.api.connect()) as upstream, contextlib.suppress(OSError):
+            upstream.request(self.command, path, body, dict(self.headers))
+            if "watch=true" in path:
+                proxy.watches.append(upstream.sock)
+            response = upstream.getresponse()
+            if self.command != "GET" and "/leases" not in path and response.status < 300:
+                proxy.writes.append((self.command, path, body))
+                proxy.on_write()
+            self.send_response(response.status)
+            self.end_headers()
+            while line := response.readline():
+                if b'"reason":"Expired"' in line:
+                    proxy.expired.add(path.split("?")[0].split("/")[-1])
+                self.wfile.write(line)
+
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = relay
+
+    def log_message(self, *arguments):
+        pass
+
+
+class ApiProxy(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self, api):
+        super().__init__(("127.0.0.1", 0), Relay)
+        self.api, self.url = api, f"http://127.0.0.1:{self.server_port}"
+        self.writes, self.watches, self.expired = [], [], set()
+        self.on_write = lambda: None  # called once a write has been made, and before the operator hears of it
+        self.seeing = threading.Event()
+        self.seeing.set()
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    @contextlib.contextmanager
+    def blinding(self):
+        """Cuts every watch. Afterwards each resumes from a version that the API server has long forgotten."""
+        self.seeing.clear()
+        for watch in self.watches:
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(watch, socket.SHUT_RDWR)
+        try:
+            yield
+        finally:
+            self.seeing.set()
+
+    def handle_error(self, request, client_address):
+        """A watch that is cut ends in the middle of a chunk."""
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
