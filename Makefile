@@ -1,6 +1,6 @@
 # Each target does its own set-up. docs/contributing.md says what is installed, and where.
 .NOTPARALLEL:
-.PHONY: help build demo images lint format test test-quick test-sanitizers test-python test-cluster test-gpu gpu-bundle bench
+.PHONY: help build demo images lint format test test-quick test-sanitizers test-python test-cluster soak test-gpu gpu-bundle bench
 .PHONY: generate
 
 PYTEST := scripts/dev pytest
@@ -46,6 +46,9 @@ test-python: ## Run the tests that use real processes and PyTorch
 test-cluster: ## Run the tests that need a cluster
 	scripts/build release
 	$(PYTEST) tests/cluster
+
+soak: build ## Do $FAULTS (200) random faults to running jobs, from $SEED (1)
+	PYTHONPATH=tests scripts/dev python tests/soak/soak.py --faults $(or $(FAULTS),200) --seed $(or $(SEED),1)
 
 test-gpu: ## Run the tests that need a real GPU, with $PYTHON's PyTorch
 	scripts/test-gpu

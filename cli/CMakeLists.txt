@@ -1,6 +1,6 @@
 gradkeel_module(cli/model PUBLIC common_yaml PRIVATE sidecar_placement)
-gradkeel_module(cli PUBLIC operator_render common_gpu
-  PRIVATE cli_model sidecar_launcher sidecar_transport common_crypto common_flags common_log)
+gradkeel_module(cli PUBLIC operator_render common_gpu sidecar_launcher
+  PRIVATE cli_model sidecar_transport common_crypto common_flags common_log)
 gradkeel_program(gradkeel main.cc cli)
 
 # `render` takes its defaults from the chart.

@@ -39,6 +39,8 @@ Environment variables_of(const Json& container, std::string_view path, std::vect
   return defined;
 }
 
+int clamp_seconds(int64_t seconds) { return static_cast<int>(std::min<int64_t>(seconds, INT32_MAX)); }
+
 void add_gpu_requests(const Layout& layout, LocalJob& local) {
   for (int number = 0; number < layout.ranks.workers(); ++number) {
     const api::Worker& worker = layout.workers[number];
@@ -59,19 +61,26 @@ LocalJob read_local_job(const std::string& text, const std::string& source, cons
   const Json& pod = at(job.pod_template(), {"spec"});
   const Layout layout(job);
   std::vector<std::string> ignored;
-  LocalJob local{.name = job.name.empty() ? text_at(*job.source, {"metadata", "generateName"}) : job.name,
-                 .ranks = layout.ranks,
-                 .per_pod = job.per_pod,
-                 .own_gpu_only = job.own_gpu_only,
-                 .aggregates = job.aggregates,
-                 .intercepts = job.intercepts,
-                 .placement = job.placement,
-                 .master_port = job.master_port,
-                 .grace = std::chrono::seconds(job.grace_seconds()),
-                 .command = {api::command_of(job.trainer()),
-                             variables_of(job.trainer(), "spec.template.spec.containers[0]", ignored),
-                             text_at(job.trainer(), {"workingDir"})},
-                 .sidecar_environment = variables_of(job.sidecar(), "spec.sidecar", ignored)};
+  LocalJob local{
+      .name = job.name.empty() ? text_at(*job.source, {"metadata", "generateName"}) : job.name,
+      .ranks = layout.ranks,
+      .per_pod = job.per_pod,
+      .own_gpu_only = job.own_gpu_only,
+      .aggregates = job.aggregates,
+      .intercepts = job.intercepts,
+      .placement = job.placement,
+      .master_port = job.master_port,
+      .grace = std::chrono::seconds(job.grace_seconds()),
+      .backoff_limit = job.backoff_limit,
+      .fatal_exit_codes = job.fatal_exit_codes,
+      .start_timeout_seconds = clamp_seconds(job.start_timeout_seconds),
+      .hang_timeout_seconds = clamp_seconds(job.hang_timeout_seconds.value_or(0)),
+      .active_deadline = std::chrono::seconds(clamp_seconds(job.active_deadline_seconds.value_or(-1))),
+      .spec = at(*job.source, {"spec"}).dump(-1, ' ', false, Json::error_handler_t::replace),
+      .command = {api::command_of(job.trainer()),
+                  variables_of(job.trainer(), "spec.template.spec.containers[0]", ignored),
+                  text_at(job.trainer(), {"workingDir"})},
+      .sidecar_environment = variables_of(job.sidecar(), "spec.sidecar", ignored)};
   local.warnings = std::move(slips);
   add_gpu_requests(layout, local);
   for (std::string& word : local.command.argv) word = expand(word, local.command.environment);
@@ -85,6 +94,8 @@ LocalJob read_local_job(const std::string& text, const std::string& source, cons
   }
   if (at(pod, {"containers"}).size() > 1)
     ignored.emplace_back("spec.template.spec.containers, after the first,");
+  if (job.suspend) ignored.emplace_back("spec.suspend");
+  if (job.ttl_seconds_after_finished) ignored.emplace_back("spec.ttlSecondsAfterFinished");
   for (const std::string& path : ignored)
     local.warnings.push_back(path + " needs a cluster, and is left out");
   return local;

@@ -25,6 +25,12 @@ struct LocalJob {
   placement::Rules placement;
   int master_port = 0;
   Milliseconds grace = 30s;
+  int backoff_limit = 0;
+  std::vector<int> fatal_exit_codes;
+  int start_timeout_seconds = 600;
+  int hang_timeout_seconds = 0;  // none
+  Milliseconds active_deadline{-1};
+  std::string spec;  // as text, which must be the same on every machine
   Command command;
   Environment sidecar_environment;
   std::vector<std::string> warnings;  // of what only a cluster can supply

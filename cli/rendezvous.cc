@@ -2,6 +2,7 @@
 
 #include <array>
 #include <iostream>
+#include <thread>
 
 #include "cli/shared_secret.h"
 #include "common/crypto/crypto.h"
@@ -11,17 +12,33 @@
 namespace gradkeel::cli {
 namespace {
 
-constexpr auto kMeetingTimeout = 600s;
+// Workers that are alive come back once their ranks have stopped, and one that has finished never does.
+constexpr auto kTimeToComeBack = 30s;
+constexpr auto kArrivalPoll = 5ms;
 constexpr std::string_view kMasterHost = "master";  // each worker has its own name for that machine
 
 void send_text(Transport& transport, int worker, std::string_view text, Deadline deadline) {
   transport.send(worker, {}, std::array{as_bytes(text)}, deadline);
 }
 
-std::string receive_text(Transport& transport, int worker, Deadline deadline) {
-  const std::optional<Payload> payload = transport.receive(worker, {}, deadline);
-  if (!payload) throw Error(cat("heard nothing from worker ", worker, " in ", describe(kMeetingTimeout)));
-  return std::string(payload->text());
+// The number that each other worker sends first, by worker.
+std::map<int, int> receive_numbers(Transport& transport, int workers, Deadline deadline) {
+  std::map<int, int> numbers;
+  for (; std::ssize(numbers) < workers - 1; std::this_thread::sleep_for(kArrivalPoll)) {
+    std::vector<std::string> absent;
+    for (int worker = 1; worker < workers; ++worker) {
+      while (const std::optional<Payload> payload = transport.receive(worker, {}, Clock::now())) {
+        if (!numbers.emplace(worker, parse_integer(payload->text()).value_or(0)).second)
+          throw InvalidInput(
+              cat("two machines were started as --worker ", worker, "; give each its own number"));
+      }
+      if (!numbers.contains(worker)) absent.push_back(cat(worker));
+    }
+    if (!absent.empty() && Clock::now() >= deadline)
+      throw Error(
+          cat(absent.size() == 1 ? "worker " : "workers ", join(absent, ", "), " did not arrive in time"));
+  }
+  return numbers;
 }
 
 // The answer is "JOB_ID MASTER_PORT SIDECAR_0 SIDECAR_1 ...".
@@ -29,8 +46,7 @@ std::string host_meeting(Transport& transport, int workers, int master_port, int
                          Deadline deadline) {
   std::string answer =
       cat(to_hex(crypto::random_bytes(16)), ' ', master_port, ' ', kMasterHost, ':', own_port);
-  for (int worker = 1; worker < workers; ++worker) {
-    const int port = static_cast<int>(parse_integer(receive_text(transport, worker, deadline)).value_or(0));
+  for (const auto& [worker, port] : receive_numbers(transport, workers, deadline)) {
     std::string host = transport.host_of(worker);
     if (host.starts_with("127.") || host == "::1") host = kMasterHost;
     answer += ' ' + Address{host, port}.to_string();
@@ -49,7 +65,10 @@ std::string attend_meeting(Transport& transport, int own_number, Deadline deadli
             secret ? secret_remedy() : "give every worker the same job file and placement flags"));
   }
   send_text(transport, 0, cat(own_number), deadline);
-  return receive_text(transport, 0, deadline);
+  // Worker 0 knows who is missing, and says so when its own time is up.
+  const std::optional<Payload> answer = transport.receive(0, {}, deadline + kTimeToComeBack);
+  if (!answer) throw Error("worker 0 has been reached, but does not answer");
+  return std::string(answer->text());
 }
 
 Fd open_door(const Address& meeting_point) try {
@@ -62,8 +81,7 @@ Fd open_door(const Address& meeting_point) try {
 std::string host_roll_call(Transport& transport, int workers, int own_ranks, int next_port,
                            Deadline deadline) {
   std::vector<int> counts{own_ranks};
-  for (int worker = 1; worker < workers; ++worker)
-    counts.push_back(static_cast<int>(parse_integer(receive_text(transport, worker, deadline)).value_or(0)));
+  for (const auto& [worker, count] : receive_numbers(transport, workers, deadline)) counts.push_back(count);
   std::string answer = cat(RankMap(counts).to_string(), ' ', next_port);
   for (int worker = 1; worker < workers; ++worker) send_text(transport, worker, answer, deadline);
   return answer;
@@ -83,7 +101,7 @@ Wiring wire_locally(const LocalJob& job) {
   return wiring;
 }
 
-Wiring wire_across_machines(const LocalJob& job, int worker, const Address& meeting_point) {
+Wiring wire_across_machines(const LocalJob& job, int worker, const Address& meeting_point, int attempt) {
   Wiring wiring{.secret = shared_secret()};
   Fd door;
   if (worker == 0) {
@@ -95,12 +113,17 @@ Wiring wire_across_machines(const LocalJob& job, int worker, const Address& meet
 
   std::cerr << cat("gradkeel: waiting for all ", job.ranks.workers(), " workers to meet at ",
                    meeting_point.to_string(), '\n');
-  Failure failure;
-  // The placement is part of the meeting's name, so a worker that would plan otherwise is turned away.
-  const std::string meeting = cat("meeting of ", job.name, ' ', placement::to_word(job.placement));
-  Transport transport({meeting, 0, wiring.secret, job.ranks, worker, [&](int) { return meeting_point; }},
-                      std::move(door), failure);
-  const Deadline deadline = Clock::now() + kMeetingTimeout;
+  Alarm failure;
+  const auto on_mismatch = [&](int other, const std::string& host) {
+    failure.trip(cat("worker ", other, " on ", host,
+                     " has a job file or placement flags that differ from worker 0's"));
+  };
+  Transport transport({cat("meeting of ", job.name), attempt, wiring.secret, job.ranks, worker,
+                       [&](int) { return meeting_point; }, job.spec + placement::to_word(job.placement)},
+                      std::move(door), failure, {.on_mismatch = on_mismatch});
+  const Milliseconds patience = std::chrono::seconds(job.start_timeout_seconds);
+  const Deadline deadline =
+      Clock::now() + (attempt == 0 ? patience : std::min(patience, job.grace + kTimeToComeBack));
   std::vector<std::string> words;
   try {
     words = split(worker == 0
@@ -121,15 +144,15 @@ Wiring wire_across_machines(const LocalJob& job, int worker, const Address& meet
   return wiring;
 }
 
-Roll call_roll(int workers, int worker, int own_ranks, const Address& meeting_point) {
+Roll call_roll(int workers, int worker, int own_ranks, const Address& meeting_point, Milliseconds patience) {
   Roll roll{.reservation = worker == 0 ? reserve_port() : Fd()};
   std::cerr << cat("gradkeel: counting the ranks of ", workers, " workers at ", meeting_point.to_string(),
                    '\n');
-  Failure failure;
+  Alarm failure;
   Transport transport({"roll call", 0, shared_secret(), RankMap(std::vector(workers, 1)), worker,
                        [&](int) { return meeting_point; }},
                       worker == 0 ? open_door(meeting_point) : Fd(), failure);
-  const Deadline deadline = Clock::now() + kMeetingTimeout;
+  const Deadline deadline = Clock::now() + patience;
   const std::vector<std::string> words =
       split(worker == 0 ? host_roll_call(transport, workers, own_ranks,
                                          local_address(roll.reservation.get()).port, deadline)

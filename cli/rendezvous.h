@@ -24,7 +24,7 @@ Wiring wire_locally(const LocalJob& job);
 
 // One worker of a job that spans machines. Worker 0 listens at `meeting_point` until all the others
 // have told it their ports, and then tells them everybody's.
-Wiring wire_across_machines(const LocalJob& job, int worker, const Address& meeting_point);
+Wiring wire_across_machines(const LocalJob& job, int worker, const Address& meeting_point, int attempt);
 
 struct Roll {
   RankMap ranks{{1}};
@@ -33,6 +33,6 @@ struct Roll {
 };
 
 // A meeting before that one, for workers that each know only how many ranks they have themselves.
-Roll call_roll(int workers, int worker, int own_ranks, const Address& meeting_point);
+Roll call_roll(int workers, int worker, int own_ranks, const Address& meeting_point, Milliseconds patience);
 
 }  // namespace gradkeel::cli

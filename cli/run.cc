@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <iostream>
 
+#include "cli/attempts.h"
 #include "cli/job_file.h"
 #include "cli/local_gpus.h"
 #include "cli/local_job.h"
@@ -17,7 +18,6 @@
 #include "common/gpu/names.h"
 #include "common/log/log.h"
 #include "common/nested_launcher.h"
-#include "sidecar/launcher/process_tree.h"
 #include "sidecar/launcher/supervisor.h"
 
 namespace gradkeel::cli {
@@ -46,6 +46,8 @@ struct Options {
   std::string aggregation;
   bool intercept = false;
   PlacementFlags placement;
+  int hang_timeout = 0;
+  int start_timeout = 0;
   int worker = -1;
   std::string master;
 };
@@ -108,6 +110,10 @@ LocalJob job_from_file(const Options& options) {
 
 LocalJob job_from(const Options& options) {
   LocalJob job = options.file.empty() ? job_from_flags(options) : job_from_file(options);
+  if (options.hang_timeout > 0) job.hang_timeout_seconds = options.hang_timeout;
+  if (options.start_timeout > 0) job.start_timeout_seconds = options.start_timeout;
+  if (!job.aggregates && options.hang_timeout > 0)
+    throw InvalidInput("--hang-timeout needs the aggregation sidecar: with none, it sees no collective");
   if (!job.aggregates && options.placement.any()) {
     throw InvalidInput(
         "--policy, --ranks, --exclude and --reserved need the aggregation sidecar: with none, no rank owns "
@@ -138,7 +144,8 @@ Fd join_slurm_step(const SlurmTask& task, Options& options, LocalJob& job) {
                            " tasks, but the job needs one for each worker; use srun --ntasks ",
                            job.ranks.workers()));
   }
-  Roll roll = call_roll(task.count, task.number, job.ranks.world_size(), master);
+  Roll roll = call_roll(task.count, task.number, job.ranks.world_size(), master,
+                        std::chrono::seconds(job.start_timeout_seconds));
   job.ranks = roll.ranks;
   if (!job.gpu_requests.empty()) job.gpu_requests = {{task.number, job.gpu_requests.at(0)}};
   options.master = roll.meeting_point.to_string();
@@ -157,7 +164,7 @@ std::string make_socket_folder() {
 std::string socket_path(const std::string& folder, int worker) { return cat(folder, '/', worker, ".sock"); }
 
 Child sidecar_of(const LocalJob& job, const Wiring& wiring, int worker, const std::vector<gpu::Device>& gpus,
-                 const std::string& folder, bool spans_machines) {
+                 const std::string& folder, bool spans_machines, int attempt) {
   std::vector<std::string> peers;
   peers.reserve(wiring.sidecars.size());
   for (const Address& address : wiring.sidecars) peers.push_back(address.to_string());
@@ -167,6 +174,10 @@ Child sidecar_of(const LocalJob& job, const Wiring& wiring, int worker, const st
                    job.name,
                    "--job-id",
                    wiring.job_id,
+                   "--attempt",
+                   cat(attempt),
+                   "--start-timeout",
+                   cat(job.start_timeout_seconds),
                    "--node",
                    host_name(),
                    "--ranks",
@@ -185,6 +196,8 @@ Child sidecar_of(const LocalJob& job, const Wiring& wiring, int worker, const st
                    job.aggregates ? "sidecar" : "none"},
                   job.sidecar_environment};
   if (!gpus.empty()) command.argv.insert(command.argv.end(), {"--gpus", gpu::visible_devices(gpus)});
+  if (job.hang_timeout_seconds > 0)
+    command.argv.insert(command.argv.end(), {"--hang-timeout", cat(job.hang_timeout_seconds)});
   if (job.placement != placement::Rules())
     command.argv.insert(command.argv.end(), {"--placement", placement::to_word(job.placement)});
   command.environment["GRADKEEL_SECRET"] = wiring.secret;
@@ -192,15 +205,17 @@ Child sidecar_of(const LocalJob& job, const Wiring& wiring, int worker, const st
   return {cat("sidecar ", worker), command};
 }
 
-int supervise(const LocalJob& job, const Wiring& wiring, const HeldGpus& held, const std::string& folder,
-              bool spans_machines) {
-  Supervisor supervisor(
-      {job.grace, job.per_pod, job.ranks.workers(), spans_machines ? "on " + host_name() : ""});
+Outcome supervise(const LocalJob& job, const Wiring& wiring, const HeldGpus& held, const std::string& folder,
+                  bool spans_machines, int attempt, Deadline deadline) {
+  Supervisor supervisor({job.grace, job.per_pod, job.ranks.workers(),
+                         spans_machines ? "on " + host_name() : "",
+                         std::chrono::seconds(job.start_timeout_seconds), deadline});
   if (wiring.listeners.contains(0)) supervisor.watch_for_bypass({job.intercepts, job.ranks.world_size()});
   for (const auto& [worker, listener] : wiring.listeners) {
     const std::vector<gpu::Device> gpus = held.of(worker);
     if (!gpus.empty()) supervisor.say(cat(job.ranks.describe(worker), " has ", gpu::describe(gpus)));
-    supervisor.start_sidecar(sidecar_of(job, wiring, worker, gpus, folder, spans_machines), listener.get());
+    supervisor.start_sidecar(sidecar_of(job, wiring, worker, gpus, folder, spans_machines, attempt),
+                             listener.get());
   }
   std::vector<WorkerSetting> settings;
   for (const auto& [worker, listener] : wiring.listeners) {
@@ -210,6 +225,7 @@ int supervise(const LocalJob& job, const Wiring& wiring, const HeldGpus& held, c
     settings.push_back({.ranks = job.ranks,
                         .worker = worker,
                         .per_pod = job.per_pod,
+                        .attempt = attempt,
                         .master = wiring.master,
                         .socket_path = socket,
                         .metrics_port = port,
@@ -222,7 +238,28 @@ int supervise(const LocalJob& job, const Wiring& wiring, const HeldGpus& held, c
   for (const WorkerSetting& setting : settings) {
     for (const Child& child : plan_children(setting, job.command)) supervisor.start_rank(child);
   }
-  return supervisor.run().code;
+  return supervisor.run();
+}
+
+// The GPUs stay claimed from one attempt to the next. Each has its own id, ports and sockets.
+int run_attempts(const LocalJob& job, const HeldGpus& held, const Options& options) {
+  const bool spans_machines = options.worker >= 0;
+  const Deadline deadline = deadline_after(job.active_deadline);
+  for (int attempt = 0;; ++attempt) {
+    const Wiring wiring = spans_machines
+                              ? wire_across_machines(job, options.worker,
+                                                     Address::parse(options.master, job.master_port), attempt)
+                              : wire_locally(job);
+    const std::string folder = make_socket_folder();
+    const Outcome outcome =
+        run_attempt([&] { return supervise(job, wiring, held, folder, spans_machines, attempt, deadline); },
+                    [&] {
+                      std::error_code ignored;
+                      std::filesystem::remove_all(folder, ignored);
+                    });
+    if (!should_restart(job, attempt, outcome)) return outcome.code;
+    std::cerr << cat("gradkeel: restart ", attempt + 1, " of ", job.backoff_limit, " (backoffLimit)\n");
+  }
 }
 
 }  // namespace
@@ -245,6 +282,10 @@ int run(const std::vector<std::string>& arguments) {
   flags.choice("--launch", options.launch, {"perRank", "perPod"},
                "perRank (the default), or perPod to run the command once, as for torchrun");
   options.placement.add_to(flags);
+  flags.number("--hang-timeout", options.hang_timeout, 1, INT32_MAX,
+               "Seconds that ranks wait for an absent one (default: their process group's timeout)");
+  flags.number("--start-timeout", options.start_timeout, 1, INT32_MAX,
+               "Seconds that workers and ranks may take to meet (default: 600)");
   flags.number("--worker", options.worker, 0, kMaxWorldSize, "Run only this worker of the job");
   flags.text("--master", options.master,
              "HOST[:PORT] of worker 0; the port defaults to the job's masterPort");
@@ -263,18 +304,9 @@ int run(const std::vector<std::string>& arguments) {
   LocalJob job = job_from(options);
   const Fd reservation = task ? join_slurm_step(*task, options, job) : Fd();
   job.placement = options.placement.resolve(job.ranks.world_size(), job.placement);
-  const bool spans_machines = options.worker >= 0;
   const HeldGpus held = take_gpus(job, options.worker);
   warn(held.warnings);
-  const Wiring wiring = spans_machines ? wire_across_machines(job, options.worker,
-                                                              Address::parse(options.master, job.master_port))
-                                       : wire_locally(job);
-  const std::string folder = make_socket_folder();
-  return run_guarded([&] { return supervise(job, wiring, held, folder, spans_machines); },
-                     [&] {
-                       std::error_code ignored;
-                       std::filesystem::remove_all(folder, ignored);
-                     });
+  return run_attempts(job, held, options);
 }
 
 }  // namespace gradkeel::cli

@@ -28,6 +28,13 @@ std::function<Address(int)> parse_peers(const std::string& text, int workers) {
   return [=](int worker) { return addresses[worker]; };
 }
 
+std::chrono::seconds parse_late_seconds(const std::string& text) {
+  const int64_t seconds = parse_integer(text).value_or(0);
+  if (seconds < 1 || seconds > INT32_MAX)
+    throw InvalidInput(cat("GRADKEEL_LATE_SECONDS must be a whole number of at least 1, not \"", text, '"'));
+  return std::chrono::seconds(seconds);
+}
+
 void tune_process() {
   // Messages of a slot's size come and go all the time. Keep their pages rather than fault in new ones.
   ::mallopt(M_MMAP_THRESHOLD, 4 << 20);
@@ -45,7 +52,7 @@ int serve(const std::vector<std::string>& arguments) {
   Engine::Config config;
   Membership& membership = config.membership;
   std::string job;
-  std::string node;
+  std::string& node = config.node;
   std::string ranks;
   std::string peers;
   std::string metrics_host;
@@ -53,6 +60,8 @@ int serve(const std::vector<std::string>& arguments) {
   std::string placement_word = placement::to_word({});
   gpu::Promise promise;
   int peer_fd = -1;
+  int hang_timeout = 0;
+  int start_timeout = static_cast<int>(config.patience.start / 1s);
   Flags flags("gradkeel-sidecar serve", "Serves one worker's ranks. The job's secret is in GRADKEEL_SECRET.");
   flags.required_text("--job", job, "The job's name, for metrics");
   flags.required_text("--job-id", membership.job_id, "Tells this job from any other of that name");
@@ -71,8 +80,14 @@ int serve(const std::vector<std::string>& arguments) {
   flags.text("--gpu-indices", promise.indices, gpu::Promise::kIndicesHelp);
   flags.choice("--aggregation", aggregation, {"sidecar", "none"}, "none leaves reduction to the framework");
   flags.text("--placement", placement_word, "POLICY;RANKS;EXCLUDE;RESERVED, each as gradkeel run takes it");
+  flags.number("--hang-timeout", hang_timeout, 1, INT32_MAX,
+               "Seconds that ranks wait for an absent one (default: their process group's timeout)");
+  flags.number("--start-timeout", start_timeout, 1, INT32_MAX, "Seconds that they wait for one to connect");
   if (!flags.parse(arguments)) return 0;
 
+  if (hang_timeout > 0) config.patience.hang = std::chrono::seconds(hang_timeout);
+  config.patience.start = std::chrono::seconds(start_timeout);
+  if (const auto late = get_env("GRADKEEL_LATE_SECONDS")) config.patience.late = parse_late_seconds(*late);
   log::configure_from_environment();
   membership.ranks = RankMap::parse(ranks);
   config.placement = placement::from_word(placement_word, membership.ranks.world_size());
@@ -104,7 +119,12 @@ int serve(const std::vector<std::string>& arguments) {
   log_gpus(gpus, first_rank);
   const auto scrape = [&] { return http::Response{200, metrics.scrape(), "text/plain; version=0.0.4"}; };
   const auto list = [&] { return http::Response{200, gpus_as_json(gpus, first_rank), "application/json"}; };
-  const http::Server server(metrics_host, config.metrics_port, {{"/metrics", scrape}, {"/gpus", list}});
+  const auto late = [&] {
+    const std::string text = metrics.warning();
+    return http::Response{text.empty() ? 200 : 503, text};
+  };
+  const http::Server server(metrics_host, config.metrics_port,
+                            {{"/metrics", scrape}, {"/gpus", list}, {"/late", late}});
   config.metrics_port = server.port();
   const std::jthread nccl_reporter =
       nccl_log ? reduce_on_gpus(gpus, *nccl_log, metrics, config) : std::jthread();

@@ -15,19 +15,15 @@ class TransportExchange final : public Exchange {
         tag_{terms.group->id, terms.number, step} {}
 
   void send(int pod, std::span<const Bytes> parts) override {
-    transport_.send(terms_.group->pods[pod].worker, tag_, parts, deadline_after(terms_.timeout));
+    transport_.send(terms_.group->pods[pod].worker, tag_, parts, kNever);
   }
 
   Payload receive(int pod, size_t bytes) override {
     const int worker = terms_.group->pods[pod].worker;
-    std::optional<Payload> payload = transport_.receive(worker, tag_, deadline_after(terms_.timeout));
-    if (!payload) {
-      throw Error(cat(describe(terms_.signature()), " timed out after ", describe(terms_.timeout),
-                      " waiting for worker ", worker));
-    }
-    if (payload->size() != bytes)
-      throw Error(cat("worker ", worker, " sent ", payload->size(), " bytes, not ", bytes));
-    return std::move(*payload);
+    Payload payload = transport_.receive(worker, tag_, kNever).value();
+    if (payload.size() != bytes)
+      throw Error(cat("worker ", worker, " sent ", payload.size(), " bytes, not ", bytes));
+    return payload;
   }
 
  private:
@@ -58,11 +54,7 @@ void Collective::await_inputs(uint64_t step) const {
   for (const Participant& participant : terms.local) {
     Control& control = participant.region->control();
     const auto staged = [&] { return control.steps_staged.load() > participant.call.first_step + step; };
-    if (!control.for_sidecar.wait([&] { return staged() || failure_.tripped(); },
-                                  deadline_after(terms.timeout))) {
-      throw Error(cat(describe(terms.signature()), " timed out after ", describe(terms.timeout), ": rank ",
-                      participant.rank, " stopped in the middle of it"));
-    }
+    control.for_sidecar.wait([&] { return staged() || failure_.tripped(); }, kNever);
     failure_.throw_if_tripped();
     // Follows the thread that last used the slot. The rank orders them too, but out of a sanitizer's sight.
     std::ignore = control.steps_done[step % kSlots].load();

@@ -32,7 +32,6 @@ class Collective {
     std::shared_ptr<const Group> group;
     uint64_t number = 0;             // how many collectives these ranks have run together before
     std::vector<Participant> local;  // by position
-    Milliseconds timeout{-1};        // for any one wait
 
     const Signature& signature() const { return local.front().call.signature; }
 

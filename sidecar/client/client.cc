@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include "common/cause.h"
 #include "common/text.h"
 #include "sidecar/cuda/pacer.h"
 #include "sidecar/protocol/memory_limit.h"
@@ -11,7 +12,7 @@
 namespace gradkeel::client {
 namespace {
 
-constexpr auto kGpuWatchPeriod = 2s;
+constexpr auto kGpuWatchPeriod = 1s;
 
 Admission join_as_rank(const std::string& socket_path, int rank) {
   const Fd status(::open("/proc/self/status", O_RDONLY | O_CLOEXEC));
@@ -74,8 +75,10 @@ void Client::take(Message message) try {
     const std::scoped_lock lock(answer_mutex_);
     answer_ = std::move(message);
     answered_.notify_all();
-  } else {
-    fail(message.body);
+  } else if (message.type == MessageType::kInquiry) {
+    inquiries_.take();
+  } else if (message.type == MessageType::kFail) {
+    fail(Cause::parse(message.body).text);
   }
 } catch (const std::exception& error) {
   abort(error.what());
@@ -213,6 +216,11 @@ bool Client::wait(Work& work, Milliseconds timeout) {
   const Work::State state = work.state.load();
   if (state == Work::State::kFailed) throw Error(failure_.message());
   return state == Work::State::kDone;
+}
+
+Inquiries& Client::inquiries() {
+  refuse_if_forked();
+  return inquiries_;
 }
 
 void Client::abort(const std::string& reason) {

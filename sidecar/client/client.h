@@ -8,6 +8,8 @@
 
 #include "common/failure.h"
 #include "sidecar/client/collectives.h"
+#include "sidecar/client/fork_guard.h"
+#include "sidecar/client/inquiries.h"
 #include "sidecar/client/transfers.h"
 #include "sidecar/client/turnstile.h"
 #include "sidecar/placement/rules.h"
@@ -47,6 +49,8 @@ class Client {
   };
   const Setting& setting();
 
+  Inquiries& inquiries();
+
   void abort(const std::string& reason);
   void close();
 
@@ -67,8 +71,10 @@ class Client {
   const int rank_;
   const pid_t process_;
   Admission admission_;
+  const ForkGuard fork_guard_{admission_.channel.fd()};
   const Region region_;
   Failure failure_;
+  Inquiries inquiries_{rank_, admission_.channel, failure_};
 
   std::mutex gpu_mutex_;
   std::condition_variable_any gpu_answered_;

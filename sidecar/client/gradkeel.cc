@@ -115,6 +115,23 @@ void gradkeel_abort(gradkeel_client* client, const char* reason) {
   });
 }
 
+gradkeel_status gradkeel_await_inquiry(gradkeel_client* client) {
+  return guarded([&] {
+    require(client);
+    const std::shared_ptr<Client> held = client->client;  // another thread may disconnect meanwhile
+    held->inquiries().await();
+    return GRADKEEL_OK;
+  });
+}
+
+gradkeel_status gradkeel_answer_inquiry(gradkeel_client* client, const char* text) {
+  return guarded([&] {
+    require(client, text);
+    client->client->inquiries().answer(text);
+    return GRADKEEL_OK;
+  });
+}
+
 void gradkeel_disconnect(gradkeel_client* client) {
   if (client != nullptr && !client->client->forked()) client->client->close();
   release(client);

@@ -122,12 +122,19 @@ const char* gradkeel_gpu(const gradkeel_client* client);
 /* Fails the job, on every rank, with this reason. */
 void gradkeel_abort(gradkeel_client* client, const char* reason);
 
+/* For a thread that tells what this rank is doing when others have long waited for it. The first blocks until
+ * the sidecar asks, or the job fails. The answer, such as a stack, is due within a second; its end is kept.
+ */
+gradkeel_status gradkeel_await_inquiry(gradkeel_client* client);
+gradkeel_status gradkeel_answer_inquiry(gradkeel_client* client, const char* text);
+
 /* Fails what is pending, after which no host buffer is touched. Groups and work must still be released.
  * With the last handle, streams that wait for failed work go on, and its outputs are undefined. */
 void gradkeel_disconnect(gradkeel_client* client);
 
 /* Only a group's own ranks create it, each with the same name and list; nothing is sent. A null list is
- * the whole world. The job fails if a rank waits longer than the timeout for another. */
+ * the whole world. The job fails if a rank waits longer than the timeout for another, or than the
+ * job's hang timeout if it has one. */
 gradkeel_status gradkeel_group_create(gradkeel_client* client, const char* name, const int* ranks,
                                       size_t rank_count, int64_t timeout_ms, gradkeel_group** group);
 void gradkeel_group_set_timeout(gradkeel_group* group, int64_t timeout_ms);

@@ -7,6 +7,9 @@
 namespace gradkeel::client {
 namespace {
 
+constexpr auto kUnremarkableWait = 50ms;
+constexpr int kMostSourcesListed = 1000;
+
 bool matches(const Work& receive, const Note& offer) {
   return offer.group == receive.group->id && offer.tag == receive.tag &&
          (receive.peer == GRADKEEL_ANY_SOURCE || receive.group->members[receive.peer] == offer.from);
@@ -106,6 +109,7 @@ void Transfers::match(Receive receive, const Note& offer) {
                     describe_data(work.signature.bytes, work.signature.type, work.signature.on_gpu)));
   }
   work.peer = work.group->position_of(offer.from);
+  note_progress(work);
   receive->offer = offer;
   receiving_.splice(receiving_.end(), posted_, receive);
   ++region_.control().in_flight;
@@ -139,7 +143,8 @@ void Transfers::answer_pulls(Boxes& boxes) {
     if (std::exchange(boxes.outbox_busy[outbox], true)) continue;
     const Note pull = boxes.pulls.front();
     boxes.pulls.pop_front();
-    const Work& work = *sends_.at(pull.send_id).work;
+    Work& work = *sends_.at(pull.send_id).work;
+    note_progress(work);
     size_t length = pieces(work.signature.on_gpu).length(work.signature.bytes, pull.piece);
     if (!work.on_gpu()) {
       work.inputs.front().read(pull.piece * kSlotBytes, length, region_.outbox(outbox));
@@ -161,6 +166,7 @@ void Transfers::answer_pulls(Boxes& boxes) {
 
 // True if it was the last.
 bool Transfers::finish_piece(Transfer& transfer, Note::Kind report) {
+  note_progress(*transfer.work);
   if (++transfer.pieces_done < pieces(transfer.offer.on_gpu).steps(transfer.offer.bytes)) return false;
   const auto took = static_cast<uint64_t>((Clock::now() - transfer.began) / 1ns);
   tell({.bytes = transfer.offer.bytes, .nanoseconds = took, .kind = report});
@@ -172,18 +178,34 @@ bool Transfers::finish_piece(Transfer& transfer, Note::Kind report) {
 
 void Transfers::wait(Work& work, Deadline deadline) {
   std::unique_lock lock(mutex_);
-  if (work.give_up == Deadline()) work.give_up = deadline_after(work.timeout);
-  finished_.wait_until(lock, std::min(deadline, work.give_up), [&] { return !work.pending(); });
-  check_clock(work);
+  while (work.pending() && Clock::now() < deadline) {
+    if (work.tell_at == Deadline()) work.tell_at = Clock::now() + kUnremarkableWait;
+    if (Clock::now() >= work.tell_at) tell_of_wait(work);
+    finished_.wait_until(lock, std::min(deadline, work.tell_at));
+  }
 }
 
-void Transfers::check_clock(const Work& work) const {
-  if (!work.pending() || Clock::now() < work.give_up) return;
-  throw Error(
-      cat("rank ", rank_, " timed out after ", gradkeel::describe(work.timeout),
-          work.signature.op == Op::kSend ? " sending to " : " receiving from ",
-          work.peer == GRADKEEL_ANY_SOURCE ? "any rank" : cat("rank ", work.group->members[work.peer]),
-          " with tag ", work.tag));
+void Transfers::tell_of_wait(Work& work) const {
+  const bool any_source = work.peer == GRADKEEL_ANY_SOURCE;
+  std::string body(bytes_of(TransferWait{reinterpret_cast<uint64_t>(&work), work.timeout.count(), work.tag,
+                                         work.signature.op == Op::kSend, any_source, work.matched}));
+  if (!any_source) body += bytes_of(int32_t{work.group->members[work.peer]});
+  if (any_source && work.group->size() <= kMostSourcesListed) {
+    for (const int32_t member : work.group->members) {
+      if (member != rank_ || work.group->size() == 1) body += bytes_of(member);
+    }
+  }
+  channel_.send(MessageType::kWaiting, body);
+  work.told_sidecar = true;
+  work.tell_at = Clock::now() + kWaitingPeriod;
+}
+
+// This precedes the notes that let the peer finish, so its exit is never taken for the end of an open wait.
+void Transfers::note_progress(Work& work) const {
+  work.matched = true;
+  work.tell_at = {};
+  if (std::exchange(work.told_sidecar, false))
+    channel_.send(MessageType::kWaitOver, bytes_of(reinterpret_cast<uint64_t>(&work)));
 }
 
 void Transfers::fail_all() {

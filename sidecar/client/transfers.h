@@ -29,7 +29,7 @@ class Transfers {
   void submit(std::shared_ptr<Work> work);
   void take(const Note& note);
 
-  // A receive may be posted long before its send, so the group's timeout runs only once it is waited for.
+  // A receive may be posted long before its send, so the sidecar hears of it only while it is waited for.
   void wait(Work& work, Deadline deadline);
 
   // Fails all that is pending, and all that is submitted later.
@@ -58,7 +58,8 @@ class Transfers {
   void take_piece(const Note& note, Boxes& boxes);
   Plan pieces(uint64_t on_gpu) const;
   bool finish_piece(Transfer& transfer, Note::Kind report);
-  void check_clock(const Work& work) const;
+  void tell_of_wait(Work& work) const;
+  void note_progress(Work& work) const;
   void tell(const Note& note) const;
 
   const int rank_;

@@ -50,7 +50,11 @@ struct Work {
   std::vector<View> inputs;  // one per part
   std::vector<View> outputs;
   std::atomic<State> state = State::kPending;
-  Deadline give_up;  // of a send or receive, from when it is first waited for
+
+  // Of a send or receive, guarded by Transfers.
+  bool matched = false;
+  bool told_sidecar = false;  // that a thread waits for it
+  Deadline tell_at;           // again; unset until a thread does
 
   // On a GPU.
   std::shared_ptr<GpuMark> mark;

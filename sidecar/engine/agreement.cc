@@ -16,6 +16,7 @@ struct Digest {
   uint64_t signature = 0;  // 0 if the pod's own ranks differ
   uint64_t largest_part = 0;
   uint64_t pairs = 0;  // in all-to-all, each pair's size enters at both its ends, and so cancels out
+  Clock::duration wait{};
 };
 
 uint64_t pair_digest(uint64_t from, uint64_t to, uint64_t bytes) {
@@ -85,18 +86,20 @@ std::string find_bad_pair(const Collective::Terms& terms, Exchange& exchange) {
 
 }  // namespace
 
-uint64_t agree(const Collective::Terms& terms, Exchange& exchange) {
-  const Digest own = digest_of(terms);
-  uint64_t largest_part = 0;
+Agreement agree(const Collective::Terms& terms, Exchange& exchange, Clock::duration wait) {
+  Digest own = digest_of(terms);
+  own.wait = wait;
+  Agreement agreement;
   uint64_t pairs = 0;
   for (const Digest& digest : gather_digests(own, exchange)) {
     if (digest.signature == 0 || digest.signature != own.signature) {
       throw Error(describe_disagreement(gather_calls(terms, exchange)));
     }
-    largest_part = std::max(largest_part, digest.largest_part);
+    agreement.largest_part = std::max(agreement.largest_part, digest.largest_part);
+    agreement.longest_wait = std::max(agreement.longest_wait, digest.wait);
     pairs ^= digest.pairs;
   }
-  if (pairs == 0) return largest_part;
+  if (pairs == 0) return agreement;
 
   const std::string prefix = cat("ranks disagree on the sizes of ", describe(terms.signature()));
   if (const std::string pair = find_bad_pair(terms, exchange); !pair.empty())

@@ -7,9 +7,14 @@
 
 namespace gradkeel {
 
-// The round in which the calls of all a group's ranks are compared, before any data moves. Returns the
-// bytes of the largest part that any rank passes. Throws in every pod if the calls differ.
-uint64_t agree(const Collective::Terms& terms, Exchange& exchange);
+struct Agreement {
+  uint64_t largest_part = 0;  // in bytes, of any rank's
+  Clock::duration longest_wait{};
+};
+
+// The round in which the calls of all a group's ranks are compared, before any data moves. Throws in every
+// pod if the calls differ. It also finds the longest of the pods' `wait`s, for the metrics.
+Agreement agree(const Collective::Terms& terms, Exchange& exchange, Clock::duration wait);
 
 struct RankCall {
   int rank = 0;

@@ -1,5 +1,6 @@
 #include "sidecar/engine/engine.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -10,6 +11,8 @@
 
 namespace gradkeel {
 namespace {
+
+constexpr auto kLongestSilence = 60s;
 
 bool moves_on_gpu(const Note& note) {
   return note.kind == Note::Kind::kData && note.on_gpu != 0 && note.bytes > 0;
@@ -24,22 +27,28 @@ Engine::Engine(Config config, Fd peer_listener, Backend& backend, Metrics& metri
       on_failure_(failure_.token(),
                   [this] {
                     if (!closing_) log::error(failure_.message());
-                    roster_.announce(MessageType::kFail, failure_.message());
+                    roster_.announce(MessageType::kFail, failure_.cause().to_string());
                   }),
       gpu_backend_(config_.make_gpu_backend ? config_.make_gpu_backend(failure_) : nullptr),
+      attendance_(config_.membership, config_.node, config_.gpus),
+      watchdog_(config_.membership, config_.patience, attendance_, roster_, failure_, metrics),
       transport_(
           config_.membership, std::move(peer_listener), failure_,
           {.on_note = [this](const Payload& payload) { take_remote_note(payload); },
-           .on_stop = [this](const std::string& cause) { roster_.announce(MessageType::kStop, cause); }}),
-      meetings_(config_.membership, config_.placement, transport_, failure_, metrics),
+           .on_stop = [this](const Cause& cause) { roster_.announce(MessageType::kStop, cause.to_string()); },
+           .on_report = [this](int worker,
+                               std::string_view bytes) { watchdog_.take_report(worker, bytes); }}),
+      meetings_(config_.membership, config_.placement, transport_, failure_, attendance_, metrics),
       listener_(Channel::listen(config_.socket_path)),
       acceptor_([this](const std::stop_token& stop) { accept_sessions(stop); }) {
+  watchdog_.start(transport_);
   transport_.join_ring();
 }
 
 Engine::~Engine() {
   closing_ = true;
   acceptor_ = {};
+  watchdog_.finish();
   transport_.close();  // first, so that other workers, which may still be finishing, hear of no failure
   if (gpu_backend_) gpu_backend_->close();
   failure_.trip("the gradkeel sidecar was stopped");
@@ -77,7 +86,7 @@ void Engine::serve(Outlet& outlet) try {
   if (hello.rank != kNoRank) return serve_rank(outlet, hello, std::move(message->attachment));
   roster_.enter(kNoRank, outlet, nullptr, welcome(kNoRank));
   if (!config_.aggregates) outlet.post(MessageType::kNoBypass, "");
-  take_messages(outlet, kNoRank, nullptr);
+  serve_launcher(outlet);
   roster_.leave(kNoRank, outlet);
 } catch (const std::exception& error) {
   log::warning("refused a process: ", error.what());
@@ -99,42 +108,75 @@ void Engine::serve_rank(Outlet& outlet, const Hello& hello, Fd status_file) {
   }
   const auto region = std::make_shared<Region>(membership.ranks.world_size());
   const int generation = roster_.enter(rank, outlet, region.get(), welcome(rank));
+  Relay relay([&](const Note& note) { carry(note, *region); });
   try {
     log::info("rank ", rank, " joined");
+    attendance_.connect(rank, generation, region, Fd(::fcntl(status_file.get(), F_DUPFD_CLOEXEC, 0)));
     metrics_.watch_rank(rank, std::move(status_file), hello.memory_limit, region);
-    const Lane lane(rank, generation, region, meetings_, backend_, gpu_backend_.get(), failure_);
-    take_messages(outlet, rank, region.get());
-    if (region->control().in_flight.load() != 0)
-      failure_.trip(cat("rank ", rank, " ended in the middle of an operation"));
+    const Lane lane(rank, region, meetings_, backend_, gpu_backend_.get(), failure_);
+    take_messages(outlet, rank, *region, relay);
+    if (region->control().in_flight.load() != 0) {
+      failure_.raise(Cause::now(Cause::Kind::kRankLeft,
+                                cat("rank ", rank, " ended in the middle of an operation"), rank,
+                                membership.worker));
+    }
   } catch (const std::exception& error) {
     failure_.trip(cat("cannot serve rank ", rank, ": ", error.what()));
   }
   log::info("rank ", rank, " left");
   metrics_.forget_rank(rank);
-  meetings_.depart(rank, generation);
+  attendance_.disconnect(rank);
   roster_.leave(rank, outlet);
 }
 
-void Engine::take_messages(Outlet& outlet, int rank, const Region* region) {
-  std::optional<Vault> vault;
-  if (region != nullptr) vault.emplace(rank, gpu_backend_.get(), metrics_);
+void Engine::serve_launcher(Outlet& outlet) {
+  bool has_launched = false;  // a probe never does
   while (const std::optional<Message> message = outlet.receive()) {
+    std::string_view body = message->body;
+    if (message->type == MessageType::kStop) {
+      transport_.stop_job(Cause::parse(body));
+    } else if (message->type == MessageType::kPing) {
+      outlet.post(MessageType::kPing, "");
+    } else if (message->type == MessageType::kLaunched) {
+      has_launched = true;
+      roster_.name_launcher(outlet);
+      attendance_.launch();
+    } else if (body.size() < sizeof(int32_t)) {
+      continue;
+    } else if (const auto rank = decode_next<int32_t>(body); message->type == MessageType::kAccount) {
+      watchdog_.take_account(rank, true, body);
+    } else if (message->type == MessageType::kExited && is_local(rank)) {
+      attendance_.exit(rank);
+    }
+  }
+  if (has_launched) attendance_.exit_all();
+}
+
+void Engine::take_messages(Outlet& outlet, int rank, const Region& region, Relay& relay) {
+  Vault vault(rank, gpu_backend_.get(), metrics_);
+  while (const std::optional<Message> message = outlet.receive()) {
+    const std::string_view body = message->body;
     try {
-      if (message->type == MessageType::kStop) {
-        transport_.stop_job(message->body);
-      } else if (message->type == MessageType::kFail) {
+      if (message->type == MessageType::kStop || message->type == MessageType::kFail) {
         failure_.trip(message->body);
-      } else if (message->type == MessageType::kOpenGpu && region != nullptr) {
+        if (message->type == MessageType::kStop) transport_.stop_job(failure_.cause());
+      } else if (message->type == MessageType::kOpenGpu) {
         open_gpu(outlet, rank);
-      } else if (message->type == MessageType::kRequest && vault) {
-        answer(outlet, rank, *vault, decode<Request>(message->body));
-      } else if (message->type == MessageType::kNote && region != nullptr && !failure_.tripped()) {
-        auto note = decode<Note>(message->body);
+      } else if (message->type == MessageType::kRequest) {
+        answer(outlet, rank, vault, decode<Request>(body));
+      } else if (message->type == MessageType::kWaiting) {
+        attendance_.note_transfer(rank, body);
+      } else if (message->type == MessageType::kWaitOver) {
+        attendance_.end_transfer(rank, body);
+      } else if (message->type == MessageType::kAccount) {
+        watchdog_.take_account(rank, false, body.substr(sizeof(int32_t)));
+      } else if (message->type == MessageType::kNote) {
+        auto note = decode<Note>(body);
         note.from = rank;
-        route(note, *region);
+        route(note, region, relay);
       }
     } catch (const std::exception& error) {
-      failure_.trip(cat("a send or receive of rank ", rank, " failed: ", error.what()));
+      failure_.trip(cat("rank ", rank, " made an impossible request: ", error.what()));
     }
   }
 }
@@ -174,7 +216,7 @@ void Engine::answer(const Outlet& outlet, int rank, Vault& vault, const Request&
   outlet.channel().send(MessageType::kRefusal, error.what());
 }
 
-void Engine::route(Note note, const Region& region) {
+void Engine::route(const Note& note, const Region& region, Relay& relay) {
   if (note.kind == Note::Kind::kSent || note.kind == Note::Kind::kReceived) {
     const Op op = note.kind == Note::Kind::kSent ? Op::kSend : Op::kRecv;
     return metrics_.record(note.from, op, note.bytes, std::chrono::nanoseconds(note.nanoseconds));
@@ -182,9 +224,15 @@ void Engine::route(Note note, const Region& region) {
   const bool has_data = note.kind == Note::Kind::kData;
   if (note.to < 0 || note.to >= config_.membership.ranks.world_size() || note.kind > Note::Kind::kData ||
       (has_data && note.on_gpu == 0 && note.bytes > kSlotBytes)) {
-    throw Error("its request is out of bounds");
+    throw Error("its send or receive is out of bounds");
   }
-  if (!has_data) return forward(note, {});
+  if (is_local(note.to)) return carry(note, region);
+  relay.post(note);
+}
+
+void Engine::carry(const Note& note, const Region& region) try {
+  if (failure_.tripped()) return;
+  if (note.kind != Note::Kind::kData) return forward(note, {});
   Note released = note;
   released.kind = Note::Kind::kReleased;
   released.to = note.from;
@@ -192,11 +240,12 @@ void Engine::route(Note note, const Region& region) {
   if (moves_on_gpu(note)) return forward(note, as_bytes(gpus().send_piece(note, release)));
   forward(note, {region.outbox(note.outbox), note.bytes});
   release();
+} catch (const std::exception& error) {
+  failure_.trip(cat("a send or receive of rank ", note.from, " failed: ", error.what()));
 }
 
 void Engine::forward(const Note& note, Bytes data) {
   if (is_local(note.to)) return deliver(note, data);
-  // The rank that waits for this has a deadline of its own.
   transport_.send_note(config_.membership.ranks.worker_of(note.to),
                        std::array{as_bytes(bytes_of(note)), data}, kNever);
 }
@@ -216,7 +265,9 @@ void Engine::take_remote_note(const Payload& payload) {
 }
 
 bool Engine::is_local(int rank) const {
-  return config_.membership.ranks.worker_of(rank) == config_.membership.worker;
+  const Membership& membership = config_.membership;
+  const int first = membership.ranks.first_rank(membership.worker);
+  return rank >= first && rank < first + membership.ranks.ranks_of(membership.worker);
 }
 
 GpuBackend& Engine::gpus() const {
@@ -227,6 +278,12 @@ GpuBackend& Engine::gpus() const {
 Welcome Engine::welcome(int rank) const {
   const Membership& membership = config_.membership;
   Welcome welcome{membership.ranks.world_size(), config_.metrics_port};
+  // Somewhat longer than the hang timeout, at which other workers can say more.
+  if (config_.aggregates)
+    welcome.pings_allowed = static_cast<int>(
+        std::min<Milliseconds>(config_.patience.hang.value_or(kLongestSilence) + 5s, kLongestSilence) /
+        kPingPeriod);
+  config_.node.copy(welcome.node.data(), welcome.node.size() - 1);
   if (rank != kNoRank && !config_.gpus.empty()) {
     config_.gpus.at(rank - membership.ranks.first_rank(membership.worker))
         .copy(welcome.gpu.data(), welcome.gpu.size() - 1);

@@ -6,8 +6,10 @@
 
 #include "sidecar/backend/backend.h"
 #include "sidecar/engine/meetings.h"
+#include "sidecar/engine/relay.h"
 #include "sidecar/engine/roster.h"
 #include "sidecar/engine/vault.h"
+#include "sidecar/engine/watchdog.h"
 #include "sidecar/telemetry/metrics.h"
 #include "sidecar/transport/transport.h"
 
@@ -22,6 +24,8 @@ class Engine {
     int metrics_port = 0;    // for the launcher to tell the ranks
     bool aggregates = true;  // else ranks are turned away
     placement::Rules placement;
+    std::string node;
+    Patience patience;
 
     // These are empty for CPU ranks.
     std::vector<std::string> gpus;           // UUIDs, in rank order
@@ -44,10 +48,12 @@ class Engine {
   void accept_sessions(const std::stop_token& stop);
   void serve(Outlet& outlet);
   void serve_rank(Outlet& outlet, const Hello& hello, Fd status_file);
-  void take_messages(Outlet& outlet, int rank, const Region* region);
+  void serve_launcher(Outlet& outlet);
+  void take_messages(Outlet& outlet, int rank, const Region& region, Relay& relay);
   void answer(const Outlet& outlet, int rank, Vault& vault, const Request& request) const;
   void open_gpu(const Outlet& outlet, int rank);
-  void route(Note note, const Region& region);
+  void route(const Note& note, const Region& region, Relay& relay);
+  void carry(const Note& note, const Region& region);
   void forward(const Note& note, Bytes data);
   void deliver(const Note& note, Bytes data);
   GpuBackend& gpus() const;
@@ -59,10 +65,12 @@ class Engine {
   Backend& backend_;
   Metrics& metrics_;
   std::atomic<bool> closing_ = false;
-  Failure failure_;
+  Alarm failure_;
   Roster roster_;
   std::stop_callback<std::function<void()>> on_failure_;
   const std::unique_ptr<GpuBackend> gpu_backend_;
+  Attendance attendance_;
+  Watchdog watchdog_;
   Transport transport_;
   Meetings meetings_;
   Fd listener_;

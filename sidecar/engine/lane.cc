@@ -4,10 +4,9 @@
 
 namespace gradkeel {
 
-Lane::Lane(int rank, int generation, std::shared_ptr<Region> region, Meetings& meetings, Backend& backend,
+Lane::Lane(int rank, std::shared_ptr<Region> region, Meetings& meetings, Backend& backend,
            Backend* gpu_backend, Failure& failure)
     : rank_(rank),
-      generation_(generation),
       region_(std::move(region)),
       meetings_(meetings),
       backends_{&backend, gpu_backend},
@@ -31,7 +30,7 @@ void Lane::run(const std::stop_token& stop) try {
     if (backends_[place] == nullptr) throw InvalidInput("it has no GPU");
     control.calls_taken.store(calls_taken + 1);
     if (place != 0) control.for_rank.ring();
-    const Meetings::Seat seat = meetings_.attend(std::move(participant), members, generation_);
+    const Meetings::Seat seat = meetings_.attend(std::move(participant), members);
     if (!streams[place]) streams[place] = backends_[place]->open_stream(rank_);
     streams[place]->launch(seat.collective, seat.turn);
   }

@@ -12,15 +12,14 @@ namespace gradkeel {
 // The thread that takes one rank's collectives, in the order posted, through agreement to the backend.
 class Lane {
  public:
-  Lane(int rank, int generation, std::shared_ptr<Region> region, Meetings& meetings, Backend& backend,
-       Backend* gpu_backend, Failure& failure);
+  Lane(int rank, std::shared_ptr<Region> region, Meetings& meetings, Backend& backend, Backend* gpu_backend,
+       Failure& failure);
 
  private:
   void run(const std::stop_token& stop);
   Participant read_call(std::vector<int>& members) const;
 
   const int rank_;
-  const int generation_;
   const std::shared_ptr<Region> region_;
   Meetings& meetings_;
   const std::array<Backend*, 2> backends_;  // for host memory, and for the GPU's if the rank has one

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "sidecar/backend/collective.h"
+#include "sidecar/engine/attendance.h"
 #include "sidecar/telemetry/metrics.h"
 #include "sidecar/transport/transport.h"
 
@@ -24,14 +25,10 @@ class Meetings {
   };
 
   Meetings(const Membership& membership, const placement::Rules& rules, Transport& transport,
-           const Failure& failure, Metrics& metrics);
+           const Failure& failure, Attendance& attendance, Metrics& metrics);
 
-  // Waits for the group's other ranks, here and in other pods. Throws if they disagree or do not come.
-  // `generation` counts the processes that have been this rank.
-  Seat attend(Participant participant, const std::vector<int>& members, int generation);
-
-  // That process has gone, so ranks of its generation wait for it in vain.
-  void depart(int rank, int generation);
+  // Waits for the group's other ranks, here and in other pods. Throws if they disagree, or the job fails.
+  Seat attend(Participant participant, const std::vector<int>& members);
 
  private:
   struct Meeting {
@@ -42,24 +39,23 @@ class Meetings {
   struct GroupState {
     std::shared_ptr<const Group> group;
     uint64_t collectives = 0;
+    Clock::duration last_wait{};  // of this pod's first rank to arrive, in the previous collective
     std::shared_ptr<Meeting> open;
   };
 
-  void conclude(Meeting& meeting, Collective::Terms terms);
-  void await(const GroupState& state, const Meeting& meeting, const Participant& own, int generation);
-  static std::vector<int> absent(const GroupState& state, const Meeting& meeting);
+  void conclude(GroupState& state, Meeting& meeting, Collective::Terms terms);
+  void record_lateness(GroupState& state, const Collective::Terms& terms, Clock::duration longest_last_wait);
   void record(const Collective& collective);
 
   const Membership& membership_;
   const placement::Rules& rules_;
   Transport& transport_;
   const Failure& failure_;
+  Attendance& attendance_;
   Metrics& metrics_;
 
   std::mutex mutex_;
   std::map<std::vector<int>, GroupState> groups_;
-  std::map<int, int> departed_generation_;
-  std::atomic<uint64_t> departures_ = 0;
 };
 
 }  // namespace gradkeel

@@ -32,6 +32,7 @@ int Roster::enter(int rank, Outlet& outlet, const Region* region, const Welcome&
 void Roster::leave(int rank, Outlet& outlet) {
   const std::scoped_lock lock(mutex_);
   everybody_.erase(&outlet);
+  if (launcher_ == &outlet) launcher_ = nullptr;
   if (rank != kNoRank) seats_[rank].outlet = nullptr;
   left_.notify_all();
 }
@@ -45,6 +46,24 @@ void Roster::deliver(const Note& note, Bytes data) {
   } else if (note.kind == Note::Kind::kOffer) {
     seat.early_offers.push_back(note);
   }
+}
+
+bool Roster::tell_rank(int rank, MessageType type, std::string_view body) {
+  const std::scoped_lock lock(mutex_);
+  Outlet* outlet = seats_[rank].outlet;
+  if (outlet != nullptr) outlet->post(type, body);
+  return outlet != nullptr;
+}
+
+bool Roster::tell_launcher(MessageType type, std::string_view body) {
+  const std::scoped_lock lock(mutex_);
+  if (launcher_ != nullptr) launcher_->post(type, body);
+  return launcher_ != nullptr;
+}
+
+void Roster::name_launcher(Outlet& outlet) {
+  const std::scoped_lock lock(mutex_);
+  launcher_ = &outlet;
 }
 
 void Roster::announce(MessageType type, const std::string& text) {

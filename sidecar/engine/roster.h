@@ -24,6 +24,13 @@ class Roster {
   // Hands a note to the local rank that it is for, with its data if it has any.
   void deliver(const Note& note, Bytes data);
 
+  // These are false if there is no such process.
+  bool tell_rank(int rank, MessageType type, std::string_view body);
+  bool tell_launcher(MessageType type, std::string_view body);
+
+  // It has entered, and is no mere probe.
+  void name_launcher(Outlet& outlet);
+
   // Tells everybody, now and whenever they come.
   void announce(MessageType type, const std::string& text);
 
@@ -39,6 +46,7 @@ class Roster {
   std::condition_variable left_;
   std::map<int, Seat> seats_;
   std::set<Outlet*> everybody_;
+  Outlet* launcher_ = nullptr;
   bool has_had_a_rank_ = false;
   std::vector<std::pair<MessageType, std::string>> announcements_;
 };

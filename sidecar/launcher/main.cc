@@ -8,9 +8,9 @@
 namespace gradkeel {
 namespace {
 
-void write_termination_log(const std::string& path, std::string_view cause) {
+void write_termination_log(const std::string& path, const Cause& cause) {
   const Fd log(::open(path.c_str(), O_WRONLY | O_TRUNC | O_CLOEXEC));
-  if (log) write_all(log.get(), cause);
+  if (log) write_all(log.get(), cause.to_string());
 }
 
 std::vector<gpu::Device> gpus_of(const WorkerSetting& setting, const gpu::Promise& promise) {
@@ -36,6 +36,7 @@ int launch(const std::vector<std::string>& arguments) {
   gpu::Promise promise;
   std::vector<std::string> sidecar;
   int grace = 30;
+  int start_timeout = 600;
   Flags flags("gradkeel-launcher", "Runs one pod's ranks. The operator wraps the trainer's command in it.");
   flags.required_text("--ranks", ranks, "Ranks per worker, such as 1,8x100");
   flags.number("--worker", setting.worker, 0, kMaxWorldSize, "This worker's number");
@@ -45,6 +46,8 @@ int launch(const std::vector<std::string>& arguments) {
   flags.required_text("--pod", pod, "This pod's name, for messages");
   flags.text("--launch", mode, "perRank or perPod");
   flags.number("--grace", grace, 0, INT32_MAX, "Seconds between asking ranks to stop and killing them");
+  flags.number("--start-timeout", start_timeout, 1, INT32_MAX,
+               "Seconds to wait for the other workers to start");
   flags.text("--termination-log", termination_log, "A file for the cause of a failure");
   flags.text("--gpus", promise.gpus, gpu::Promise::kGpusHelp);
   flags.text("--gpu-view", promise.view, gpu::Promise::kViewHelp);
@@ -65,26 +68,29 @@ int launch(const std::vector<std::string>& arguments) {
   try {
     setting.gpus = gpus_of(setting, promise);
   } catch (const Error& error) {
-    write_termination_log(termination_log, cat(error.what(), " (in pod ", pod, ')'));
+    write_termination_log(
+        termination_log,
+        Cause::now(Cause::Kind::kError, cat(error.what(), " (in pod ", pod, ')'), -1, setting.worker));
     throw;
   }
 
-  Supervisor supervisor(
-      {std::chrono::seconds(grace), setting.per_pod, setting.ranks.workers(), cat("in pod ", pod)});
+  Supervisor supervisor({std::chrono::seconds(grace), setting.per_pod, setting.ranks.workers(),
+                         cat("in pod ", pod), std::chrono::seconds(start_timeout)});
   if (setting.worker == 0) supervisor.watch_for_bypass({setting.intercepts, setting.ranks.world_size()});
   if (!sidecar.empty()) {
     sidecar.insert(sidecar.begin(), setting.prefix + "/bin/gradkeel-sidecar");
     supervisor.start_sidecar({"sidecar", {sidecar, command.environment}}, -1);
   }
-  setting.metrics_port = supervisor.join(setting.socket_path).metrics_port;
+  const Welcome welcome = supervisor.join(setting.socket_path);
+  setting.metrics_port = welcome.metrics_port;
+  setting.node = welcome.node.data();
+  if (setting.worker != 0) supervisor.await_name(setting.master.host);
   for (const Child& child : plan_children(setting, command)) supervisor.start_rank(child);
-  Outcome outcome = supervisor.run();
+  const Outcome outcome = supervisor.run();
+  if (!outcome.cause) return outcome.code;
+  write_termination_log(termination_log, *outcome.cause);
   // Ranks that save their work and exit cleanly when a pod is evicted have not finished the job.
-  if (const int signal = supervisor.interruption(); signal != 0 && outcome.code == 0) {
-    outcome = {128 + signal, cat("pod ", pod, " was stopped by signal ", signal)};
-  }
-  if (outcome.code != 0) write_termination_log(termination_log, outcome.cause);
-  return outcome.code;
+  return outcome.code != 0 ? outcome.code : outcome.cause->code;
 }
 
 }  // namespace

@@ -44,7 +44,7 @@ Fd Output::open(const std::string& name, int fd) {
   Pipe pipe;
   if (terminal) upgrade_to_terminal(pipe, fd, prefix.size());
   ::fcntl(pipe.read_end.get(), F_SETFL, O_NONBLOCK);
-  streams_.push_back({std::move(pipe.read_end), &console_.add_source(prefix, fd, terminal)});
+  streams_.push_back({std::move(pipe.read_end), &console_.add_source(prefix, fd, terminal), &tails_[name]});
   return std::move(pipe.write_end);
 }
 
@@ -67,7 +67,9 @@ bool Output::read_streams() {
     if (size < 0 && (errno == EAGAIN || errno == EINTR)) return false;
     any = true;
     if (size > 0) {
-      console_.feed(*stream.source, {buffer.data(), static_cast<size_t>(size)});
+      const std::string_view text(buffer.data(), size);
+      console_.feed(*stream.source, text);
+      stream.tail->feed(text);
     } else {
       console_.end(*stream.source);
     }
@@ -80,6 +82,13 @@ void Output::finish() {
   while (read_streams()) {
   }
   for (const Stream& stream : streams_) console_.end(*stream.source);
+}
+
+std::string Output::last_lines(const std::string& name) {
+  // A terminal gives 4 KiB at a time. Other children may never pause.
+  for (int reads = 0; reads < 20 && read_streams(); ++reads) {
+  }
+  return tails_[name].lines();
 }
 
 void Output::say(const std::string& line) { console_.feed(own_, line + '\n'); }

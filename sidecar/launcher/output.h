@@ -3,12 +3,14 @@
 #include <poll.h>
 
 #include <list>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "common/fd.h"
 #include "sidecar/launcher/console.h"
 #include "sidecar/launcher/sink.h"
+#include "sidecar/launcher/tail.h"
 
 namespace gradkeel {
 
@@ -33,6 +35,9 @@ class Output {
   // Whether the reader has gone, as `head` does.
   bool unwanted() const { return sink_.reader_gone(); }
 
+  // The last lines that a child has written, up to this moment.
+  std::string last_lines(const std::string& name);
+
   void show_prompt() { console_.show_prompt(); }
   void say(const std::string& line);
 
@@ -40,6 +45,7 @@ class Output {
   struct Stream {
     Fd from;
     Console::Source* source;
+    Tail* tail;
   };
 
   bool read_streams();
@@ -47,6 +53,7 @@ class Output {
   Sink sink_;
   Console console_;
   Console::Source& own_;
+  std::map<std::string, Tail> tails_;
   std::list<Stream> streams_;
 };
 

@@ -15,6 +15,21 @@
 
 namespace gradkeel {
 
+namespace {
+
+sigset_t current_signal_mask() {
+  sigset_t mask{};
+  ::pthread_sigmask(SIG_BLOCK, nullptr, &mask);
+  return mask;
+}
+
+}  // namespace
+
+bool asks_to_stop(int signal) {
+  return signal == SIGTERM || signal == SIGINT || signal == SIGQUIT || signal == SIGHUP ||
+         signal == kGuardianDied;
+}
+
 sigset_t become_supervisor() {
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   std::signal(SIGCHLD, SIG_DFL);  // if it were ignored, exit codes would be thrown away
@@ -64,7 +79,8 @@ void kill_descendants() {
   }
 }
 
-int run_guarded(const std::function<int()>& supervise, const std::function<void()>& clean_up) {
+Guarded run_guarded(const std::function<int()>& supervise, const std::function<void()>& clean_up) {
+  const sigset_t before = current_signal_mask();
   const sigset_t signals = become_supervisor();
   const pid_t guardian = ::getpid();
   const pid_t child = ::fork();
@@ -78,14 +94,21 @@ int run_guarded(const std::function<int()>& supervise, const std::function<void(
     ::_exit(code);
   }
   int status = 0;
+  bool was_told_to_stop = false;
   while (::waitpid(child, &status, WNOHANG) == 0) {
     const int signal = ::sigwaitinfo(&signals, nullptr);
     if (signal > 0 && signal != SIGCHLD) ::kill(child, signal);
+    was_told_to_stop = was_told_to_stop || asks_to_stop(signal);
     if (signal == SIGTSTP) ::raise(SIGSTOP);
   }
   kill_descendants();
   clean_up();
-  return exit_code(status);
+  // What came too late for the child must not change its exit code.
+  const timespec at_once{};
+  for (int signal = 0; (signal = ::sigtimedwait(&signals, nullptr, &at_once)) > 0;)
+    was_told_to_stop = was_told_to_stop || asks_to_stop(signal);
+  if (!was_told_to_stop) ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  return {exit_code(status), was_told_to_stop};
 }
 
 }  // namespace gradkeel

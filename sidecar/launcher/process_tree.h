@@ -12,6 +12,9 @@ namespace gradkeel {
 // What a supervisor's guardian sends it by dying.
 inline constexpr int kGuardianDied = SIGPWR;
 
+// Whether a supervisor stops its ranks for that signal, of those that it acts on.
+bool asks_to_stop(int signal);
+
 // Blocks the signals that a supervisor acts on, and makes this process the parent of its descendants'
 // orphans.
 sigset_t become_supervisor();
@@ -22,8 +25,13 @@ std::vector<std::string> command_line(pid_t process);
 // Kills every descendant, and waits a bounded time for them to go.
 void kill_descendants();
 
-// Runs `supervise` in a child, passes signals on to it, and returns its exit code. Whichever of the two
+struct Guarded {
+  int code = 0;
+  bool was_told_to_stop = false;
+};
+
+// Runs `supervise` in a child, passes signals on to it, and returns how it ended. Whichever of the two
 // is killed outright, the other ends all their descendants and calls `clean_up`.
-int run_guarded(const std::function<int()>& supervise, const std::function<void()>& clean_up);
+Guarded run_guarded(const std::function<int()>& supervise, const std::function<void()>& clean_up);
 
 }  // namespace gradkeel

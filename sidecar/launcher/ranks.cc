@@ -5,6 +5,17 @@
 
 namespace gradkeel {
 
+namespace {
+
+std::string whereabouts_of(const WorkerSetting& setting, std::optional<int> local_rank) {
+  std::vector<std::string> parts;
+  if (!setting.node.empty()) parts.push_back("node " + setting.node);
+  if (local_rank && !setting.gpus.empty()) parts.push_back(setting.gpus.at(*local_rank).uuid);
+  return parts.empty() ? "" : cat(" (", join(parts, ", "), ')');
+}
+
+}  // namespace
+
 std::string metrics_url(int port) { return cat("http://", kLoopback, ':', port, "/metrics"); }
 
 std::vector<Child> plan_children(const WorkerSetting& setting, Command command) {
@@ -27,7 +38,8 @@ std::vector<Child> plan_children(const WorkerSetting& setting, Command command) 
     environment["PET_NODE_RANK"] = cat(setting.worker);
     environment["PET_MASTER_ADDR"] = setting.master.host;
     environment["PET_MASTER_PORT"] = cat(setting.master.port);
-    return {{cat("worker ", setting.worker), command, setting.worker == 0}};
+    return {{cat("worker ", setting.worker), command, setting.worker == 0, setting.worker,
+             setting.ranks.first_rank(setting.worker), local_ranks, whereabouts_of(setting, std::nullopt)}};
   }
 
   environment["WORLD_SIZE"] = cat(setting.ranks.world_size());
@@ -45,7 +57,8 @@ std::vector<Child> plan_children(const WorkerSetting& setting, Command command) 
       environment["CUDA_VISIBLE_DEVICES"] = setting.gpus.at(local).uuid;
       environment["LOCAL_RANK"] = "0";
     }
-    children.push_back({cat("rank ", rank), command, rank == 0});
+    children.push_back(
+        {cat("rank ", rank), command, rank == 0, setting.worker, rank, 1, whereabouts_of(setting, local)});
   }
   return children;
 }

@@ -14,6 +14,10 @@ struct Child {
   std::string name;  // "rank 3": it prefixes the output, and names the child in errors
   Command command;
   bool reads_input = false;
+  int worker = -1;
+  int first_rank = -1;  // of those that it is, or starts
+  int ranks = 0;
+  std::string whereabouts;  // " (node a, GPU-1f)"
 };
 
 struct WorkerSetting {
@@ -22,6 +26,7 @@ struct WorkerSetting {
   bool per_pod = false;
   int attempt = 0;
   Address master;
+  std::string node;  // if messages should name it
   std::string socket_path;
   int metrics_port = 0;
   std::string prefix;             // where gradkeel's python/ lies

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "sidecar/launcher/bypass.h"
+#include "sidecar/launcher/inquest.h"
 #include "sidecar/launcher/output.h"
 #include "sidecar/launcher/ranks.h"
 #include "sidecar/protocol/channel.h"
@@ -14,7 +15,7 @@ namespace gradkeel {
 
 struct Outcome {
   int code = 0;
-  std::string cause;  // of the first failure
+  std::optional<Cause> cause;  // of the first failure, or of an interruption
 };
 
 // Starts, watches and stops ranks, and their sidecars where those are not containers. The first failure
@@ -25,7 +26,10 @@ class Supervisor {
     Milliseconds grace{};  // between asking the ranks to stop and killing them
     bool per_pod = false;
     int workers = 1;    // in the whole job
-    std::string place;  // such as "in pod x": ends the cause of a failure here, for other workers' sake
+    std::string place;  // such as "in pod x": ends the cause of a failure here, for other workers' sake.
+                        // Empty if all are here
+    Milliseconds start_timeout = 600s;
+    Deadline deadline = kNever;  // the job's own
   };
 
   explicit Supervisor(Options options);
@@ -39,22 +43,29 @@ class Supervisor {
   // Has `run` warn if the ranks train without their sidecar. One supervisor of a job does, before it joins.
   void watch_for_bypass(const BypassWatch& watch) { bypass_ = watch; }
 
+  // Waits for the master's name to resolve, which on a cluster it does only some time after its pod has
+  // started.
+  void await_name(const std::string& host);
+
   void start_rank(const Child& rank);
 
   // Returns when all has ended.
   Outcome run();
 
-  // Whether a signal asked it to stop, or 0.
-  int interruption() const { return interruption_; }
-
   void say(const std::string& line) { output_.say(line); }
 
  private:
   struct Process {
-    std::string name;
+    Child child;  // without its command
     pid_t pid = 0;
     bool running = true;
     bool group_lives = true;
+  };
+
+  struct Line {  // to a sidecar
+    Channel channel;
+    int pings_allowed = 0;
+    int pings_unanswered = 0;
   };
 
   Process start(const Child& child, int inherited_fd);
@@ -63,10 +74,16 @@ class Supervisor {
   void reap();
   void finish_output();
   void hear_sidecars();
+  void hear(const Channel& channel, const Message& message);
+  void tell_sidecars(MessageType type, std::string_view body) const;
+  void ping_sidecars();
+  void see_exit(const Child& child, int status);
+  void await_other_workers();
   void look_at_descendants();
   void warn_of_bypass(const std::optional<std::string>& warning);
-  void fail(int code, const std::string& cause);
-  void fail_here(int code, const std::string& cause);
+  std::string here(const std::string& text) const;
+  void fail(Cause::Kind kind, int code, const std::string& text);
+  void act_on_cause();
   void stop_ranks(int signal);
   void signal_ranks(int signal) const;
   bool ranks_remain() const;
@@ -77,9 +94,13 @@ class Supervisor {
   Output output_;
   std::vector<Process> ranks_;
   std::vector<Process> sidecars_;
-  std::list<Channel> channels_;
-  std::optional<Outcome> failure_;
+  std::list<Line> lines_;
   BypassWatch bypass_;
+  Inquest inquest_;
+  bool cause_announced_ = false;
+  bool launched_ = false;
+  bool all_launched_ = false;
+  Deadline next_warning_;
   int interruption_ = 0;
   Deadline kill_at_ = kNever;  // set once the ranks have been asked to stop
 };

@@ -14,7 +14,7 @@
 namespace gradkeel {
 
 // Raise it with any change to this folder's structures. All parts of a pod come from one image.
-inline constexpr uint32_t kProtocolVersion = 3;
+inline constexpr uint32_t kProtocolVersion = 4;
 
 inline constexpr const char* kSocketVariable = "GRADKEEL_SOCKET";
 
@@ -22,14 +22,25 @@ enum class MessageType : uint8_t {
   kHello,    // a Hello; a rank attaches its /proc/self/status, which the sidecar's container cannot open
   kWelcome,  // a Welcome; a rank gets its region with it
   kNote,     // a Note
-  kFail,     // text: why no collective of this job can succeed any more
-  kStop,     // text: which process of the job failed, so that every launcher stops its ranks
+  kFail,     // a Cause: why no collective of this job can succeed any more
+  kStop,     // a Cause, for which every launcher stops its ranks
   kOpenGpu,  // empty from a rank; in answer, a GpuBufferLayout with the buffer's descriptor
   kRequest,  // a Request, to which the sidecar replies with one of the next two
   kAnswer,   // a number of bytes, and perhaps a descriptor
   kRefusal,  // text
   // Empty, to a launcher: a rank has joined, or none is meant to.
   kNoBypass,
+
+  // What the watchdog needs to know.
+  kLaunched,     // from the launcher, as it starts the ranks
+  kAllLaunched,  // to it, once every worker's has
+  kExited,       // from it: the number of a rank whose process has ended
+  kWaiting,   // from a rank, again and again while it waits: a TransferWait, then the ranks that may end it
+  kWaitOver,  // its id
+  kInquiry,   // to a late rank and its launcher: that rank's number
+  kAccount,   // in answer: that number, then the rank's stack, or from the launcher its last output
+  kPing,      // from the launcher, and back
+  kWarning,   // to the launcher: text
 };
 
 struct Message {
@@ -46,10 +57,14 @@ struct Hello {
   uint64_t memory_limit = 0;
 };
 
+inline constexpr Milliseconds kPingPeriod = 1s;
+
 struct Welcome {
   int32_t world_size = 0;
   int32_t metrics_port = 0;
+  int32_t pings_allowed = 0;   // to go unanswered before the sidecar counts as dead; 0 is any number
   std::array<char, 64> gpu{};  // the UUID of the rank's own, if it has one
+  std::array<char, 256> node{};
 };
 
 // What a rank asks of its sidecar for its stores.
@@ -95,11 +110,32 @@ struct Note {
   uint64_t on_gpu = 0;  // its data and its boxes are
 };
 
+// A send or receive that a rank is blocked in.
+struct TransferWait {
+  uint64_t id = 0;
+  int64_t timeout_ms = -1;
+  int32_t tag = 0;
+  uint8_t sends = 0;
+  uint8_t any_source = 0;
+  uint16_t matched = 0;
+};
+
+// A rank says so this often, and is taken to have stopped waiting when it no longer does.
+inline constexpr auto kWaitingPeriod = 250ms;
+
 template <typename T>
 T decode(std::string_view bytes) {
   T value;
   if (bytes.size() != sizeof value) throw Error("a message has the wrong length");
   std::memcpy(&value, bytes.data(), bytes.size());
+  return value;
+}
+
+// Takes it off the front of a longer message.
+template <typename T>
+T decode_next(std::string_view& bytes) {
+  const auto value = decode<T>(bytes.substr(0, sizeof(T)));
+  bytes.remove_prefix(sizeof(T));
   return value;
 }
 

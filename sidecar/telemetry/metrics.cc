@@ -91,7 +91,10 @@ struct Metrics::Impl {
     auto& held = gauge("gradkeel_device_memory_bytes", "Memory in use, by holder.");
     auto& owned =
         gauge("gradkeel_aggregation_owned_bytes", "Store values and optimizer state that the rank owns.");
+    auto& waits =
+        gauge("gradkeel_rank_waiting_seconds", "How long the rank's present wait for others has lasted.");
     for (auto& [number, rank] : ranks) {
+      waits.Add(labels(number)).Set(std::chrono::duration<double>(waiting[number]).count());
       set_gauge(owned, labels(number), holdings[number].owned);
       if (device_of(number) != nullptr) continue;
       if (const auto memory = read_process_memory(rank.status_file.get())) {
@@ -139,6 +142,8 @@ struct Metrics::Impl {
   std::map<int, Rank> ranks;
   std::map<int, uint64_t> device_buffers;  // by rank
   std::map<int, Holdings> holdings;
+  std::map<int, Clock::duration> waiting;
+  std::string warning;
   std::map<Pair, std::string> nccl_transports;
 
   prometheus::Registry registry;
@@ -152,7 +157,15 @@ struct Metrics::Impl {
           .Name("gradkeel_collective_bytes_total")
           .Help("Bytes of a rank's own part of its collectives.")
           .Register(registry);
+  prometheus::Family<prometheus::Counter>& delays =
+      prometheus::BuildCounter()
+          .Name("gradkeel_rank_late_seconds_total")
+          .Help(
+              "How long others have waited for the rank: the time from each collective's first call to its "
+              "own.")
+          .Register(registry);
   std::mutex series_mutex;
+  std::map<int, prometheus::Counter*> lateness;
   std::map<std::pair<int, Op>, Series> series;
 };
 
@@ -175,6 +188,7 @@ Metrics::~Metrics() = default;
 
 void Metrics::watch_rank(int rank, Fd status_file, uint64_t memory_limit,
                          std::shared_ptr<const Region> region) {
+  add_lateness(rank, {});
   const uint64_t peak = read_process_memory(status_file.get()).value_or(ProcessMemory{}).peak;
   const std::scoped_lock lock(impl_->ranks_mutex);
   impl_->ranks[rank] = {std::move(status_file), std::move(region), memory_limit, peak};
@@ -210,6 +224,28 @@ void Metrics::record(int rank, Op op, uint64_t bytes, Clock::duration duration) 
   }
   series.duration->Observe(std::chrono::duration<double>(duration).count());
   series.bytes->Increment(static_cast<double>(bytes));
+}
+
+void Metrics::add_lateness(int rank, Clock::duration duration) {
+  const std::scoped_lock lock(impl_->series_mutex);
+  prometheus::Counter*& counter = impl_->lateness[rank];
+  if (counter == nullptr) counter = &impl_->delays.Add(impl_->labels(rank));
+  counter->Increment(std::chrono::duration<double>(duration).count());
+}
+
+void Metrics::set_waiting(std::map<int, Clock::duration> by_rank) {
+  const std::scoped_lock lock(impl_->ranks_mutex);
+  impl_->waiting = std::move(by_rank);
+}
+
+void Metrics::set_warning(std::string text) {
+  const std::scoped_lock lock(impl_->ranks_mutex);
+  impl_->warning = std::move(text);
+}
+
+std::string Metrics::warning() {
+  const std::scoped_lock lock(impl_->ranks_mutex);
+  return impl_->warning;
 }
 
 std::string Metrics::scrape() {

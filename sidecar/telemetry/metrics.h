@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -48,6 +49,15 @@ class Metrics {
   void set_nccl_link(int rank, int peer, std::string_view transport);
 
   void record(int rank, Op op, uint64_t bytes, Clock::duration duration);
+
+  void add_lateness(int rank, Clock::duration duration);
+
+  // How long each rank's present wait for others has lasted. Those left out are not waiting.
+  void set_waiting(std::map<int, Clock::duration> by_rank);
+
+  // Who keeps others waiting, anywhere in the job; or nothing.
+  void set_warning(std::string text);
+  std::string warning();
 
   // In Prometheus's text format.
   std::string scrape();

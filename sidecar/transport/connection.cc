@@ -35,6 +35,12 @@ bool Connection::write(FrameKind kind, const Tag& tag, std::span<const Bytes> pa
   while (!lock.try_lock_for(100ms)) {
     if (!may_wait()) return give_up();
   }
+  std::string backlog;
+  {
+    const std::scoped_lock backlog_lock(backlog_mutex_);
+    backlog.swap(backlog_);
+  }
+  if (!backlog.empty()) pieces.insert(pieces.begin(), {backlog.data(), backlog.size()});
   for (std::span<iovec> left = pieces; !left.empty();) {
     const msghdr message{.msg_iov = left.data(), .msg_iovlen = std::min<size_t>(left.size(), IOV_MAX)};
     const ssize_t written = ::sendmsg(fd(), &message, MSG_NOSIGNAL);
@@ -51,6 +57,22 @@ bool Connection::write(FrameKind kind, const Tag& tag, std::span<const Bytes> pa
     }
   }
   return true;
+}
+
+void Connection::enqueue(FrameKind kind, const Tag& tag, std::string_view text) {
+  const Header header{tag, static_cast<uint32_t>(text.size()), static_cast<uint32_t>(kind)};
+  const std::scoped_lock lock(backlog_mutex_);
+  backlog_.append(bytes_of(header)).append(text);
+}
+
+bool Connection::flush() {
+  const std::unique_lock writing(write_mutex_, std::try_to_lock);
+  const std::scoped_lock lock(backlog_mutex_);
+  if (!writing || backlog_.empty()) return backlog_.empty();
+  const ssize_t written = ::send(fd(), backlog_.data(), backlog_.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+  if (written < 0 && (errno == EAGAIN || errno == EINTR)) return false;
+  backlog_.erase(0, written < 0 ? std::string::npos : written);
+  return backlog_.empty();
 }
 
 std::optional<Frame> Connection::read() {

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <stop_token>
+#include <string>
 
 #include "common/fd.h"
 #include "common/payload.h"
@@ -27,6 +28,7 @@ enum class FrameKind : uint8_t {
   kNote,    // handed over as it arrives
   kFail,    // this and the next are passed on to every worker
   kStop,
+  kReport,   // likewise; its tag holds its origin and version
   kGoodbye,  // the connection's end is no crash
 };
 
@@ -48,6 +50,12 @@ class Connection {
   bool write(FrameKind kind, const Tag& tag, std::span<const Bytes> parts, Deadline deadline,
              const std::stop_token& stop = {});
 
+  // Leaves a frame to go out with flush(), or ahead of the next write. Neither of the two blocks.
+  void enqueue(FrameKind kind, const Tag& tag, std::string_view text);
+
+  // True if nothing is left to send, or nothing can ever be sent.
+  bool flush();
+
   // Never blocks: empty until a frame is complete. Throws Error at the end of the connection.
   std::optional<Frame> read();
 
@@ -61,6 +69,8 @@ class Connection {
   Fd socket_;
   int worker_;
   std::timed_mutex write_mutex_;
+  std::mutex backlog_mutex_;
+  std::string backlog_;
 
   Header header_;
   size_t header_read_ = 0;

@@ -43,8 +43,8 @@ Fd dial(const Credentials& credentials, int worker, const Address& address) {
   return socket;
 }
 
-Gate::Gate(Fd listener, const Credentials& credentials)
-    : listener_(std::move(listener)), credentials_(credentials) {}
+Gate::Gate(Fd listener, const Credentials& credentials, OnMismatch on_mismatch)
+    : listener_(std::move(listener)), credentials_(credentials), on_mismatch_(std::move(on_mismatch)) {}
 
 Deadline Gate::watch(std::vector<pollfd>& entries) const {
   if (listener_) entries.push_back({listener_.get(), POLLIN, 0});
@@ -77,6 +77,8 @@ bool Gate::hear(Caller& caller, const std::function<void(Fd, int)>& on_admitted)
   send_small(caller.socket, judgement.reply);
   if (judgement.verdict == handshake::Verdict::kAccepted) {
     on_admitted(std::move(caller.socket), judgement.worker);
+  } else if (judgement.verdict == handshake::Verdict::kOtherLayout && on_mismatch_) {
+    on_mismatch_(judgement.worker, remote_address(caller.socket.get()).host);
   } else if (Clock::now() >= next_warning_) {
     next_warning_ = Clock::now() + 10s;
     log::warning("refused ", remote_address(caller.socket.get()).host, ", which ",

@@ -33,7 +33,10 @@ Fd dial(const Credentials& credentials, int worker, const Address& address);
 // cost a bounded number of descriptors for a bounded time.
 class Gate {
  public:
-  Gate(Fd listener, const Credentials& credentials);
+  // Called for a caller that has proved the secret, but whose job has the same id and another layout.
+  using OnMismatch = std::function<void(int worker, const std::string& host)>;
+
+  Gate(Fd listener, const Credentials& credentials, OnMismatch on_mismatch);
 
   // Adds what to poll for, and returns when admit() must run at the latest.
   Deadline watch(std::vector<pollfd>& entries) const;
@@ -54,6 +57,7 @@ class Gate {
 
   Fd listener_;
   const Credentials& credentials_;
+  const OnMismatch on_mismatch_;
   std::list<Caller> callers_;
   Deadline next_warning_;
 };

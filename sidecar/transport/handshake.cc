@@ -10,7 +10,7 @@ namespace gradkeel::handshake {
 namespace {
 
 // The last four letters are the version of all that sidecars send each other.
-constexpr std::string_view kMagic = "gradkeel0001";
+constexpr std::string_view kMagic = "gradkeel0002";
 constexpr size_t kSignedBytes = kNonceBytes + sizeof(Claim);
 static_assert(kMagic.size() + kNonceBytes == kChallengeBytes && kSignedBytes + 32 == kProofBytes);
 
@@ -48,7 +48,7 @@ std::string_view explain(Verdict verdict) {
     case Verdict::kOtherAttempt:
       return "belongs to a different attempt of this job";
     case Verdict::kOtherLayout:
-      return "has different workers or rank counts in its job";
+      return "has different workers, rank counts or settings in its job";
     default:
       return "is not that worker";
   }

@@ -20,7 +20,7 @@ inline constexpr size_t kVerdictBytes = 1 + 32;
 
 // Who the dialler is, and whom it expects.
 struct Claim {
-  uint64_t job = 0;  // digests of the job's id and of its rank layout
+  uint64_t job = 0;  // digests of the job's id, and of its rank layout and settings
   uint64_t layout = 0;
   int64_t attempt = 0;
   int32_t from = 0;  // workers

@@ -10,13 +10,15 @@ namespace gradkeel {
 namespace {
 
 constexpr auto kNoticeTimeout = 2s;
+constexpr auto kRingPatience = 1s;
+constexpr auto kTimeToExplain = 500ms;
 constexpr auto kDrainTimeout = 10s;
 constexpr int kFramesPerTurn = 16;
 
 Credentials credentials_of(const Membership& membership) {
   return {membership.secret,
           {.job = stable_hash(membership.job_id),
-           .layout = stable_hash(membership.ranks.to_string()),
+           .layout = stable_hash(cat(membership.ranks.to_string(), ' ', membership.settings)),
            .attempt = membership.attempt,
            .from = membership.worker},
           membership.ranks.workers()};
@@ -24,27 +26,45 @@ Credentials credentials_of(const Membership& membership) {
 
 }  // namespace
 
-Transport::Transport(Membership membership, Fd listener, Failure& failure, Handlers handlers)
+Transport::Transport(Membership membership, Fd listener, Alarm& failure, Handlers handlers)
     : membership_(std::move(membership)),
       credentials_(credentials_of(membership_)),
       failure_(failure),
       handlers_(std::move(handlers)),
-      gate_(std::move(listener), credentials_),
-      on_failure_(failure.token(), [this] { announce(FrameKind::kFail, failure_.message()); }),
-      reader_([this](const std::stop_token& stop) { read_connections(stop); }),
-      courier_([this](const std::stop_token& stop) { deliver_notices(stop); }) {}
+      gate_(std::move(listener), credentials_, handlers_.on_mismatch),
+      on_failure_(failure.token(), [this] { on_failure(); }),
+      reader_([this](const std::stop_token& stop) { read_connections(stop); }) {}
 
 Transport::~Transport() { close(); }
 
 void Transport::join_ring() {
-  if (membership_.ranks.workers() == 1) return;
-  ring_dialler_ = std::jthread([this] {
-    try {
-      connection_to((membership_.worker + 1) % membership_.ranks.workers(), kNever, true);
-    } catch (const Error& error) {
-      log::debug("stopped dialling the next worker: ", error.what());
+  if (membership_.ranks.workers() > 1) ring_dialler_ = std::jthread([this] { keep_ring(); });
+}
+
+// While the next worker cannot be reached, those beyond it are tried in turn, until one closes the gap.
+void Transport::keep_ring() {
+  const int workers = membership_.ranks.workers();
+  const auto ahead = [&](int places) { return (membership_.worker + places) % workers; };
+  const std::stop_token closing = closing_.get_token();
+  for (int next = 1, beyond = 2; next < workers && !closing.stop_requested();) {
+    if (reach(ahead(next))) {
+      std::unique_lock lock(mutex_);
+      changed_.wait(lock, closing, [&] { return peers_[ahead(next)].said_goodbye; });
+      beyond = ++next + 1;
+    } else if (next + 1 < workers) {
+      const bool reached = reach(ahead(beyond));
+      const std::scoped_lock lock(mutex_);
+      if (!reached || peers_[ahead(beyond)].said_goodbye)
+        beyond = beyond + 1 < workers ? beyond + 1 : next + 1;
     }
-  });
+  }
+}
+
+bool Transport::reach(int worker) try {
+  connection_to(worker, Clock::now() + kRingPatience, true);
+  return true;
+} catch (const Error&) {
+  return false;
 }
 
 void Transport::connect(int worker, Deadline deadline) { connection_to(worker, deadline, false); }
@@ -67,7 +87,6 @@ std::shared_ptr<Connection> Transport::connection_to(int worker, Deadline deadli
       try {
         adopt(dial(credentials_, worker, membership_.address_of(worker)), worker);
       } catch (const Refused& error) {
-        if (patient && obstacle != error.what()) log::warning(error.what());
         obstacle = error.what();
         refusal = std::current_exception();
       } catch (const Error& error) {
@@ -77,6 +96,7 @@ std::shared_ptr<Connection> Transport::connection_to(int worker, Deadline deadli
       peer.dialling = false;
       arrived_.notify_all();
       if (refusal && !patient) std::rethrow_exception(refusal);
+      if (refusal && std::exchange(peer.last_refusal, obstacle) != obstacle) log::warning(obstacle);
     }
     changed_.wait_for(lock, closing, pause, [&] { return peer.connection != nullptr; });
   }
@@ -86,6 +106,7 @@ std::shared_ptr<Connection> Transport::connection_to(int worker, Deadline deadli
 void Transport::adopt(Fd socket, int worker) {
   log::debug("connected to ", membership_.ranks.describe(worker));
   const auto connection = std::make_shared<Connection>(std::move(socket), worker);
+  courier_.add(connection);
   const std::scoped_lock lock(mutex_);
   Peer& peer = peers_[worker];
   if (!peer.connection) peer.connection = connection;
@@ -97,11 +118,16 @@ void Transport::adopt(Fd socket, int worker) {
 
 void Transport::write(int worker, FrameKind kind, const Tag& tag, std::span<const Bytes> parts,
                       Deadline deadline) {
-  if (!connection_to(worker, deadline, true)->write(kind, tag, parts, deadline, closing_.get_token())) {
-    throw Error(cat(membership_.ranks.describe(worker), Clock::now() >= deadline
-                                                            ? " has stopped taking data"
-                                                            : " has ended while others need it"));
-  }
+  if (connection_to(worker, deadline, true)->write(kind, tag, parts, deadline, closing_.get_token())) return;
+  if (Clock::now() < deadline) throw_ended(worker);
+  throw Error(cat(membership_.ranks.describe(worker), " has stopped taking data"));
+}
+
+// Others know better why it has gone, and which rank is missed.
+void Transport::throw_ended(int worker) const {
+  if (!closing_.stop_requested()) sleep_for(failure_.token(), kTimeToExplain);
+  failure_.throw_if_tripped();
+  throw Error(cat(membership_.ranks.describe(worker), " has ended while others need it"));
 }
 
 void Transport::send(int worker, const Tag& tag, std::span<const Bytes> parts, Deadline deadline) {
@@ -122,55 +148,41 @@ std::optional<Payload> Transport::receive(int worker, const Tag& tag, Deadline d
       return payload;
     }
     failure_.throw_if_tripped();
-    if (peers_[worker].gone())
-      throw Error(cat(membership_.ranks.describe(worker), " has ended while others need it"));
+    if (peers_[worker].gone()) {
+      lock.unlock();
+      throw_ended(worker);
+    }
     if (Clock::now() >= deadline) return std::nullopt;
     arrived_.wait_until(lock, deadline);
   }
 }
 
-void Transport::stop_job(const std::string& cause) {
-  if (!stopped_.trip(cause)) return;
-  announce(FrameKind::kStop, cause);
-  if (handlers_.on_stop) handlers_.on_stop(cause);
-  failure_.trip(cause);
+void Transport::stop_job(const Cause& cause) {
+  if (stopped_.trip(cause.text)) {
+    courier_.announce(FrameKind::kStop, cause.to_string());
+    if (handlers_.on_stop) handlers_.on_stop(cause);
+  }
+  if (cause.kind != Cause::Kind::kInterrupted) failure_.raise(cause);
+}
+
+void Transport::publish(std::string_view report) {
+  courier_.spread(membership_.worker, ++reports_published_, report);
 }
 
 std::string Transport::host_of(int worker) {
   return remote_address(connection_to(worker, Clock::now(), false)->fd()).host;
 }
 
-void Transport::announce(FrameKind kind, const std::string& text) {
+void Transport::on_failure() {
+  courier_.announce(FrameKind::kFail, failure_.cause().to_string());
   const std::scoped_lock lock(mutex_);
-  notices_.push_back({kind, text});
   arrived_.notify_all();
-  changed_.notify_all();
-}
-
-// Sends every notice to every peer, those that connect later too. It finishes what is due before it stops.
-void Transport::deliver_notices(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  Peer* due = nullptr;
-  const auto find_due = [&] {
-    for (auto& [worker, peer] : peers_) {
-      due = &peer;
-      if (peer.open > 0 && peer.notices_sent < notices_.size()) return true;
-    }
-    return false;
-  };
-  while (changed_.wait(lock, stop, find_due)) {
-    const Notice notice = notices_[due->notices_sent++];
-    const auto connection = due->connection;
-    lock.unlock();
-    connection->write(notice.kind, {}, std::array{as_bytes(notice.text)}, Clock::now() + kNoticeTimeout);
-    lock.lock();
-  }
 }
 
 void Transport::close() {
   if (!closing_.request_stop()) return;
   ring_dialler_ = {};
-  courier_ = {};
+  courier_.finish();
   const Deadline deadline = Clock::now() + (failure_.tripped() ? kNoticeTimeout : kDrainTimeout);
   std::unique_lock lock(mutex_);
   // Closing a socket that has unread data would discard what we sent, so the other side closes first.
@@ -223,15 +235,18 @@ void Transport::read_from(const std::shared_ptr<Connection>& connection) {
     for (int frames = 0; frames < kFramesPerTurn; ++frames) {
       std::optional<Frame> frame = connection->read();
       if (!frame) break;
-      dispatch(worker, std::move(*frame));
+      dispatch(*connection, std::move(*frame));
     }
   } catch (const Error& error) {
     ::shutdown(connection->fd(), SHUT_RDWR);
+    courier_.remove(connection.get());
     std::unique_lock lock(mutex_);
     Peer& peer = peers_[worker];
     if (peer.open == 1 && !peer.said_goodbye && !closing_.stop_requested()) {
       lock.unlock();
-      stop_job(cat("lost the sidecar of ", membership_.ranks.describe(worker), ": ", error.what()));
+      stop_job(Cause::now(Cause::Kind::kWorkerLost,
+                          cat("lost the sidecar of ", membership_.ranks.describe(worker), ": ", error.what()),
+                          -1, worker));
       lock.lock();
     }
     --peer.open;
@@ -241,16 +256,25 @@ void Transport::read_from(const std::shared_ptr<Connection>& connection) {
   }
 }
 
-void Transport::dispatch(int worker, Frame frame) {
+void Transport::dispatch(const Connection& connection, Frame frame) {
+  const int worker = connection.worker();
   if (frame.kind == FrameKind::kNote) {
     if (handlers_.on_note) handlers_.on_note(frame.payload);
   } else if (frame.kind == FrameKind::kFail) {
-    failure_.trip(std::string(frame.payload.text()));
+    failure_.raise(Cause::parse(frame.payload.text()));
   } else if (frame.kind == FrameKind::kStop) {
-    stop_job(std::string(frame.payload.text()));
+    stop_job(Cause::parse(frame.payload.text()));
+  } else if (frame.kind == FrameKind::kReport) {
+    if (std::cmp_greater_equal(frame.tag.group, membership_.ranks.workers()))
+      throw Error("it sent the report of a worker that the job does not have");
+    const auto origin = static_cast<int>(frame.tag.group);
+    if (courier_.spread(origin, frame.tag.collective, frame.payload.text(), &connection) &&
+        handlers_.on_report)
+      handlers_.on_report(origin, frame.payload.text());
   } else if (frame.kind == FrameKind::kGoodbye) {
     const std::scoped_lock lock(mutex_);
     peers_[worker].said_goodbye = true;
+    changed_.notify_all();
   } else if (!failure_.tripped()) {
     {
       const std::scoped_lock lock(mutex_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -8,10 +9,10 @@
 #include <thread>
 #include <vector>
 
-#include "common/failure.h"
 #include "common/net.h"
 #include "common/rank_map.h"
-#include "sidecar/transport/connection.h"
+#include "sidecar/transport/alarm.h"
+#include "sidecar/transport/courier.h"
 #include "sidecar/transport/gate.h"
 
 namespace gradkeel {
@@ -24,6 +25,7 @@ struct Membership {
   RankMap ranks{{1}};
   int worker = 0;
   std::function<Address(int worker)> address_of;
+  std::string settings;  // whatever else all the workers must have alike
 };
 
 // Authenticated messages between the workers of one attempt of one job. A connection is made when it
@@ -33,14 +35,16 @@ class Transport {
   struct Handlers {
     // On the reading thread, which they must not block.
     std::function<void(const Payload&)> on_note;
-    std::function<void(const std::string&)> on_stop;
+    std::function<void(const Cause&)> on_stop;
+    std::function<void(int worker, std::string_view)> on_report;
+    Gate::OnMismatch on_mismatch;
   };
 
   // Trips `failure` when another worker fails or crashes, and tells the others when it is tripped here.
-  Transport(Membership membership, Fd listener, Failure& failure, Handlers handlers = {});
+  Transport(Membership membership, Fd listener, Alarm& failure, Handlers handlers = {});
   ~Transport();
 
-  // Keeps trying to connect to the next worker, so that a failure anywhere finds a way to everyone.
+  // Keeps a connection to the next worker that is there, so that news from anywhere finds a way to everyone.
   void join_ring();
 
   // Connects now. Unlike a send, it throws Refused at the first refusal.
@@ -52,8 +56,12 @@ class Transport {
   // Empty if the deadline came first. Throws Error on failure, or if the worker has ended.
   std::optional<Payload> receive(int worker, const Tag& tag, Deadline deadline);
 
-  // Has every worker's on_stop called, this one's too, with the first cause that it hears.
-  void stop_job(const std::string& cause);
+  // Has every worker's on_stop called, this one's too, with the first cause that it hears. Collectives go on
+  // working after an interruption, so that the ranks can write a checkpoint together.
+  void stop_job(const Cause& cause);
+
+  // Has every other worker's on_report called. One that is slow to hear may get only the latest.
+  void publish(std::string_view report);
 
   // Says goodbye, and waits a bounded time for what was sent to arrive.
   void close();
@@ -68,44 +76,42 @@ class Transport {
     int open = 0;
     bool dialling = false;
     bool said_goodbye = false;
-    size_t notices_sent = 0;
+    std::string last_refusal;
 
     bool gone() const { return connection && open == 0 && !dialling; }
-  };
-  struct Notice {
-    FrameKind kind;
-    std::string text;
   };
 
   std::shared_ptr<Connection> connection_to(int worker, Deadline deadline, bool patient);
   void adopt(Fd socket, int worker);
   void write(int worker, FrameKind kind, const Tag& tag, std::span<const Bytes> parts, Deadline deadline);
-  void announce(FrameKind kind, const std::string& text);
-  void deliver_notices(const std::stop_token& stop);
+  [[noreturn]] void throw_ended(int worker) const;
+  void keep_ring();
+  bool reach(int worker);
+  void on_failure();
   void read_connections(const std::stop_token& stop);
   void read_from(const std::shared_ptr<Connection>& connection);
-  void dispatch(int worker, Frame frame);
+  void dispatch(const Connection& connection, Frame frame);
 
   const Membership membership_;
   const Credentials credentials_;
-  Failure& failure_;
+  Alarm& failure_;
   const Handlers handlers_;
   Gate gate_;
   Wakeup wakeup_;
   Failure stopped_;
   std::stop_source closing_;
+  std::atomic<uint64_t> reports_published_ = 0;
+  Courier courier_;
 
   std::mutex mutex_;
   std::condition_variable arrived_;      // a message has come, or never will
-  std::condition_variable_any changed_;  // peers_, connections_ or notices_
+  std::condition_variable_any changed_;  // peers_ or connections_
   std::map<int, Peer> peers_;
   std::vector<std::shared_ptr<Connection>> connections_;
   std::map<std::pair<int, Tag>, std::deque<Payload>> mailbox_;
-  std::vector<Notice> notices_;
 
   std::stop_callback<std::function<void()>> on_failure_;
   std::jthread reader_;
-  std::jthread courier_;
   std::jthread ring_dialler_;
 };
 

@@ -63,9 +63,30 @@ TEST_P(Disagreement, OnAnAllToAllsSizesNamesThePair) {
 }
 
 TEST(Absence, ATimeoutNamesWhoIsMissing) {
-  EXPECT_EQ(JobInProcess("3").connect(0).group("g", {}, 20).barrier(),
-            "barrier #0 timed out after 20 ms waiting for ranks 1-2");
-  EXPECT_THAT(JobInProcess("1,1").connect(0).group("g", {}, 300).barrier(), HasSubstr("worker 1"));
+  for (const char* layout : {"3", "1x3"}) {
+    EXPECT_THAT(JobInProcess(layout).connect(0).group("g", {}, 20).barrier(),
+                testing::StartsWith("barrier #0 timed out after 20 ms waiting for ranks 1-2\n"));
+  }
+}
+
+TEST(Absence, AWorkerThatNeverComesIsToldFromThoseBeyondIt) {
+  JobInProcess job("1x4", Ranks::kOnCpus, {}, {}, {1});
+  const TestRank last = job.connect(3);
+  const TestRank third = job.connect(2);
+  const Pending one = last.world.start({.op = GRADKEEL_BARRIER});
+  const Pending other = third.world.start({.op = GRADKEEL_BARRIER});
+  EXPECT_THAT(job.connect(0).group("world", {}, 1000).barrier(),
+              HasSubstr("waiting for rank 1\nRank 1 has never been heard from"));
+}
+
+TEST(Absence, ALateRankIsAskedWhatItIsDoing) {
+  const JobInProcess job("1,1");
+  const TestRank late = job.connect(1);
+  const std::jthread teller([&] {
+    while (gradkeel_await_inquiry(late.client.get()) == GRADKEEL_OK)
+      gradkeel_answer_inquiry(late.client.get(), "reading");
+  });
+  EXPECT_THAT(job.connect(0).group("g", {}, 500).barrier(), testing::EndsWith("Stack of rank 1:\nreading"));
 }
 
 TEST(Absence, AWaitThatTimesOutLeavesTheWorkRunning) {
@@ -78,9 +99,15 @@ TEST(Absence, AWaitThatTimesOutLeavesTheWorkRunning) {
 }
 
 TEST(Absence, ARankThatHasExitedIsNotWaitedFor) {
-  const JobInProcess job("2");
-  job.connect(1);
-  EXPECT_EQ(job.connect(0).world.barrier(), "rank 1 has exited, but rank 0 waits for it in barrier #0");
+  for (const char* layout : {"4", "1x4"}) {
+    for (const int op : {GRADKEEL_BARRIER, GRADKEEL_SEND, GRADKEEL_RECV}) {
+      const JobInProcess job(layout);
+      job.connect(2);
+      Ints data{0};
+      EXPECT_THAT(job.connect(0).world.run({.op = op, .peer = 2}, {buffer(data)}, {buffer(data)}),
+                  testing::StartsWith("rank 2 has exited, but rank 0 waits for it in "));
+    }
+  }
 }
 
 TEST(Absence, ARankThatEndsInACollectiveFailsOtherPods) {
@@ -103,7 +130,7 @@ TEST(Absence, AStoppedSidecarFailsItsRanksAndThoseThatNeedIt) {
   ASSERT_EQ(barrier.wait(), "ok");
   job.engines[1].reset();
   EXPECT_EQ(b.world.barrier(), "the gradkeel sidecar was stopped");
-  EXPECT_EQ(a.world.barrier(), "worker 1 (rank 1) has ended while others need it");
+  EXPECT_EQ(a.world.barrier(), "rank 1 has exited, but rank 0 waits for it in barrier #1");
 }
 
 TEST(Absence, AWorkerThatHasFinishedDisturbsNoOther) {
@@ -133,10 +160,19 @@ TEST(Admittance, StrangersAreTurnedAwayAndDisturbNothing) {
   ::send(idle.back().get(), std::string(500, 'x').data(), 500, MSG_NOSIGNAL);
   Membership stranger = job.membership(1);
   stranger.secret = "a guess";
-  Failure failure;
+  Alarm failure;
   EXPECT_THAT(error_of([&] { Transport(stranger, Fd(), failure).connect(0, kNever); }),
               HasSubstr("has a different secret"));
   job.on_each_rank([](const TestRank& me) { EXPECT_EQ(me.world.barrier(), "ok"); });
+}
+
+TEST(Admittance, AnOversizedFrameFromAWorkerIsRefusedUnread) {
+  const JobInProcess job("1,1", Ranks::kOnCpus, {}, {}, {1});
+  const Membership other = job.membership(1);
+  const Fd socket =
+      dial({other.secret, {stable_hash(other.job_id), stable_hash("1x2 "), 0, 1}, 2}, 0, job.addresses[0]);
+  ::send(socket.get(), std::string(32, '\xff').data(), 32, MSG_NOSIGNAL);
+  EXPECT_THAT(job.connect(0).world.barrier(), HasSubstr("it sent a frame of kind"));
 }
 
 TEST(BadCall, IsRefusedWithItsCauseAndHarmsNothing) {

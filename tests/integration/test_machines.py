@@ -1,8 +1,10 @@
 """One `gradkeel run --worker` per machine. Loopback stands for the network; tests/cluster uses a real one."""
 
+import itertools
 import os
 import socket
 import sys
+import time
 
 import pytest
 
@@ -18,8 +20,10 @@ def worker(tmp_path):
         reservation.bind(("127.0.0.1", 0))
         master = f"127.0.0.1:{reservation.getsockname()[1]}"
 
+        files = itertools.count()
+
         def start(document, number, **variables):
-            path = write(tmp_path, document, f"{number}.json")
+            path = write(tmp_path, document, f"{next(files)}.json")
             environment = {**os.environ, "XDG_CONFIG_HOME": str(tmp_path), **variables}
             return started(path, "--worker", number, "--master", master, env=environment)
 
@@ -43,13 +47,54 @@ def test_a_failure_on_one_machine_stops_the_other(worker):
     assert "rank 1 exited with code 4 on " in result.stderr
 
 
-def test_a_worker_with_another_secret_or_job_is_refused_and_the_right_one_admitted(worker):
+def test_the_cause_travels_with_its_output_and_every_machine_restarts(worker):
+    script = "test $RANK$GRADKEEL_ATTEMPT = 10 && echo no data && exit 4; test $GRADKEEL_ATTEMPT = 1 || exec sleep 999"
+    document = job(shell(script), [1, 1], backoffLimit=1)
+    with worker(document, 0) as first, worker(document, 1) as second:
+        results = finish(first), finish(second)
+    assert [each.returncode for each in results] == [0, 0]
+    assert "gradkeel: Its last output:\ngradkeel:   no data\ngradkeel: restart 1 of 1" in results[0].stderr
+
+
+def test_a_signal_to_one_machine_reaches_every_rank_and_collectives_go_on(worker):
+    document = job(shell(f"trap '{jobs.C_RANK}; exit' TERM; {jobs.C_RANK}; sleep 999 & wait"), [1, 2], backoffLimit=1)
+    with worker(document, 0) as first, worker(document, 1) as second:
+        assert all(each.stdout.readline() for each in (first, second, second))
+        time.sleep(0.5)
+        first.terminate()
+        assert succeeded(finish(first)) == ["[rank 0] sum 3 6"]
+        assert "stopped by signal 15" in finish(second).stderr
+
+
+@pytest.mark.parametrize(
+    "other",
+    [job(["true"], [1, 2]), job(["false"], [1, 1]), job(["true"], [1, 1], aggregation={"placement": {"exclude": [0]}})],
+)
+def test_a_job_file_that_differs_fails_both_workers(worker, other):
+    with worker(job(["true"], [1, 1]), 0) as first, worker(other, 1) as second:
+        assert "give every worker the same job file" in finish(second).stderr
+        assert "has a job file or placement flags that differ" in finish(first).stderr
+        assert (first.returncode, second.returncode) == (1, 2)
+
+
+def test_two_machines_with_one_number_fail_the_meeting(worker):
+    document = job(["true"], [1, 1, 1])
+    with worker(document, 0) as first, worker(document, 1) as second, worker(document, 1) as twin:
+        for process in (first, second, twin):
+            assert "two machines were started as --worker 1" in finish(process).stderr
+
+
+def test_a_worker_that_never_arrives_is_named(worker):
+    with worker(job(["true"], [1, 1], startTimeoutSeconds=1), 0) as first:
+        assert "worker 1 did not arrive in time" in finish(first).stderr
+
+
+def test_a_worker_with_another_secret_or_name_is_refused_and_the_right_one_admitted(worker):
     document = job(["true"], [1, 1])
     with worker(document, 0, GRADKEEL_SECRET="a" * 16) as master:
         for other, secret, message in [
             (document, "b" * 16, "has a different secret; set GRADKEEL_SECRET"),
-            (job(["true"], [1, 2]), "a" * 16, "give every worker the same job file"),
-            (job(["true"], [1, 1], aggregation={"placement": {"exclude": [0]}}), "a" * 16, "and placement flags"),
+            (job(["true"], [1, 1], name="other"), "a" * 16, "belongs to a different job"),
             (document, "short", "at least 16 characters"),
         ]:
             with worker(other, 1, GRADKEEL_SECRET=secret) as process:

@@ -98,8 +98,8 @@ TEST_P(Transfer, ADifferentSizeFailsBothSides) {
 
 TEST_P(Transfer, TheGroupsTimeoutApplies) {
   Ints data{0};
-  EXPECT_EQ(receive(a.group("short", {}, 20), 1, data, 5).wait(),
-            "rank 0 timed out after 20 ms receiving from rank 1 with tag 5");
+  EXPECT_THAT(receive(a.group("short", {}, 20), 1, data, 5).wait(),
+              testing::StartsWith("rank 0 timed out after 20 ms receiving from rank 1 with tag 5\n"));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -138,7 +139,7 @@ inline std::string shape_name(const testing::TestParamInfo<JobShape>& shape) {
 class JobInProcess {
  public:
   explicit JobInProcess(const std::string& layout, Ranks kind = Ranks::kOnCpus, nccl::Setting setting = {},
-                        const placement::Rules& rules = {})
+                        const placement::Rules& rules = {}, const std::set<int>& absent_workers = {})
       : ranks(RankMap::parse(layout)) {
     // Small slots, so that a test's tensors take many steps.
     setting.layout.slot_bytes = kSlotBytes;
@@ -148,6 +149,10 @@ class JobInProcess {
       addresses.push_back(local_address(listeners.emplace_back(listen_tcp({kLoopback})).get()));
     }
     for (int worker = 0; worker < ranks.workers(); ++worker) {
+      if (absent_workers.contains(worker)) {
+        listeners[worker] = Fd();
+        continue;
+      }
       Engine::Config config{membership(worker), socket(worker)};
       config.placement = rules;
       if (kind == Ranks::kOnGpus) {

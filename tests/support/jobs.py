@@ -22,6 +22,7 @@ def job(command, ranks=(1, 2), name="job", trainer=None, pod=None, **spec):
         "spec": {
             "workers": [{"cpuRanks": count} for count in ranks],
             "template": {"spec": {"containers": [container], **(pod or {})}},
+            "backoffLimit": 0,
             **spec,
         },
     }

@@ -23,7 +23,6 @@ class CollectiveTask final : public Task {
         layout_(layout),
         plan_(layout.plan(call_.op, own_.call.group_size)) {
     invitation = {std::move(id), own_.position, own_.call.group_size};
-    timeout = collective_->terms.timeout;
     // In an all-to-all each pair takes the steps that it needs, so a rank knows its own number beforehand.
     uint64_t largest = call_.bytes;
     for (size_t other = 0; other < own_.send_bytes.size(); ++other)

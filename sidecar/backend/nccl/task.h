@@ -36,7 +36,6 @@ class Task {
 
   Invitation invitation;
   uint64_t steps = 1;
-  Milliseconds timeout{-1};  // for any one step
 };
 
 std::unique_ptr<Task> collective_task(std::shared_ptr<Collective> collective, int rank,

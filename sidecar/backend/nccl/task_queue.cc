@@ -4,21 +4,13 @@
 
 namespace gradkeel::nccl {
 
-void TaskQueue::push(std::unique_ptr<Task> task) {
-  if (tasks_.empty()) give_up_ = deadline_after(task->timeout);
-  tasks_.push_back(std::move(task));
-}
+void TaskQueue::push(std::unique_ptr<Task> task) { tasks_.push_back(std::move(task)); }
 
 bool TaskQueue::advance() {
   if (tasks_.empty()) return false;
   Task& task = *tasks_.front();
   try {
-    if (!advance(task)) {
-      if (Clock::now() < give_up_) return false;
-      const bool waits_for_input = started_ == finished_ && !task.may_start(started_);
-      throw Error(cat("timed out after ", describe(task.timeout), " waiting for ",
-                      waits_for_input ? "the work ahead of it on the rank's stream" : "the other GPUs"));
-    }
+    if (!advance(task)) return false;
   } catch (const Error& error) {
     throw Error(cat(task.describe(), ": ", error.what()));
   }
@@ -26,7 +18,6 @@ bool TaskQueue::advance() {
     tasks_.pop_front();
     started_ = marked_ = finished_ = 0;
   }
-  if (!tasks_.empty()) give_up_ = deadline_after(tasks_.front()->timeout);
   return true;
 }
 

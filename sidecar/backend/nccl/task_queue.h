@@ -36,7 +36,6 @@ class TaskQueue {
   uint64_t started_ = 0;
   uint64_t marked_ = 0;
   uint64_t finished_ = 0;
-  Deadline give_up_ = kNever;
 };
 
 }  // namespace gradkeel::nccl

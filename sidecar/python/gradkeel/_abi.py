@@ -113,6 +113,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "gradkeel_world_size": (c_int, c_void_p),
     "gradkeel_gpu": (c_char_p, c_void_p),
     "gradkeel_abort": (None, c_void_p, c_char_p),
+    "gradkeel_await_inquiry": (c_int, c_void_p),
+    "gradkeel_answer_inquiry": (c_int, c_void_p, c_char_p),
     "gradkeel_group_create": (c_int, c_void_p, c_char_p, POINTER(c_int), c_size_t, c_int64, _HANDLE_OUT),
     "gradkeel_group_set_timeout": (None, c_void_p, c_int64),
     "gradkeel_group_release": (None, c_void_p),

@@ -8,6 +8,7 @@ import ctypes
 import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from . import _abi
 
 # Waits block in C without the GIL, and come up for air this often so that signal handlers can run.
 WAIT_SLICE_MS = 100
+STACK_FRAMES = 8
 
 
 class GradkeelError(RuntimeError):
@@ -50,6 +52,17 @@ class Client:
         # Nor may the interpreter free that memory as it shuts down, while the library is still copying.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.unfinished))
         atexit.register(self._finish_gpu_work)
+        self._thread = threading.get_ident()
+        threading.Thread(target=self._answer_inquiries, name="gradkeel-stack", daemon=True).start()
+
+    def _answer_inquiries(self) -> None:
+        """Tells the sidecar where this rank is, when others have long waited for it."""
+        while self.library.gradkeel_await_inquiry(self.handle) == _abi.OK:
+            frames = sys._current_frames()
+            frame = frames.get(self._thread) or frames.get(threading.main_thread().ident or 0)
+            stack = "".join(traceback.format_stack(frame, limit=STACK_FRAMES)) if frame else ""
+            del frames, frame  # they would keep that thread's tensors alive
+            self.library.gradkeel_answer_inquiry(self.handle, stack.rstrip().encode(errors="replace"))
 
     def _finish_gpu_work(self) -> None:
         """A blocking call on a GPU returns once it is queued, and other ranks need this one to see it through."""
@@ -59,6 +72,14 @@ class Client:
             for operation in self.unfinished.copy():
                 if operation.awaited_by_stream:
                     operation.wait()
+
+    def check_place(self, rank: int, size: int) -> None:
+        if (rank, size) != (self.rank, self.world_size):
+            raise ValueError(
+                f"gradkeel: init_process_group was told that this is rank {rank} of {size}, "
+                f"but in the job it is rank {self.rank} of {self.world_size}. Leave rank and world_size to gradkeel, "
+                "and start no ranks of your own (torchrun needs launch: perPod, without --nproc-per-node or --nnodes)"
+            )
 
     def abort(self, reason: str) -> None:
         self.library.gradkeel_abort(self.handle, reason.encode())

@@ -13,6 +13,8 @@ import sys
 import weakref
 from typing import Any
 
+from ._rendezvous import meet_first
+
 # The process that has joined the sidecar. Its children inherit RANK, but their groups are their own affair.
 _RANK_PROCESS = "GRADKEEL_INTERCEPTED_PID"
 _DEFAULT = "undefined"
@@ -58,6 +60,7 @@ def adapt_groups(c10d: Any) -> None:
         return group, store
 
     c10d._new_process_group_helper = intercepted
+    meet_first(c10d, _is_served)
 
 
 def adapt_checkpoints(saver: Any) -> None:

@@ -6,6 +6,7 @@ torch.distributed.init_process_group("gradkeel")
 
 import torch.distributed
 
+from .._rendezvous import meet_first
 from .._store import Shard
 from ._kvstore import KVStore
 from ._optimizer import BalancedOptimizer
@@ -15,3 +16,4 @@ from ._split import split_model
 __all__ = ["BalancedOptimizer", "KVStore", "ProcessGroupGradkeel", "Shard", "split_model"]
 
 torch.distributed.Backend.register_backend(BACKEND, create_process_group, extended_api=True, devices=["cpu", "cuda"])
+meet_first(torch.distributed.distributed_c10d, lambda backend: BACKEND in backend)

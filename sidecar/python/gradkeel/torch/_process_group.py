@@ -254,11 +254,7 @@ def create_process_group(options: Any, backend_options: Any) -> ProcessGroupGrad
         raise ValueError("gradkeel: the backend takes no pg_options")
     client = connect()
     ranks = options.global_ranks_in_group
-    if not ranks and (options.group_rank, options.group_size) != (client.rank, client.world_size):
-        raise ValueError(
-            f"gradkeel: init_process_group was told that this is rank {options.group_rank} of {options.group_size}, "
-            f"but in the job it is rank {client.rank} of {client.world_size}. Leave rank and world_size to gradkeel, "
-            "and start no ranks of your own (torchrun needs launch: perPod, and no --nproc-per-node or --nnodes)"
-        )
+    if not ranks:
+        client.check_place(options.group_rank, options.group_size)
     group = Group(client, options.group_id, ranks or range(client.world_size), _milliseconds(options.timeout))
     return ProcessGroupGradkeel(group, options.group_rank, options.group_size, options.group_id, options.store)

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace gradkeel {
+
+// The end of a process's output, in bounded memory.
+class Tail {
+ public:
+  void feed(std::string_view text);
+
+  // The last few lines as a terminal would have left them, without colours or blank lines.
+  std::string lines() const;
+
+ private:
+  std::string end_;
+};
+
+}  // namespace gradkeel

@@ -1,0 +1,164 @@
+"""Does random faults to running jobs, and checks what follows each. The seed fixes the faults and their order.
+
+No fault may end in a hang, a wrong sum, an orphan, a wrong cause, or memory or descriptors that stay.
+"""
+
+import argparse
+import collections
+import random
+import signal
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from support.faults import FaultyJob, signalled
+from support.jobs import wait_for
+
+LAYOUTS = [(3,), (1, 2), (2, 1, 1), (1, 1, 1, 1)]
+HANG_TIMEOUT = 2
+MOST_GROWTH = 4 << 20
+
+
+def kill_rank(job, rank, worker):
+    return signalled(job.ranks[rank]), f"rank {rank} was killed by signal 9"
+
+
+def crash(job, rank, worker):
+    return job.order(rank, "exit 3"), f"rank {rank} exited with code 3"
+
+
+def quit_early(job, rank, worker):
+    return job.order(rank, "exit 0"), f"rank {rank} (node "
+
+
+def kill_sidecar(job, rank, worker):
+    return signalled(job.sidecars[worker]), "sidecar"
+
+
+def other_count(job, rank, worker):
+    return job.order(rank, "count"), "ranks disagree: "
+
+
+def other_reduction(job, rank, worker):
+    return job.order(rank, "reduction"), "ranks disagree: "
+
+
+def other_group(job, rank, worker):
+    return job.order(rank, "group"), "ranks disagree on the group"
+
+
+def skip_call(job, rank, worker):
+    return job.order(rank, "skip"), f"Stack of rank {rank}:"
+
+
+def freeze_rank(job, rank, worker):
+    return signalled(job.ranks[rank], signal.SIGSTOP), "is frozen"
+
+
+def freeze_sidecar(job, rank, worker):
+    return signalled(job.sidecars[worker], signal.SIGSTOP), " answer"
+
+
+def pause(process, dice):
+    process.suspend()
+    time.sleep(dice.uniform(0, 0.4))
+    process.resume()
+
+
+def pause_rank(job, rank, worker, dice):
+    pause(job.ranks[rank], dice)
+
+
+def pause_sidecar(job, rank, worker, dice):
+    pause(job.sidecars[worker], dice)
+
+
+def dawdle(job, rank, worker, dice):
+    job.order(rank, "dawdle")
+
+
+def send_garbage(job, rank, worker, dice):
+    for _ in range(20):
+        job.pester(worker, dice.randbytes(dice.choice([0, 10, 96, 100_000])))
+
+
+# With how often each is drawn. The last three take a hang timeout.
+FATAL = {
+    **dict.fromkeys([kill_rank, crash, quit_early, kill_sidecar, other_count, other_reduction, other_group], 3),
+    **dict.fromkeys([skip_call, freeze_rank, freeze_sidecar], 1),
+}
+HARMLESS = dict.fromkeys([pause_rank, pause_sidecar, dawdle, send_garbage], 3)
+
+
+def check_harmless(job, fault, *arguments):
+    job.await_progress()
+    before = [each.num_fds() for each in job.sidecars]
+    fault(job, *arguments)
+    job.await_progress()
+    assert not job.of_kind("error", "error-after-change"), job.tail()
+    # A sidecar may still be making the connections of its ring.
+    spare = len(job.layout) - 1
+    wait_for(
+        lambda: all(each.num_fds() <= n + spare for each, n in zip(job.sidecars, before, strict=True)),
+        "descriptors to close",
+    )
+
+
+def check_fatal(job, fault, rank, worker):
+    """Returns the seconds until the last exception, if there was one, and until training went on."""
+    began, expected = fault(job, rank, worker)
+    ending = job.await_restart()
+    assert expected in ending.cause, f"{fault.__name__} of rank {rank} was explained as:\n{ending.cause}"
+    if expected.startswith("ranks disagree"):
+        assert [each.kind for each in ending.errors.values()] == ["error"] * job.size, job.tail()
+    errors = [each.time - began for each in ending.errors.values()]
+    return max(errors, default=None), job.await_training() - began
+
+
+def soak(layout, count, dice, times):
+    faults = {**FATAL, **HARMLESS}
+    spec = {"backoffLimit": count, "hangTimeoutSeconds": HANG_TIMEOUT, "pod": {"terminationGracePeriodSeconds": 5}}
+    with tempfile.TemporaryDirectory() as folder, FaultyJob(Path(folder), layout, **spec) as job:
+        job.await_training()
+        guardian = psutil.Process(job.process.pid)
+        descriptors, memory = guardian.num_fds(), guardian.memory_info().rss
+        for fault in dice.choices(list(faults), list(faults.values()), k=count):
+            rank, worker = dice.randrange(job.size), dice.randrange(len(layout))
+            time.sleep(dice.uniform(0, 0.05))
+            if fault in HARMLESS:
+                check_harmless(job, fault, rank, worker, random.Random(dice.random()))
+                times[fault.__name__].append((None, None))
+            else:
+                times[fault.__name__].append(check_fatal(job, fault, rank, worker))
+            assert guardian.num_fds() == descriptors, "gradkeel run has kept a descriptor"
+            assert guardian.memory_info().rss < memory + MOST_GROWTH, "gradkeel run has kept memory"
+
+
+def summary(seconds):
+    known = [each for each in seconds if each is not None]
+    return f"{statistics.median(known):6.2f} {max(known):6.2f}" if known else f"{'-':>6} {'-':>6}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+    dice, times = random.Random(arguments.seed), collections.defaultdict(list)
+    for number, layout in enumerate(LAYOUTS):
+        count = len(range(number, arguments.faults, len(LAYOUTS)))
+        print(f"{count} faults, with ranks {layout}", flush=True)
+        soak(layout, count, dice, times)
+    print(f"\nSeconds, median and worst; the hang timeout is {HANG_TIMEOUT}")
+    print(f"{'fault':16} {'count':>5} {'to the error':>14} {'to training':>14}")
+    for name, pairs in sorted(times.items()):
+        errors, restarts = zip(*pairs, strict=True)
+        print(f"{name:16} {len(pairs):5}  {summary(errors)}  {summary(restarts)}")
+    print(f"{sum(map(len, times.values()))} faults, seed {arguments.seed}: all passed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""A job of plain ranks under `gradkeel run`, and the faults that can be done to it."""
+
+import collections
+import contextlib
+import dataclasses
+import os
+import queue
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+
+from support import jobs
+
+Event = collections.namedtuple("Event", "rank kind time pid text")
+
+
+def lives(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@dataclasses.dataclass
+class Ending:
+    errors: dict  # by rank, the event of its exception
+    cause: str  # what the launcher said
+
+
+class FaultyJob(contextlib.ExitStack):
+    def __init__(self, folder, layout, env=None, **spec):
+        super().__init__()
+        self.folder, self.layout, self.size = folder, layout, sum(layout)
+        command = [sys.executable, "-S", str(jobs.ROOT / "tests/support/plain_rank.py"), str(folder)]
+        document = jobs.job(command, layout, **spec)
+        environment = {**os.environ, **(env or {})}
+        self.process = self.enter_context(
+            jobs.started(jobs.write(folder, document), stderr=subprocess.STDOUT, env=environment)
+        )
+        self.log, self.events, self.ranks = [], [], {}
+        self._lines = queue.Queue()
+        self._reader = threading.Thread(target=self._read)
+        self._reader.start()
+        self.callback(self._reader.join)
+        self.callback(self.process.kill)
+
+    def _read(self):
+        for line in self.process.stdout:
+            self._lines.put(line.rstrip("\n"))
+        self._lines.put(None)
+
+    def read_until(self, condition, what):
+        """Or to the end of the output, if the condition is None."""
+        deadline = time.monotonic() + jobs.TIMEOUT
+        while condition is None or not condition():
+            try:
+                line = self._lines.get(timeout=max(0, deadline - time.monotonic()))
+            except queue.Empty:
+                raise AssertionError(f"hung before {what}:\n{self.tail()}") from None
+            if line is None:
+                assert condition is None, f"ended before {what}:\n{self.tail()}"
+                return
+            if found := re.fullmatch(r"\[rank (\d+)\] (\S+) ([\d.]+) (\d+) (.*)", line):
+                event = Event(int(found[1]), found[2], float(found[3]), int(found[4]), found[5])
+                assert event.kind != "wrong", f"rank {event.rank} got a wrong sum:\n{self.tail()}"
+                self.events.append(event)
+                if event.kind == "step":
+                    continue
+            self.log.append(line)
+
+    def tail(self):
+        return "\n".join(self.log[-60:])
+
+    def of_kind(self, *kinds):
+        return {event.rank: event for event in self.events if event.kind in kinds}
+
+    def await_training(self):
+        """Returns when that began."""
+        self.log.clear()
+        self.events.clear()
+        self.read_until(lambda: len(self.of_kind("ready")) == self.size, "every rank was ready")
+        self.ranks = {rank: psutil.Process(event.pid) for rank, event in self.of_kind("ready").items()}
+        self.family = psutil.Process(self.process.pid).children(recursive=True)
+        self.sidecars = sorted(
+            (each for each in self.family if each.name().startswith("gradkeel-side")),
+            key=lambda each: int(each.cmdline()[each.cmdline().index("--worker") + 1]),
+        )
+        return max(event.time for event in self.of_kind("ready").values())
+
+    def await_progress(self):
+        now = time.monotonic()
+        self.read_until(lambda: any(each.kind == "step" and each.time > now for each in self.events[-1:]), "a step")
+
+    def await_restart(self):
+        self.read_until(lambda: self.log and "gradkeel: restart " in self.log[-1], "the restart")
+        return self._ending()
+
+    def await_end(self):
+        self.read_until(None, "the end")
+        self.process.wait(jobs.TIMEOUT)
+        return self._ending()
+
+    def _ending(self):
+        assert not [each for each in self.family if lives(each)], "a process has outlived its attempt"
+        said = [line for line in self.log if line.startswith("gradkeel: ") and " has metrics at " not in line]
+        return Ending(self.of_kind("error", "error-after-change"), "\n".join(line[10:] for line in said))
+
+    def order(self, rank, order):
+        """Returns when the rank took it."""
+        self.events.clear()
+        (self.folder / "draft").write_text(order)
+        (self.folder / "draft").rename(self.folder / str(rank))
+        self.read_until(lambda: rank in self.of_kind("fault"), f"rank {rank} took its order")
+        return self.of_kind("fault")[rank].time
+
+    def peer_port(self, worker):
+        words = self.sidecars[worker].cmdline()
+        return int(words[words.index("--peers") + 1].split(",")[worker].rpartition(":")[2])
+
+    def pester(self, worker, garbage):
+        """Talks nonsense to a sidecar's port, and hangs up."""
+        with socket.create_connection(("127.0.0.1", self.peer_port(worker))) as link, contextlib.suppress(OSError):
+            link.sendall(garbage)
+
+
+def signalled(process, number=signal.SIGKILL):
+    """Returns when."""
+    now = time.monotonic()
+    process.send_signal(number)
+    return now
