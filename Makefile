@@ -57,4 +57,5 @@ gpu-bundle: ## Pack those tests, to run them on another machine
 	scripts/test-gpu bundle
 
 bench: build ## Measure gradkeel beside its peers
-	scripts/dev gradkeel run --cpu-ranks 3 -- python tests/benchmarks/optimizer_memory.py
+	extras=$$(scripts/setup extra bench) && scripts/dev python tests/benchmarks/compare.py "$$extras" build/bench $(PARTS)
+	$(if $(PARTS),,scripts/dev gradkeel run --cpu-ranks 3 -- python tests/benchmarks/optimizer_memory.py)

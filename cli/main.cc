@@ -2,6 +2,7 @@
 #include <array>
 #include <iostream>
 
+#include "cli/bench.h"
 #include "cli/gpus.h"
 #include "cli/output.h"
 #include "cli/plan.h"
@@ -27,6 +28,7 @@ constexpr auto kSubcommands = std::to_array<Subcommand>({
     {"render", render_objects, "Print the objects that the operator would create for a job"},
     {"plan", plan, "Show which rank would own each of a model's tensors, and why"},
     {"gpus", gpus, "List this machine's GPUs, their users and their peer links"},
+    {"bench", bench, "Time collectives on this machine, beside Gloo and Open MPI"},
 });
 
 std::string usage() {

@@ -5,8 +5,8 @@
 #include "common/http/http.h"
 #include "common/log/log.h"
 #include "common/process.h"
+#include "sidecar/arithmetic/kernels.h"
 #include "sidecar/backend/cpu/cpu_backend.h"
-#include "sidecar/backend/cpu/kernels.h"
 #include "sidecar/commands.h"
 #include "sidecar/engine/engine.h"
 #include "sidecar/gpu_reduction.h"
@@ -131,7 +131,7 @@ int serve(const std::vector<std::string>& arguments) {
   cpu::CpuBackend backend;
   const Engine engine(config, std::move(listener), backend, metrics);
   log::info("serving ", membership.ranks.describe(membership.worker), " of job ", job, ", world size ",
-            membership.ranks.world_size(), ", with the cpu backend (", cpu::instruction_set(),
+            membership.ranks.world_size(), ", with the cpu backend (", cpu::instruction_sets().front().name,
             "), aggregation ", aggregation, "; metrics on port ", server.port());
   int signal = 0;
   ::sigwait(&signals, &signal);

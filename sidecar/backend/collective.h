@@ -23,6 +23,7 @@ struct Participant {
   std::vector<uint64_t> send_bytes;  // all-to-all only, by position
   std::vector<uint64_t> recv_bytes;
   Clock::time_point arrived;
+  std::shared_ptr<std::byte> in_place;  // its data, if that is in a shared buffer; set by the Collective
 };
 
 // A collective that all its ranks have agreed on, and the signals that pace its steps.
@@ -39,13 +40,16 @@ class Collective {
     std::unique_ptr<Exchange> exchange(Transport& transport, uint64_t step) const;
   };
 
-  // `on_finished` runs before any rank sees its last result.
+  // `on_finished` runs before any rank sees its last result. Throws Error if a rank's place is out of bounds.
   Collective(Terms agreed, uint64_t largest_part, Transport& transport, const Failure& failure,
              std::function<void(const Collective&)> on_finished);
 
   // On GPUs each rank has steps of its own, and this is called once for each local rank, before its last
   // result is handed over. The next two, `plan` and `steps` are for data in host memory.
   void finish_on_gpu();
+
+  // The oldest step that no thread has taken yet, or else one past the last.
+  uint64_t take_step() { return next_step_.fetch_add(1); }
 
   // Returns once every local rank has staged the step's input, and so has emptied its slot.
   void await_inputs(uint64_t step) const;
@@ -56,16 +60,21 @@ class Collective {
   std::unique_ptr<Exchange> exchange(uint64_t step) const { return terms.exchange(transport_, step); }
 
   const Terms terms;
+
+  // The ranks move the data among themselves. Its one step holds none: each stages it to say that it is done.
+  const bool is_fused;
+
   const Plan plan;
   const uint64_t steps;
 
  private:
-  void count_down();
+  bool count_down();
 
   Transport& transport_;
   const Failure& failure_;
   std::function<void(const Collective&)> on_finished_;
   std::atomic<uint64_t> parts_left_;
+  std::atomic<uint64_t> next_step_ = 0;
 };
 
 }  // namespace gradkeel

@@ -139,6 +139,7 @@ void Client::submit(const std::shared_ptr<Work>& work, bool will_wait, void* str
     } else if (gpu != nullptr) {
       gpu->enqueue(*work, [&] { collectives_.submit(work, false); });
     } else {
+      sharing_.prepare(*work);
       collectives_.submit(work, will_wait);
     }
   } catch (const InvalidInput&) {

@@ -10,6 +10,7 @@
 #include "sidecar/client/collectives.h"
 #include "sidecar/client/fork_guard.h"
 #include "sidecar/client/inquiries.h"
+#include "sidecar/client/sharing.h"
 #include "sidecar/client/transfers.h"
 #include "sidecar/client/turnstile.h"
 #include "sidecar/placement/rules.h"
@@ -42,6 +43,8 @@ class Client {
 
   // Waits for the sidecar's answer. Throws InvalidInput if it refuses, and Error if the job has failed.
   Message ask(const Request& request);
+
+  Sharing& sharing() { return sharing_; }
 
   struct Setting {
     placement::Rules rules;
@@ -89,6 +92,7 @@ class Client {
   std::mutex setting_mutex_;
   std::optional<Setting> setting_;
 
+  Sharing sharing_{[this](const Request& request) { return ask(request); }};
   Collectives collectives_;
   Transfers transfers_;
   Turnstile turnstile_;

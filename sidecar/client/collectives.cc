@@ -53,6 +53,7 @@ void Collectives::drive(std::unique_lock<std::mutex>& lock, Deadline deadline) {
   driving_ = false;
   if (state != Work::State::kPending) {
     progress_ = {};
+    fused_.reset();
     queue_.pop_front();
     if (!work->on_gpu()) work->state.store(state);
   }
@@ -67,8 +68,9 @@ void Collectives::post(const Work& work) {
     std::ranges::transform(work.inputs, region_.send_bytes().begin(), &View::bytes);
     std::ranges::transform(work.outputs, region_.recv_bytes().begin(), &View::bytes);
   }
-  control.call = {work.signature, work.on_gpu() ? work.first_gpu_step : first_step_, work.timeout.count(),
-                  work.factor, group.size()};
+  control.call = {work.signature,       work.on_gpu() ? work.first_gpu_step : first_step_,
+                  work.timeout.count(), work.factor,
+                  group.size(),         work.place};
   ++control.in_flight;
   ++control.calls_posted;  // the bell rings when the first step is staged
 }
@@ -86,17 +88,54 @@ Work::State Collectives::hand_over(const Work& work, Deadline deadline) {
   return control.for_rank.wait(over, deadline) ? Work::State::kDone : Work::State::kPending;
 }
 
+// False if the deadline or a failure came first; likewise the functions below that wait with it.
+bool Collectives::await(const auto& ready, Deadline deadline) const {
+  if (Clock::now() < deadline)
+    region_.control().for_rank.wait([&] { return ready() || failure_.tripped(); }, deadline);
+  return ready();
+}
+
 Work::State Collectives::advance(const Work& work, Deadline deadline) {
+  Control& control = region_.control();
+  const bool is_in_place = work.place.buffer != 0;
+  if (progress_.steps == 0) {
+    if (failure_.tripped()) return Work::State::kFailed;
+    // An all-to-all may take more steps than this rank can know. The first result comes with their number.
+    progress_.steps = Plan(work.signature.op, work.group->size()).steps(work.signature.bytes);
+    post(work);
+    if (work.commons != nullptr) control.for_sidecar.ring();
+  }
+  const auto is_over = [&] {
+    if (work.commons != nullptr && !await([&] { return control.last_agreed.load() > first_step_; }, deadline))
+      return false;
+    if (work.commons == nullptr || control.last_fused.load() <= first_step_)
+      return is_in_place ? bypass_slots(deadline) : pass_through_slots(work, deadline);
+    if (!fused_) fused_.emplace(work, control, failure_);
+    if (!fused_->advance(deadline) || !bypass_slots(deadline)) return false;
+    fused_->clear_desk();
+    return true;
+  };
+  if (!is_over()) return failure_.tripped() ? Work::State::kFailed : Work::State::kPending;
+  first_step_ += progress_.steps;
+  --control.in_flight;
+  return Work::State::kDone;
+}
+
+bool Collectives::bypass_slots(Deadline deadline) {
+  Control& control = region_.control();
+  progress_.steps = 1;
+  if (std::exchange(progress_.staged, 1) == 0) {
+    control.steps_staged.store(first_step_ + 1);
+    control.for_sidecar.ring();
+  }
+  return await([&] { return control.steps_done[0].load() > first_step_; }, deadline);
+}
+
+bool Collectives::pass_through_slots(const Work& work, Deadline deadline) {
   Control& control = region_.control();
   const Op op = work.signature.op;
   const Plan plan(op, work.group->size());
   auto& [steps, staged, drained] = progress_;
-  if (steps == 0) {
-    if (failure_.tripped()) return Work::State::kFailed;
-    post(work);
-    // An all-to-all may take more steps than this rank can know. The first result comes with their number.
-    steps = plan.steps(work.signature.bytes);
-  }
   const auto result_ready = [&] {
     return drained < staged && control.steps_done[drained % kSlots].load() > first_step_ + drained;
   };
@@ -107,23 +146,18 @@ Work::State Collectives::advance(const Work& work, Deadline deadline) {
                    region_.output(op, drained) + part++ * plan.piece());
       }
       if (drained++ == 0) steps = control.agreed_steps.load();
-    } else if (failure_.tripped()) {
-      return Work::State::kFailed;
-    } else if (staged < std::min(steps, drained + kSlots)) {
+    } else if (!failure_.tripped() && staged < std::min(steps, drained + kSlots)) {
       for (size_t part = 0; const View& view : work.inputs) {
         view.read(staged * plan.piece(), plan.length(view.bytes(), staged),
                   region_.input(staged) + part++ * plan.piece());
       }
       control.steps_staged.store(first_step_ + ++staged);
       control.for_sidecar.ring();
-    } else if (Clock::now() >= deadline ||
-               !control.for_rank.wait([&] { return result_ready() || failure_.tripped(); }, deadline)) {
-      return Work::State::kPending;
+    } else if (!await(result_ready, deadline)) {
+      return false;
     }
   }
-  first_step_ += steps;
-  --control.in_flight;
-  return Work::State::kDone;
+  return true;
 }
 
 }  // namespace gradkeel::client

@@ -5,17 +5,20 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "common/failure.h"
+#include "sidecar/client/fused_copy.h"
 #include "sidecar/client/work.h"
 #include "sidecar/protocol/region.h"
 
 namespace gradkeel::client {
 
 // A rank's collectives, run one at a time in the order submitted: their data is copied into the region's
-// slots and the results out. A thread that waits does this itself; otherwise a background thread does.
-// One on a GPU is only posted here, in its turn: streams do its copying.
+// slots and the results out, unless it is in a shared buffer or the ranks fuse their copies. A thread that
+// waits does this itself; otherwise a background thread does. One on a GPU is only posted here, in its turn:
+// streams do its copying.
 class Collectives {
  public:
   Collectives(const Region& region, const Failure& failure);
@@ -37,6 +40,9 @@ class Collectives {
   void run_in_background(const std::stop_token& stop);
   void drive(std::unique_lock<std::mutex>& lock, Deadline deadline);
   Work::State advance(const Work& work, Deadline deadline);
+  bool await(const auto& ready, Deadline deadline) const;
+  bool pass_through_slots(const Work& work, Deadline deadline);
+  bool bypass_slots(Deadline deadline);
   Work::State hand_over(const Work& work, Deadline deadline);
   void post(const Work& work);
 
@@ -51,6 +57,7 @@ class Collectives {
 
   // The driver's alone.
   Progress progress_;
+  std::optional<FusedCopy> fused_;
   uint64_t first_step_ = 0;
 
   std::stop_callback<std::function<void()>> on_failure_;

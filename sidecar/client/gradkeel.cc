@@ -190,6 +190,22 @@ int gradkeel_work_source(const gradkeel_work* work) {
 
 void gradkeel_work_release(gradkeel_work* work) { release(work); }
 
+gradkeel_status gradkeel_alloc(gradkeel_client* client, uint64_t bytes, void** data) {
+  return guarded([&] {
+    require(client, data);
+    *data = client->client->sharing().allocate(bytes);
+    return GRADKEEL_OK;
+  });
+}
+
+gradkeel_status gradkeel_free(gradkeel_client* client, void* data) {
+  return guarded([&] {
+    require(client);
+    if (data != nullptr && !client->client->forked()) client->client->sharing().free(data);
+    return GRADKEEL_OK;
+  });
+}
+
 gradkeel_status gradkeel_store_create(gradkeel_group* group, const char* name,
                                       const gradkeel_placement* placement, gradkeel_store** store) {
   return guarded([&] {

@@ -158,6 +158,12 @@ int gradkeel_work_source(const gradkeel_work* work);
 /* Frees the handle. Unfinished work goes on. */
 void gradkeel_work_release(gradkeel_work* work);
 
+/* Zeroed host memory that the sidecar shares, aligned to a page. An all-reduce whose input and output are the
+ * same contiguous part of it is done where the data lies. If the job fails, the sidecar may still write to
+ * it. It lasts until it is freed, or until the last of the client's handles is. */
+gradkeel_status gradkeel_alloc(gradkeel_client* client, uint64_t bytes, void** data);
+gradkeel_status gradkeel_free(gradkeel_client* client, void* data);
+
 /* Stores: values under keys, each part of which one rank of a group owns. See docs/kvstore.md. */
 
 enum gradkeel_store_op {

@@ -122,6 +122,14 @@ void View::walk(uint64_t offset, size_t length, const auto& visit) const {
   });
 }
 
+std::byte* View::as_one_run(uint64_t offset, size_t length) const {
+  std::byte* found = nullptr;
+  for_each_part(offset, length, 0, [&](const View& part, uint64_t start, size_t bytes, size_t /*before*/) {
+    if (bytes > 0 && bytes == length && !part.is_strided()) found = part.data_ + part.start_ + start;
+  });
+  return found;
+}
+
 void View::read(uint64_t offset, size_t length, std::byte* into) const {
   walk(offset, length,
        [&](const std::byte* run, size_t done, size_t count) { copy(into + done, run, count); });

@@ -29,6 +29,9 @@ class View {
   // Whether a stride of 0 gives several items one address, as in an expanded tensor.
   bool repeats_items() const;
 
+  // Null unless the range is contiguous in memory, and not empty.
+  std::byte* as_one_run(uint64_t offset, size_t length) const;
+
   void read(uint64_t offset, size_t length, std::byte* into) const;
   void write(uint64_t offset, size_t length, const std::byte* from) const;
 

@@ -6,7 +6,9 @@
 
 #include "common/clock.h"
 #include "sidecar/client/view.h"
+#include "sidecar/protocol/buffer_table.h"
 #include "sidecar/protocol/call.h"
+#include "sidecar/protocol/commons.h"
 
 namespace gradkeel::client {
 
@@ -55,6 +57,11 @@ struct Work {
   bool matched = false;
   bool told_sidecar = false;  // that a thread waits for it
   Deadline tell_at;           // again; unset until a thread does
+
+  // Of a collective on the host that can bypass the slots.
+  BufferPlace place;
+  std::shared_ptr<const SharedPages> buffer;  // the one at that place
+  const Commons* commons = nullptr;
 
   // On a GPU.
   std::shared_ptr<GpuMark> mark;

@@ -8,6 +8,7 @@
 
 #include "common/log/log.h"
 #include "sidecar/engine/lane.h"
+#include "sidecar/protocol/commons.h"
 
 namespace gradkeel {
 namespace {
@@ -16,6 +17,10 @@ constexpr auto kLongestSilence = 60s;
 
 bool moves_on_gpu(const Note& note) {
   return note.kind == Note::Kind::kData && note.on_gpu != 0 && note.bytes > 0;
+}
+
+uint64_t commons_bytes(const Membership& membership) {
+  return Commons::size_for(membership.ranks.ranks_of(membership.worker));
 }
 
 }  // namespace
@@ -39,6 +44,7 @@ Engine::Engine(Config config, Fd peer_listener, Backend& backend, Metrics& metri
            .on_report = [this](int worker,
                                std::string_view bytes) { watchdog_.take_report(worker, bytes); }}),
       meetings_(config_.membership, config_.placement, transport_, failure_, attendance_, metrics),
+      commons_(sealed_file(commons_bytes(config_.membership))),
       listener_(Channel::listen(config_.socket_path)),
       acceptor_([this](const std::stop_token& stop) { accept_sessions(stop); }) {
   watchdog_.start(transport_);
@@ -163,7 +169,7 @@ void Engine::take_messages(Outlet& outlet, int rank, const Region& region, Relay
       } else if (message->type == MessageType::kOpenGpu) {
         open_gpu(outlet, rank);
       } else if (message->type == MessageType::kRequest) {
-        answer(outlet, rank, vault, decode<Request>(body));
+        answer(outlet, rank, region, vault, decode<Request>(body));
       } else if (message->type == MessageType::kWaiting) {
         attendance_.note_transfer(rank, body);
       } else if (message->type == MessageType::kWaitOver) {
@@ -188,7 +194,8 @@ void Engine::open_gpu(const Outlet& outlet, int rank) try {
   failure_.trip(error.what());
 }
 
-void Engine::answer(const Outlet& outlet, int rank, Vault& vault, const Request& request) const try {
+void Engine::answer(const Outlet& outlet, int rank, const Region& region, Vault& vault,
+                    const Request& request) const try {
   SharedBlock block;
   switch (request.kind) {
     case Request::Kind::kSetting: {
@@ -207,6 +214,16 @@ void Engine::answer(const Outlet& outlet, int rank, Vault& vault, const Request&
       break;
     case Request::Kind::kClose:
       vault.close(request.store);
+      break;
+    case Request::Kind::kMakeBuffer:
+      block.file = region.buffers().make(request.store, request.bytes);
+      break;
+    case Request::Kind::kFreeBuffer:
+      region.buffers().free(request.store);
+      break;
+    case Request::Kind::kCommons:
+      block = {Fd::checked(::fcntl(commons_.get(), F_DUPFD_CLOEXEC, 0), "cannot share the pod's memory"),
+               commons_bytes(config_.membership)};
       break;
     case Request::Kind::kSetOwned:
       vault.set_owned(request.store, request.bytes);

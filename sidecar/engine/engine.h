@@ -50,7 +50,8 @@ class Engine {
   void serve_rank(Outlet& outlet, const Hello& hello, Fd status_file);
   void serve_launcher(Outlet& outlet);
   void take_messages(Outlet& outlet, int rank, const Region& region, Relay& relay);
-  void answer(const Outlet& outlet, int rank, Vault& vault, const Request& request) const;
+  void answer(const Outlet& outlet, int rank, const Region& region, Vault& vault,
+              const Request& request) const;
   void open_gpu(const Outlet& outlet, int rank);
   void route(const Note& note, const Region& region, Relay& relay);
   void carry(const Note& note, const Region& region);
@@ -73,6 +74,7 @@ class Engine {
   Watchdog watchdog_;
   Transport transport_;
   Meetings meetings_;
+  const Fd commons_;
   Fd listener_;
   std::list<Session> sessions_;  // the acceptor's alone while it runs
   std::jthread acceptor_;

@@ -7,21 +7,35 @@
 namespace gradkeel {
 namespace {
 
+// The sidecar's resident shared memory includes the ranks' own buffers, so what it has claimed is counted
+// here.
+std::atomic<uint64_t> claimed_bytes = 0;
+
+struct ClaimedPages {
+  ClaimedPages(const Fd& file, uint64_t size) : pages(file, size, true), bytes(size) {
+    claimed_bytes += bytes;
+  }
+  ClaimedPages(const ClaimedPages&) = delete;
+  ~ClaimedPages() { claimed_bytes -= bytes; }
+
+  SharedPages pages;
+  uint64_t bytes;
+};
+
 // Pages are claimed at once, so asking for too many would get the sidecar killed rather than refused.
 SharedBlock allocate_on_host(uint64_t least_bytes) {
   const uint64_t bytes = (least_bytes + Region::kPage - 1) / Region::kPage * Region::kPage;
-  const auto field = [](const char* file, const char* name) {
-    return kibibyte_field(try_read_file(file).value_or(""), name);
-  };
+  const std::string status = try_read_file("/proc/self/status").value_or("");
+  const uint64_t used = kibibyte_field(status, "RssAnon:").value_or(0) +
+                        kibibyte_field(status, "RssFile:").value_or(0) + claimed_bytes;
   const uint64_t limit = memory_limit();
-  const uint64_t room = std::min(field("/proc/meminfo", "MemAvailable:").value_or(limit),
-                                 limit - std::min(limit, field("/proc/self/status", "VmRSS:").value_or(0)));
+  const uint64_t room = std::min(memory_available(), limit - std::min(limit, used));
   if (bytes > room) {
     throw Error(cat("out of memory: its share needs ", bytes, " bytes, and the sidecar has room for ", room,
                     " of its ", limit));
   }
   Fd file = sealed_file(bytes);
-  auto pages = std::make_shared<SharedPages>(file, bytes, true);
+  auto pages = std::make_shared<ClaimedPages>(file, bytes);
   return {std::move(file), bytes, std::move(pages)};
 }
 

@@ -1,12 +1,36 @@
 #include "sidecar/protocol/bell.h"
 
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <climits>
 
 namespace gradkeel {
+namespace {
+
+// A yield to a busy thread, such as a data loader's, costs that thread's whole time slice, whereas a sleeper
+// is woken ahead of it. So a thread whose yields keep being slow goes without for longer and longer.
+constexpr auto kSlowYield = 1ms;
+constexpr auto kRelapse = 10ms;
+constexpr auto kLongestRest = 256ms;
+
+thread_local Milliseconds rest{0};
+thread_local Deadline rest_ends;
+
+}  // namespace
+
+bool Bell::yield(Deadline until) {
+  const Clock::time_point start = Clock::now();
+  if (start >= until || start < rest_ends) return false;
+  ::sched_yield();
+  if (const Clock::time_point end = Clock::now(); end - start > kSlowYield) {
+    rest = start < rest_ends + kRelapse ? std::clamp<Milliseconds>(4 * rest, 1ms, kLongestRest) : 0ms;
+    rest_ends = end + rest;
+  }
+  return true;
+}
 
 void Bell::ring() {
   rings_.fetch_add(1);

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sched.h>
-
 #include <atomic>
 #include <cstdint>
 
@@ -19,8 +17,7 @@ class alignas(64) Bell {
   // often microseconds away and the thread that has it may need this very core.
   bool wait(const auto& ready, Deadline deadline) {
     if (ready()) return true;
-    for (const Deadline patience = Clock::now() + kYieldFor; Clock::now() < patience;) {
-      ::sched_yield();
+    for (const Deadline patience = Clock::now() + kYieldFor; yield(patience);) {
       if (ready()) return true;
     }
     while (true) {
@@ -33,6 +30,9 @@ class alignas(64) Bell {
 
  private:
   static constexpr auto kYieldFor = 50us;
+
+  // False, without yielding, once that time has come or while yielding does not pay.
+  static bool yield(Deadline until);
 
   void sleep(uint32_t seen, Deadline deadline);
 

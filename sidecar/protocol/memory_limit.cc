@@ -4,25 +4,24 @@
 
 #include "common/fd.h"
 #include "common/text.h"
+#include "sidecar/protocol/cgroup.h"
 
 namespace gradkeel {
 
 uint64_t memory_limit(const std::string& root) {
-  const auto read = [&](const std::string& path) { return try_read_file(root + path).value_or(""); };
-  uint64_t limit = kibibyte_field(read("/proc/meminfo"), "MemTotal:").value_or(UINT64_MAX);
-  for (const std::string& line : split(read("/proc/self/cgroup"), '\n')) {
-    const bool version2 = line.starts_with("0::");
-    if (!version2 && line.find(":memory:") == std::string::npos) continue;
-    // Any ancestor may hold the limit, and a container may see its own cgroup as the top one.
-    for (std::string group = line.substr(std::min(line.find('/'), line.size()));;
-         group.resize(group.rfind('/'))) {
-      const std::string file = version2 ? cat("/sys/fs/cgroup", group, "/memory.max")
-                                        : cat("/sys/fs/cgroup/memory", group, "/memory.limit_in_bytes");
-      if (const auto bytes = parse_integer(trim(read(file)))) limit = std::min<uint64_t>(limit, *bytes);
-      if (group.empty()) break;
+  uint64_t limit =
+      kibibyte_field(try_read_file(root + "/proc/meminfo").value_or(""), "MemTotal:").value_or(UINT64_MAX);
+  for (const std::string& folder : cgroup_folders("memory", root)) {
+    for (const char* file : {"/memory.max", "/memory.limit_in_bytes"}) {
+      if (const auto bytes = parse_integer(trim(try_read_file(folder + file).value_or(""))))
+        limit = std::min<uint64_t>(limit, *bytes);
     }
   }
   return limit;
+}
+
+uint64_t memory_available() {
+  return kibibyte_field(try_read_file("/proc/meminfo").value_or(""), "MemAvailable:").value_or(UINT64_MAX);
 }
 
 }  // namespace gradkeel

@@ -67,7 +67,7 @@ struct Welcome {
   std::array<char, 256> node{};
 };
 
-// What a rank asks of its sidecar for its stores.
+// What a rank asks of its sidecar for its stores and its shared memory.
 struct Request {
   enum class Kind : uint64_t {  // NOLINT(performance-enum-size): no padding
     kSetting,                   // in answer, its GPU's capacity, and a file that holds the job's placement
@@ -75,6 +75,9 @@ struct Request {
     kUndo,                      // free what was last allocated for it
     kClose,                     // free all of it
     kSetOwned,                  // for the metrics
+    kMakeBuffer,  // a shared buffer of `bytes`, with `store` for its number; in answer, its descriptor
+    kFreeBuffer,  // the one with that number
+    kCommons,     // in answer, the size and the descriptor of the pod's Commons
   };
 
   Kind kind{};

@@ -7,6 +7,7 @@
 
 #include "common/fd.h"
 #include "sidecar/protocol/bell.h"
+#include "sidecar/protocol/buffer_table.h"
 #include "sidecar/protocol/call.h"
 #include "sidecar/protocol/shared_pages.h"
 
@@ -19,13 +20,15 @@ struct PostedCall {
   int64_t timeout_ms = -1;
   double factor = 1;
   int32_t group_size = 0;
+  BufferPlace place;  // of an all-reduce that the sidecar may do where the data lies
 };
 
 // Counters in host memory are all that passes between a rank and its sidecar during a collective.
 struct Control {
   // Changes whenever the rank's collective makes progress, on the host or on its GPU.
   uint64_t activity() const {
-    uint64_t sum = calls_posted + calls_taken + steps_staged + gpu_steps_staged + gpu_steps_done;
+    uint64_t sum =
+        calls_posted + calls_taken + steps_staged + steps_elsewhere + gpu_steps_staged + gpu_steps_done;
     for (const std::atomic<uint64_t>& done : steps_done) sum += done;
     return sum;
   }
@@ -43,6 +46,11 @@ struct Control {
   alignas(64) std::atomic<uint64_t> agreed_steps;        // of the current call, before its first result
   std::array<std::atomic<uint64_t>, kSlots> steps_done;  // per slot: 1 + the step whose result it holds
   std::atomic<uint64_t> calls_taken;                     // `call` may be written again
+  std::atomic<uint64_t> last_agreed;  // 1 + the first step of the latest call on the host that all agreed on
+  std::atomic<uint64_t> last_fused;   // likewise, of those that the ranks carry out among themselves
+
+  // A collective that bypasses the slots is one step to the counters above. Whoever works on it counts here.
+  alignas(64) std::atomic<uint64_t> steps_elsewhere;
 
   // Steps on the GPU are numbered apart. The rank's stream writes the first, and waits on the second.
   alignas(64) std::atomic<uint64_t> gpu_steps_staged;
@@ -60,6 +68,9 @@ class Region {
 
   int fd() const { return file_.get(); }
   uint64_t resident_bytes() const;
+
+  // The sidecar's alone.
+  BufferTable& buffers() const { return buffers_; }
 
   Control& control() const { return *reinterpret_cast<Control*>(pages_.data()); }
   std::span<uint64_t> send_bytes() const { return {table<uint64_t>(0), world_size_}; }
@@ -88,6 +99,7 @@ class Region {
   size_t world_size_;
   Fd file_;
   SharedPages pages_;
+  mutable BufferTable buffers_;
 };
 
 }  // namespace gradkeel

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "common/fd.h"
 
@@ -19,6 +20,7 @@ class SharedPages {
   ~SharedPages();
 
   std::byte* data() const { return data_; }
+  bool holds(uint64_t offset, uint64_t bytes) const { return offset <= bytes_ && bytes <= bytes_ - offset; }
 
  private:
   size_t bytes_;

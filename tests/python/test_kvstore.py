@@ -119,8 +119,7 @@ def test_small_keys_travel_together_and_only_owners_hold_memory(ranks_on):
         def held():
             return own_metric("gradkeel_device_memory_bytes", rank, "aggregation")
 
-        dist.all_gather_into_tensor(torch.empty(size << 20), torch.ones(1 << 20))
-        dist.reduce_scatter_tensor(torch.empty(1 << 20), torch.ones(size << 20))  # so every slot has been touched
+        dist.all_to_all_single(torch.empty(size << 20), torch.ones(size << 20))  # so every slot has been touched
         before = held()
         store = KVStore(exclude=[0])
         values = {key: torch.ones(500) for key in range(2000)}

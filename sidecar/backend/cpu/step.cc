@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "sidecar/backend/cpu/reducer.h"
+#include "sidecar/arithmetic/reducer.h"
 
 namespace gradkeel::cpu {
 namespace {
@@ -45,14 +45,16 @@ class Step {
 
  private:
   std::byte* input(const Participant& rank, int part = 0) const {
+    if (rank.in_place) return rank.in_place.get() + step_ * plan_.piece();
     return rank.region->input(step_) + part * plan_.piece();
   }
   std::byte* output(const Participant& rank, int part = 0) const {
+    if (rank.in_place) return input(rank);
     return rank.region->output(call_.op, step_) + part * plan_.piece();
   }
 
-  std::vector<Reducer::Input> inputs(int part = 0) const {
-    std::vector<Reducer::Input> all;
+  std::vector<Input> inputs(int part = 0) const {
+    std::vector<Input> all;
     all.reserve(local_.size());
     for (const Participant& rank : local_) all.push_back({input(rank, part), rank.call.factor});
     return all;
@@ -105,8 +107,8 @@ class Step {
     std::vector<size_t> partial_bounds;
     partial_bounds.reserve(bounds.size());
     for (size_t& bound : bounds) partial_bounds.push_back(reducer.partial_size(bound *= item));
-    std::byte* partial = scratch(partial_bounds.back());
     std::byte* result = output(holder);
+    std::byte* partial = partial_bounds.back() == length_ ? result : scratch(partial_bounds.back());
     const int own = exchange_->own;
     reducer.start(inputs(), partial, length_);
     reduce_scatter(*exchange_, partial, partial_bounds, combine_with(reducer));

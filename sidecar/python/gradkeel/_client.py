@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -84,6 +85,15 @@ class Client:
     def abort(self, reason: str) -> None:
         self.library.gradkeel_abort(self.handle, reason.encode())
 
+    def allocate(self, size: int) -> ctypes.Array[ctypes.c_char]:
+        """Memory that the sidecar shares. It is freed with the array."""
+        address = ctypes.c_void_p()
+        check(self.library.gradkeel_alloc(self.handle, size, address))
+        memory = (ctypes.c_char * size).from_address(address.value or 0)
+        # Not at exit, when tensors may still be using it.
+        weakref.finalize(memory, self.library.gradkeel_free, self.handle, address).atexit = False
+        return memory
+
     def reserved(self) -> dict[int, int]:
         """The memory that the job's placement reserves, by rank."""
         sizes = [ctypes.c_uint64() for _ in range(self.world_size)]
@@ -153,6 +163,7 @@ class Operation:
         self.awaited_by_stream = False
         self.is_transfer = store is None and call.op in (_abi.Op.SEND, _abi.Op.RECV)
         self._memory = memory
+        self._has_succeeded = False
         self._stream = call.stream or 0
         self._library = group.client.library
         self._handle = ctypes.c_void_p()
@@ -163,10 +174,13 @@ class Operation:
         group.client.track(self)
 
     def _status(self, timeout_ms: int) -> int:
+        if self._has_succeeded:
+            return _abi.OK
         status: int = self._library.gradkeel_wait(self._handle, timeout_ms)
         if status in (_abi.OK, _abi.FAILED):
             self.group.client.unfinished.discard(self)
             self._memory = None
+            self._has_succeeded = status == _abi.OK
         return status
 
     def finished(self, timeout_ms: int = 0) -> bool:
@@ -175,6 +189,8 @@ class Operation:
 
     def wait(self, deadline: float | None = None) -> bool:
         """Raises if it fails. False if the deadline, on `time.monotonic`, comes first."""
+        if self._status(WAIT_SLICE_MS if deadline is None else 0) == _abi.OK:
+            return True
         while True:
             left_ms = WAIT_SLICE_MS if deadline is None else int((deadline - time.monotonic()) * 1000) + 1
             status = self._status(max(0, min(WAIT_SLICE_MS, left_ms)))

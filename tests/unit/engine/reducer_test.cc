@@ -1,11 +1,10 @@
-#include "sidecar/backend/cpu/reducer.h"
-
-#include <hwy/targets.h>
+#include "sidecar/arithmetic/reducer.h"
 
 #include <bit>
 #include <cmath>
 #include <complex>
 #include <limits>
+#include <random>
 
 #include "support/errors.h"
 
@@ -17,28 +16,23 @@ using testing::ElementsAre;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
+// Every instruction set that was compiled and that this processor has.
+class Kernel : public testing::TestWithParam<size_t> {};
+INSTANTIATE_TEST_SUITE_P(, Kernel, testing::Range(size_t{0}, instruction_sets().size()),
+                         [](const auto& set) { return std::string(instruction_sets()[set.param].name); });
+
 template <typename T>
 std::vector<T> reduce_all(DType type, Reduction how, const std::vector<std::vector<T>>& ranks,
                           double factor = 1) {
-  std::vector<Reducer::Input> inputs;
+  std::vector<Input> inputs;
   inputs.reserve(ranks.size());
   for (const auto& values : ranks)
     inputs.push_back({reinterpret_cast<const std::byte*>(values.data()), factor});
   std::vector<T> result(ranks[0].size());
-  Reducer(type, how, static_cast<int>(ranks.size()))
+  Reducer(type, how, static_cast<int>(ranks.size()), instruction_sets()[Kernel::GetParam()])
       .reduce(inputs, std::array{reinterpret_cast<std::byte*>(result.data())}, result.size() * sizeof(T));
   return result;
 }
-
-// Every instruction set that was compiled and that this processor has.
-class Kernel : public testing::TestWithParam<int64_t> {
-  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
-};
-INSTANTIATE_TEST_SUITE_P(, Kernel, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
-                         [](const auto& target) { return std::string(hwy::TargetName(target.param)); });
-
-TEST_P(Kernel, IsChosenAtRunTime) { EXPECT_STREQ(instruction_set(), hwy::TargetName(GetParam())); }
 
 template <typename T>
 void check_against_scalars(DType type, Reduction how, const auto& scalar) {
@@ -122,11 +116,23 @@ TEST_P(Kernel, EveryHalfPrecisionValueSurvives) {
   std::vector<uint16_t> all(65536);
   for (size_t bits = 0; bits < all.size(); ++bits) all[bits] = static_cast<uint16_t>(bits);
   for (const Half& half : kHalves) {
-    const auto result = reduce_all<uint16_t>(half.type, Reduction::kAverage, {all});
     const auto is_nan = [&](uint16_t bits) { return (bits & 0x7fff) > half.infinity; };
-    for (const uint16_t bits : all)
-      ASSERT_TRUE(is_nan(bits) ? is_nan(result[bits]) : result[bits] == bits) << bits;
+    for (const Reduction how : {Reduction::kSum, Reduction::kAverage}) {
+      const auto result = reduce_all<uint16_t>(half.type, how, {all});
+      for (const uint16_t bits : all)
+        ASSERT_TRUE(is_nan(bits) ? is_nan(result[bits]) : result[bits] == bits) << bits;
+    }
   }
+}
+
+// A factor of 1 changes no value, but takes the sum through the kernels that work a tile at a time.
+TEST_P(Kernel, ASumInOnePassHasTheBitsOfOneInStages) {
+  std::minstd_rand random(1);
+  std::vector<std::vector<uint16_t>> ranks(3, std::vector<uint16_t>(40'004));
+  for (auto& values : ranks)
+    std::ranges::generate(values, [&] { return static_cast<uint16_t>((random() & 0x83ff) | 0x3c00); });
+  for (const DType type : {DType::kBFloat16, DType::kFloat32, DType::kFloat64})
+    EXPECT_TRUE(reduce_all(type, Reduction::kSum, ranks) == reduce_all(type, Reduction::kPremulSum, ranks));
 }
 
 TEST_P(Kernel, HalfPrecisionSumsRoundOnceToEven) {

@@ -11,9 +11,10 @@ from .._store import Shard
 from ._kvstore import KVStore
 from ._optimizer import BalancedOptimizer
 from ._process_group import BACKEND, ProcessGroupGradkeel, create_process_group
+from ._shared import empty, share_buckets
 from ._split import split_model
 
-__all__ = ["BalancedOptimizer", "KVStore", "ProcessGroupGradkeel", "Shard", "split_model"]
+__all__ = ["BalancedOptimizer", "KVStore", "ProcessGroupGradkeel", "Shard", "empty", "share_buckets", "split_model"]
 
 torch.distributed.Backend.register_backend(BACKEND, create_process_group, extended_api=True, devices=["cpu", "cuda"])
 meet_first(torch.distributed.distributed_c10d, lambda backend: BACKEND in backend)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
-from torch.distributed import ReduceOp
+from torch.distributed import AllreduceOptions, ReduceOp
 
-from .._abi import ON_GPU, Buffer, Call, Op
+from .._abi import ON_GPU, WILL_WAIT, Buffer, Call, Op
 from . import _cuda
 
 _BYTES = 0
@@ -33,6 +34,9 @@ _REDUCTIONS = {
     for number, name in enumerate(["SUM", "PREMUL_SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"])
 }
 _PREMUL_SUM = 1
+_SUM = ReduceOp.SUM
+_CALL_SIZE = ctypes.sizeof(Call)
+_MILLISECOND = timedelta(milliseconds=1)
 
 
 def type_of(dtype: torch.dtype) -> int:
@@ -54,6 +58,27 @@ def buffer_of(tensor: torch.Tensor) -> Buffer:
     return Buffer(tensor.data_ptr(), tensor.numel() * item, tensor.dim(), array(*tensor.shape), strides)
 
 
+def milliseconds(timeout: timedelta) -> int:
+    return timeout // _MILLISECOND
+
+
+def describe_plain_sum(tensor: torch.Tensor, opts: Any) -> Call | None:
+    """The commonest all-reduce, in a fraction of the time that `describe` takes. None for any other."""
+    number = _TYPES.get(tensor.dtype)
+    if (
+        number is None
+        or type(opts) is not AllreduceOptions
+        or not (opts.reduceOp == _SUM and tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous())
+        or tensor.is_conj()
+        or tensor.is_neg()
+    ):
+        return None
+    buffer = ctypes.pointer(Buffer(tensor.data_ptr(), tensor.nbytes))
+    flags = 0 if getattr(opts, "asyncOp", True) else WILL_WAIT
+    timeout_ms = max(0, milliseconds(opts.timeout))
+    return Call(_CALL_SIZE, flags, Op.ALLREDUCE, number, 0, 0, 0, 1, 1, buffer, buffer, 0.0, None, timeout_ms)
+
+
 def describe(
     op: Op, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], reduce_op: Any, peer: int, tag: int
 ) -> tuple[Call, list[torch.Tensor]]:
@@ -71,7 +96,7 @@ def describe(
     buffers = [buffer_of(tensor) for tensor in tensors]
     count = len(inputs)
     call = Call(
-        ctypes.sizeof(Call), 0, op, type_of(dtype), 0, peer, tag, count, len(outputs),
+        _CALL_SIZE, 0, op, type_of(dtype), 0, peer, tag, count, len(outputs),
         (Buffer * count)(*buffers[:count]), (Buffer * len(outputs))(*buffers[count:]),
     )  # fmt: skip
     if tensors and tensors[0].is_cuda:

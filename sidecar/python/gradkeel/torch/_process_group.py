@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -16,7 +17,7 @@ from torch.distributed import ReduceOp
 
 from .._abi import ANY_SOURCE, ON_GPU, WILL_WAIT, Op
 from .._client import Group, Operation, connect
-from ._calls import describe
+from ._calls import describe, describe_plain_sum, milliseconds
 from ._compiler import hidden_from_compiler
 from ._cuda import Packing
 from ._work import Work
@@ -30,13 +31,9 @@ _UNSET = timedelta(0)
 _ROOTED = (Op.REDUCE, Op.BROADCAST, Op.GATHER, Op.SCATTER)
 
 
-def _milliseconds(timeout: timedelta) -> int:
-    return timeout // timedelta(milliseconds=1)
-
-
 def _one(items: Any) -> Any:
     """Unwraps PyTorch's lists of one entry per device. Its shorthand overloads pass the entry itself."""
-    if isinstance(items, Tensor):
+    if type(items) is not list and isinstance(items, Tensor):
         return items
     if len(items) != 1:
         raise ValueError(f"gradkeel: a rank has one device, so pass one tensor or list, not {len(items)}")
@@ -53,6 +50,7 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
         self._name = name
         self._description = ""
         self._store = store
+        self._head_counts: deque[Work] = deque(maxlen=256)
 
     @property
     def client_group(self) -> Group:
@@ -66,7 +64,7 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
                 reduce_op = ReduceOp(reduce_op)
         if op in _ROOTED and opts is not None:
             peer = opts if isinstance(opts, int) else opts.rootRank
-        timeout_ms = max(0, _milliseconds(getattr(opts, "timeout", _UNSET)))
+        timeout_ms = max(0, milliseconds(getattr(opts, "timeout", _UNSET)))
         blocking = not getattr(opts, "asyncOp", True)
         # Every call is described before any starts, so that a bad one leaves nothing half done.
         calls = list(calls)
@@ -88,7 +86,21 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
         return work
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
-        return self._run(Op.ALLREDUCE, [([_one(tensors)],) * 2], opts)
+        tensor = _one(tensors)
+        work = self._allreduce(tensor, opts)
+        # Under Join, DDP keeps only the C++ half of the work that counts the ranks, whose own wait() never returns.
+        if tensor.numel() == 1 and tensor._base is None and tensor.grad_fn is None and getattr(opts, "asyncOp", True):
+            self._head_counts.append(work)
+        return work
+
+    def _allreduce(self, tensor: Tensor, opts: Any) -> Work:
+        call = describe_plain_sum(tensor, opts)
+        if call is None:
+            return self._run(Op.ALLREDUCE, [([tensor], [tensor])], opts)
+        operation = Operation(self._group, call, tensor)
+        if call.flags & WILL_WAIT:
+            operation.wait()
+        return Work([operation], [tensor])
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
         return self._run(Op.ALLREDUCE, [([each], [each]) for each in tensors], opts)
@@ -204,7 +216,7 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
         self._group.client.abort("its process group was aborted")
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._group.set_timeout(_milliseconds(timeout))
+        self._group.set_timeout(milliseconds(timeout))
 
     # PyTorch keeps these in a group's C++ backends, of which this one has none.
 
@@ -256,5 +268,5 @@ def create_process_group(options: Any, backend_options: Any) -> ProcessGroupGrad
     ranks = options.global_ranks_in_group
     if not ranks:
         client.check_place(options.group_rank, options.group_size)
-    group = Group(client, options.group_id, ranks or range(client.world_size), _milliseconds(options.timeout))
+    group = Group(client, options.group_id, ranks or range(client.world_size), milliseconds(options.timeout))
     return ProcessGroupGradkeel(group, options.group_rank, options.group_size, options.group_id, options.store)

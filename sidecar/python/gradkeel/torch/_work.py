@@ -75,7 +75,10 @@ class Work(torch.distributed.Work):
             # An error must be raised in a callback: DDP crashes on one given to set_exception.
             operations, results = self.operations, self._results
             self._future = finished.then(lambda _: Work(operations, results).result())
-            _notifier.notify_when_finished(operations, finished)
+            if self.is_completed():  # DDP reads the value of a future that it asks for after wait()
+                finished.set_result(None)
+            else:
+                _notifier.notify_when_finished(operations, finished)
         return self._future
 
 

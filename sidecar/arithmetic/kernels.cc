@@ -1,6 +1,8 @@
-#include "sidecar/backend/cpu/kernels.h"
+#include "sidecar/arithmetic/kernels.h"
 
+#include <array>
 #include <type_traits>
+#include <vector>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels.cc"
@@ -106,18 +108,90 @@ void widen_bfloat16(std::byte* out, const std::byte* in, size_t count) {
   transform<float>(as<uint32_t>(out), count, widen, as<uint16_t>(in));
 }
 
-// Rounds to nearest even with integers, since the processor's own instruction flushes subnormals.
+// To the upper half of each word. It rounds to nearest even with integers, since the processor's own
+// instruction flushes subnormals.
+HWY_INLINE hn::Vec<Words> round_to_bfloat16(hn::Vec<Floats> x) {
+  const Words words;
+  const auto bits = hn::BitCast(words, x);
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
+  const auto rounded = hn::Add(bits, hn::Add(odd, hn::Set(words, 0x7fff)));
+  const auto quiet_nan = hn::Or(bits, hn::Set(words, 0x400000));
+  return hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(x)), quiet_nan, rounded);
+}
+
 void narrow_bfloat16(std::byte* out, const std::byte* in, size_t count) {
   const auto narrow = [](auto x) HWY_ATTR {
-    const Words words;
-    const auto bits = hn::BitCast(words, x);
-    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
-    const auto rounded = hn::Add(bits, hn::Add(odd, hn::Set(words, 0x7fff)));
-    const auto quiet_nan = hn::Or(bits, hn::Set(words, 0x400000));
-    const auto result = hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(x)), quiet_nan, rounded);
-    return hn::TruncateTo(Halves(), hn::ShiftRight<16>(result));
+    return hn::TruncateTo(Halves(), hn::ShiftRight<16>(round_to_bfloat16(x)));
   };
   transform<float>(as<uint16_t>(out), count, narrow, as<float>(in));
+}
+
+// How sum() moves kBytes of stored values to and from two vectors of accumulators.
+template <typename T>
+struct NativePair {
+  using Tag = hn::ScalableTag<T>;
+  using Vector = hn::Vec<Tag>;
+  static constexpr size_t kBytes = 2 * Tag().MaxBytes();
+
+  static HWY_INLINE void load(const std::byte* from, Vector& a, Vector& b) {
+    a = hn::LoadU(Tag(), as<T>(from));
+    b = hn::LoadU(Tag(), as<T>(from + kBytes / 2));
+  }
+  static HWY_INLINE void store(std::byte* to, Vector a, Vector b) {
+    hn::StoreU(a, Tag(), as<T>(to));
+    hn::StoreU(b, Tag(), as<T>(to + kBytes / 2));
+  }
+};
+
+// A word holds two values. Taking the even and the odd ones apart needs no shuffle.
+struct BFloat16Pair {
+  using Vector = hn::Vec<Floats>;
+  using Stored = hn::ScalableTag<uint16_t>;
+  static constexpr size_t kBytes = Stored().MaxBytes();
+
+  static HWY_INLINE void load(const std::byte* from, Vector& even, Vector& odd) {
+    const auto both = hn::BitCast(Words(), hn::LoadU(Stored(), as<uint16_t>(from)));
+    even = hn::BitCast(Floats(), hn::ShiftLeft<16>(both));
+    odd = hn::BitCast(Floats(), hn::And(both, hn::Set(Words(), 0xffff0000)));
+  }
+  static HWY_INLINE void store(std::byte* to, Vector even, Vector odd) {
+    hn::StoreU(hn::OddEven(hn::BitCast(Stored(), round_to_bfloat16(odd)),
+                           hn::BitCast(Stored(), hn::ShiftRight<16>(round_to_bfloat16(even)))),
+               Stored(), as<uint16_t>(to));
+  }
+};
+
+// The processor's own prefetcher stops at the end of each page.
+constexpr size_t kPrefetchBytes = 1024;
+
+template <typename Pair>
+size_t sum(std::span<const Input> inputs, std::span<std::byte* const> outputs, size_t bytes) {
+  using Four = std::array<typename Pair::Vector, 4>;
+  constexpr size_t kStride = 2 * Pair::kBytes;
+  size_t done = 0;
+  const auto load = [&](const Input& input) HWY_ATTR {
+    for (size_t line = 0; line < kStride; line += 64)
+      __builtin_prefetch(input.data + std::min(done + line + kPrefetchBytes, bytes));
+    Four values;
+    Pair::load(input.data + done, values[0], values[1]);
+    Pair::load(input.data + done + Pair::kBytes, values[2], values[3]);
+    return values;
+  };
+  for (; done + kStride <= bytes; done += kStride) {
+    auto [a, b, c, d] = load(inputs.front());
+    for (const Input& input : inputs.subspan(1)) {
+      const Four more = load(input);
+      a = hn::Add(a, more[0]);
+      b = hn::Add(b, more[1]);
+      c = hn::Add(c, more[2]);
+      d = hn::Add(d, more[3]);
+    }
+    for (std::byte* output : outputs) {
+      Pair::store(output + done, a, b);
+      Pair::store(output + done + Pair::kBytes, c, d);
+    }
+  }
+  return done;
 }
 
 #if HWY_ARCH_X86 && HWY_TARGET > HWY_AVX2
@@ -167,6 +241,9 @@ Kernels native(Reduction how) {
     default:
       kernels.combine = combine<Ring, Reduction::kSum>;
   }
+  if constexpr (std::is_floating_point_v<T>) {
+    if (how == Reduction::kSum) kernels.sum = sum<NativePair<T>>;
+  }
   if (how == Reduction::kPremulSum) kernels.multiply = multiply<Ring>;
   if constexpr (std::is_floating_point_v<T> || sizeof(T) == sizeof(int64_t)) {
     if (how == Reduction::kAverage) kernels.divide = divide<T>;
@@ -179,6 +256,13 @@ Kernels stored_as(size_t bytes, decltype(Kernels::widen) widen, decltype(Kernels
   kernels.stored_bytes = bytes;
   kernels.widen = widen;
   kernels.narrow = narrow;
+  kernels.sum = nullptr;
+  return kernels;
+}
+
+Kernels bfloat16(Reduction how) {
+  Kernels kernels = stored_as(2, widen_bfloat16, narrow_bfloat16, native<float>(how));
+  if (how == Reduction::kSum) kernels.sum = sum<BFloat16Pair>;
   return kernels;
 }
 
@@ -210,7 +294,7 @@ Kernels select_for_target(DType type, Reduction how) {
     case DType::kFloat16:
       return stored_as(2, widen_float16, narrow_float16, native<float>(how));
     case DType::kBFloat16:
-      return stored_as(2, widen_bfloat16, narrow_bfloat16, native<float>(how));
+      return bfloat16(how);
     case DType::kComplex128:
       return complex<double>(how);
     case DType::kComplex64:
@@ -232,8 +316,6 @@ Kernels select_for_target(DType type, Reduction how) {
   }
 }
 
-const char* target_name() { return hwy::TargetName(HWY_TARGET); }
-
 }  // namespace
 }  // namespace gradkeel::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -241,14 +323,20 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace gradkeel::cpu {
 
-HWY_EXPORT(select_for_target);
-HWY_EXPORT(target_name);
-
-Kernels select_kernels(DType type, Reduction reduction) {
-  return HWY_DYNAMIC_DISPATCH(select_for_target)(type, reduction);
+// Highway's own dispatch is in a shared library, which the client library may not load.
+std::span<const InstructionSet> instruction_sets() {
+  static const std::vector<InstructionSet> sets = [] {
+    std::vector<InstructionSet> found;
+#if HWY_ARCH_X86
+    if (__builtin_cpu_supports("x86-64-v4")) found.push_back({"AVX3", HWY_CHOOSE_AVX3(select_for_target)});
+    if (__builtin_cpu_supports("x86-64-v3")) found.push_back({"AVX2", HWY_CHOOSE_AVX2(select_for_target)});
+    std::erase_if(found, [](const InstructionSet& set) { return set.select == nullptr; });
+#endif
+    found.push_back({hwy::TargetName(HWY_STATIC_TARGET), HWY_STATIC_DISPATCH(select_for_target)});
+    return found;
+  }();
+  return sets;
 }
-
-const char* instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
 
 }  // namespace gradkeel::cpu
 #endif

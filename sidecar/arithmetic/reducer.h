@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "sidecar/backend/cpu/kernels.h"
+#include "sidecar/arithmetic/kernels.h"
 
 namespace gradkeel::cpu {
 
@@ -10,17 +10,19 @@ namespace gradkeel::cpu {
 // unless they say otherwise.
 class Reducer {
  public:
-  struct Input {
-    const std::byte* data = nullptr;
-    double factor = 1;  // for premul_sum
-  };
+  Reducer(DType type, Reduction reduction, int group_size,
+          const InstructionSet& instructions = instruction_sets().front());
 
-  Reducer(DType type, Reduction reduction, int group_size);
+  // Whether an array may start there.
+  bool can_address(const std::byte* data) const {
+    return reinterpret_cast<uintptr_t>(data) % kernels_.stored_bytes == 0;
+  }
 
   // All in one go. An output may be one of the inputs.
   void reduce(std::span<const Input> inputs, std::span<std::byte* const> outputs, size_t bytes) const;
 
-  // The same in stages, with a partial result that can travel between pods.
+  // The same in stages, with a partial result that can travel between pods. Where that has the stored
+  // size, it may take the place of an input and of the output.
   size_t partial_size(size_t bytes) const {
     return bytes / kernels_.stored_bytes * kernels_.accumulator_bytes;
   }

@@ -1,10 +1,16 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "sidecar/protocol/call.h"
 
 namespace gradkeel::cpu {
+
+struct Input {
+  const std::byte* data = nullptr;
+  double factor = 1;  // for premul_sum
+};
 
 // The vector loops of one reduction. They count scalars, of which a complex value has two. A partial
 // result is kept in an accumulator, which is wider than the stored type where that would lose accuracy.
@@ -20,11 +26,18 @@ struct Kernels {
   void (*combine)(std::byte* out, const std::byte* a, const std::byte* b, size_t count) = nullptr;
   void (*multiply)(std::byte* out, const std::byte* in, double factor, size_t count) = nullptr;
   void (*divide)(std::byte* out, const std::byte* in, int divisor, size_t count) = nullptr;
+
+  // Set for the sums that training spends its time in: all the above in one pass, with the same result. It
+  // leaves out a short tail, and returns the bytes that it has done.
+  size_t (*sum)(std::span<const Input> inputs, std::span<std::byte* const> outputs, size_t bytes) = nullptr;
 };
 
-// For the best instruction set of this processor. The reduction must have a meaning for the type.
-Kernels select_kernels(DType type, Reduction reduction);
+struct InstructionSet {
+  const char* name;
+  Kernels (*select)(DType type, Reduction reduction);  // which must have a meaning for the type
+};
 
-const char* instruction_set();
+// Those that this processor has, the best first.
+std::span<const InstructionSet> instruction_sets();
 
 }  // namespace gradkeel::cpu

@@ -1,4 +1,4 @@
-#include "sidecar/backend/cpu/reducer.h"
+#include "sidecar/arithmetic/reducer.h"
 
 #include <algorithm>
 #include <array>
@@ -12,15 +12,16 @@ constexpr size_t kTileBytes = 4096;
 struct alignas(64) Tile : std::array<std::byte, kTileBytes> {};
 
 // Calls visit(offset, bytes) for each run of stored bytes whose accumulators fill a tile.
-void for_each_tile(const Kernels& kernels, size_t bytes, const auto& visit) {
+void for_each_tile(const Kernels& kernels, size_t from, size_t bytes, const auto& visit) {
   const size_t stride = kTileBytes / kernels.accumulator_bytes * kernels.stored_bytes;
-  for (size_t offset = 0; offset < bytes; offset += stride) visit(offset, std::min(stride, bytes - offset));
+  for (size_t offset = from; offset < bytes; offset += stride)
+    visit(offset, std::min(stride, bytes - offset));
 }
 
 }  // namespace
 
-Reducer::Reducer(DType type, Reduction reduction, int group_size)
-    : kernels_(select_kernels(type, reduction)), group_size_(group_size) {}
+Reducer::Reducer(DType type, Reduction reduction, int group_size, const InstructionSet& instructions)
+    : kernels_(instructions.select(type, reduction)), group_size_(group_size) {}
 
 void Reducer::start_tile(std::span<const Input> inputs, size_t offset, std::byte* partial,
                          size_t count) const {
@@ -41,7 +42,8 @@ void Reducer::start_tile(std::span<const Input> inputs, size_t offset, std::byte
 
 void Reducer::reduce(std::span<const Input> inputs, std::span<std::byte* const> outputs, size_t bytes) const {
   Tile partial;
-  for_each_tile(kernels_, bytes, [&](size_t offset, size_t length) {
+  const size_t done = kernels_.sum != nullptr ? kernels_.sum(inputs, outputs, bytes) : 0;
+  for_each_tile(kernels_, done, bytes, [&](size_t offset, size_t length) {
     start_tile(inputs, offset, partial.data(), length / kernels_.stored_bytes);
     finish(partial.data(), outputs.front() + offset, length);
     for (std::byte* output : outputs.subspan(1))
@@ -50,8 +52,12 @@ void Reducer::reduce(std::span<const Input> inputs, std::span<std::byte* const> 
 }
 
 void Reducer::start(std::span<const Input> inputs, std::byte* partial, size_t bytes) const {
-  for_each_tile(kernels_, bytes, [&](size_t offset, size_t length) {
-    start_tile(inputs, offset, partial + partial_size(offset), length / kernels_.stored_bytes);
+  const bool is_plain_sum = kernels_.sum != nullptr && kernels_.widen == nullptr;
+  const size_t done = is_plain_sum ? kernels_.sum(inputs, std::array{partial}, bytes) : 0;
+  Tile tile;
+  for_each_tile(kernels_, done, bytes, [&](size_t offset, size_t length) {
+    start_tile(inputs, offset, tile.data(), length / kernels_.stored_bytes);
+    std::copy_n(tile.data(), partial_size(length), partial + partial_size(offset));
   });
 }
 
@@ -64,7 +70,7 @@ void Reducer::finish(std::byte* partial, std::byte* output, size_t bytes) const 
   if (kernels_.divide != nullptr) kernels_.divide(partial, partial, group_size_, count);
   if (kernels_.narrow != nullptr) {
     kernels_.narrow(output, partial, count);
-  } else {
+  } else if (output != partial) {
     std::copy_n(partial, bytes, output);
   }
 }

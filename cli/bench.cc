@@ -1,0 +1,40 @@
+#include "cli/bench.h"
+
+#include <unistd.h>
+
+#include "common/error.h"
+#include "common/process.h"
+#include "common/text.h"
+
+namespace gradkeel::cli {
+namespace {
+
+std::vector<char*> null_terminated(std::vector<std::string>& words) {
+  std::vector<char*> pointers;
+  pointers.reserve(words.size() + 1);
+  for (std::string& word : words) pointers.push_back(word.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+}  // namespace
+
+int bench(const std::vector<std::string>& arguments) {
+  Environment environment = current_environment();
+  for (const auto& [name, folder] : {std::pair{"PYTHONPATH", "/python"}, std::pair{"PATH", "/bin"}}) {
+    std::string& list = environment[name];
+    list = cat(install_prefix(), folder, list.empty() ? "" : ":", list);
+  }
+  std::vector<std::string> variables;
+  variables.reserve(environment.size());
+  for (const auto& [name, value] : environment) variables.push_back(cat(name, '=', value));
+
+  const std::string python = get_env("PYTHON").value_or("python3");
+  std::vector<std::string> words{python, "-m", "gradkeel.bench"};
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  ::execvpe(python.c_str(), null_terminated(words).data(), null_terminated(variables).data());
+  throw InvalidInput(
+      cat("bench: cannot run ", python, ": ", errno_text(), "; set PYTHON to a Python that has PyTorch"));
+}
+
+}  // namespace gradkeel::cli

@@ -1,0 +1,105 @@
+"""The command line of `gradkeel bench`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from . import launch, results
+from .launch import BenchError
+from .results import Timing
+
+_UNITS = {"": 1, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
+
+
+def _sizes(text: str) -> list[int]:
+    sizes = []
+    for word in text.split(","):
+        match = re.fullmatch(r"([0-9]+)(Ki|Mi|Gi|)", word)
+        size = int(match[1]) * _UNITS[match[2]] if match else 0
+        if size == 0 or size % 4 != 0:
+            raise argparse.ArgumentTypeError(f'"{word}" is not a size in whole 4-byte values, such as 4096 or 25Mi')
+        sizes.append(size)
+    return list(dict.fromkeys(sizes))
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]+", text) or int(text) == 0:
+        raise argparse.ArgumentTypeError(f'"{text}" is not a number from 1 up')
+    return int(text)
+
+
+def _is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "gradkeel bench",
+        description="Times torch.distributed.all_reduce on this machine, beside PyTorch's own backend and, where "
+        "mpi4py is installed, Open MPI. Every result is checked.",
+    )
+    ranks = parser.add_mutually_exclusive_group()
+    ranks.add_argument("--cpu-ranks", type=_count, metavar="N", help="So many ranks without a GPU (default: 2)")
+    ranks.add_argument("--gpus", metavar="LIST", help="Or a rank on each of these GPUs")
+    ranks.add_argument("--gpu-count", type=_count, metavar="N", help="Or on so many idle GPUs")
+    parser.add_argument("--sizes", type=_sizes, default="4Ki,1Mi,25Mi", metavar="LIST", help="(default: %(default)s)")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="(default: %(default)s)")
+    parser.add_argument("--rounds", type=_count, default=9, metavar="N", help="Timings of each (default: %(default)s)")
+    parser.add_argument("-o", "--output", choices=["table", "json"], default="table", help="(default: %(default)s)")
+    parser.add_argument("--plot", metavar="FILE", help="Also draw the ratios, as .svg, .png or .pdf")
+    options = parser.parse_args()
+    if not _is_installed("torch"):
+        parser.error(f"{sys.executable} has no PyTorch; set PYTHON to one that has")
+    if options.plot is not None:
+        if Path(options.plot).suffix not in (".svg", ".png", ".pdf") or not Path(options.plot).parent.is_dir():
+            parser.error(f'--plot: "{options.plot}" is not a .svg, .png or .pdf file in a folder that exists')
+        if not _is_installed("matplotlib"):
+            parser.error(f"--plot: {sys.executable} has no matplotlib; install it, or use -o json")
+    return options
+
+
+def _measure(options: argparse.Namespace) -> list[Timing]:
+    cases = [(options.dtype, size) for size in options.sizes]
+    if options.gpus is not None:
+        return launch.time_one_pod(["--gpus", options.gpus], f"GPUs {options.gpus}", options.rounds, cases)
+    if options.gpu_count is not None:
+        flags = ["--gpu-count", str(options.gpu_count)]
+        return launch.time_one_pod(flags, f"{options.gpu_count} GPUs", options.rounds, cases)
+    ranks = options.cpu_ranks or 2
+    setting = "1 rank" if ranks == 1 else f"{ranks} ranks"
+    timings = launch.time_one_pod(["--cpu-ranks", str(ranks)], setting, options.rounds, cases)
+    mpirun = shutil.which("mpirun")
+    if options.dtype == "float32" and mpirun and _is_installed("mpi4py"):
+        try:
+            timings += launch.time_open_mpi(mpirun, sys.executable, ranks, setting, options.rounds, options.sizes)
+        except BenchError as error:
+            print(f"gradkeel bench: warning: Open MPI is left out, since {error}", file=sys.stderr)
+    return timings
+
+
+def main() -> int:
+    options = _parse()
+    try:
+        comparisons = results.compare(_measure(options), {})
+    except BenchError as error:
+        print(f"gradkeel bench: {error}", file=sys.stderr)
+        return error.code
+    except KeyboardInterrupt:
+        return 130
+    machine = launch.describe_machine()
+    report = results.as_json(comparisons, machine)
+    print(report if options.output == "json" else f"{machine}\n\n{results.as_table(comparisons)}")
+    if options.plot is not None:
+        from .plot import draw
+
+        draw(report, options.plot)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

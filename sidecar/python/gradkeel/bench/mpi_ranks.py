@@ -1,0 +1,49 @@
+"""A rank that times Open MPI's all-reduce of float32.
+
+python -m gradkeel.bench.mpi_ranks RESULTS SETTING ROUNDS VARIANT BYTES...
+"""
+
+from __future__ import annotations
+
+import sys
+
+import numpy as np
+from mpi4py import MPI
+
+from . import results, turns
+from .results import Timing
+from .turns import Contender, Turns
+
+_WORLD = MPI.COMM_WORLD
+
+
+def _time(setting: str, rounds: int, variant: str, size: int) -> list[Timing]:
+    ranks, count = _WORLD.Get_size(), size // 4
+    calls = turns.calls_per_round(size, ranks)
+    period = np.arange(_WORLD.Get_rank(), _WORLD.Get_rank() + turns.PERIOD, dtype=np.float32) % turns.PERIOD
+    repeats = count // turns.PERIOD + 1
+    start = np.tile(period, repeats)[:count]
+    sums = np.tile(np.array(turns.sums(ranks, calls), dtype=np.float32), repeats)[:count]
+    tolerance = turns.tolerance(ranks, calls, float(np.finfo(np.float32).eps))
+    values = np.empty_like(start)
+
+    def run() -> None:
+        for _ in range(calls):
+            _WORLD.Allreduce(MPI.IN_PLACE, values)
+
+    def is_right() -> bool:
+        return bool(np.allclose(values, sums, tolerance, 0) if tolerance else np.array_equal(values, sums))
+
+    contender = Contender("Open MPI", variant, run, lambda: np.copyto(values, start), is_right)
+    work = turns.all_reduce_work(setting, size, "float32")
+    return Turns(_WORLD.Barrier, _WORLD.allgather, rounds).time(work, [contender], calls, size)
+
+
+def main(path: str, setting: str, rounds: str, variant: str, *sizes: str) -> None:
+    timings = [timing for size in sizes for timing in _time(setting, int(rounds), variant, int(size))]
+    if _WORLD.Get_rank() == 0:
+        results.save(timings, path)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,77 @@
+"""Tensors in memory that the sidecar shares, which an all-reduce does not have to copy."""
+
+# PyTorch's stubs describe the overloads that callers see, not what its C++ calls a subclass with.
+# mypy: disable-error-code="override"
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from .._client import connect
+from ._compiler import hidden_from_compiler
+from ._process_group import ProcessGroupGradkeel
+from ._store_calls import gradkeel_group
+from ._work import Work
+
+
+def empty(*size: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """A CPU tensor, as from `torch.empty`. An all-reduce of it, or of a contiguous view of it, copies nothing.
+
+    Making one takes a call to the sidecar, so keep it and use it again. It cannot grow.
+    """
+    form = torch.empty(*size, dtype=dtype, device="meta")
+    if form.numel() == 0:
+        return torch.empty_like(form, device="cpu")
+    return torch.empty(0, dtype=form.dtype, device="cpu").set_(_shared_storage(form.nbytes), 0, form.shape)
+
+
+def _shared_storage(size: int) -> Any:
+    return torch.frombuffer(connect().allocate(size), dtype=torch.uint8).untyped_storage()
+
+
+def share_buckets(model: DistributedDataParallel) -> None:
+    """Has the model's gradient buckets move into shared memory, each at its second all-reduce.
+
+    Tensors that view a bucket move with it. A pointer or a NumPy array that was taken from one before does not.
+    """
+    if not isinstance(model, DistributedDataParallel):
+        raise ValueError(f"gradkeel: share_buckets takes a DistributedDataParallel, not {type(model).__name__}")
+    group = gradkeel_group(model.process_group, "share_buckets")
+    if model._comm_hooks:
+        raise ValueError("gradkeel: the model has a communication hook, which decides itself what is reduced")
+    if model.device_type != "cpu":
+        warnings.warn("gradkeel: only buckets on the CPU can be shared, so these are still copied", stacklevel=2)
+    elif not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        warnings.warn(f"gradkeel: PyTorch {torch.__version__} cannot move buckets, so they are copied", stacklevel=2)
+    else:
+        # A communication hook would do as well, but it takes over DDP's averaging, which knows of joined ranks.
+        _bucket_groups[model] = _BucketGroup(group)
+        model.reducer._update_process_group(_bucket_groups[model])
+
+
+@hidden_from_compiler
+class _BucketGroup(ProcessGroupGradkeel):
+    """A group as DDP's reducer alone sees it. All that it is given to all-reduce is the reducer's own."""
+
+    def __init__(self, group: ProcessGroupGradkeel) -> None:
+        super().__init__(group.client_group, group.rank(), group.size(), group.group_name, group.get_group_store())
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
+        (bucket,) = tensors
+        if bucket.layout == torch.strided and bucket.numel() > 0:
+            storage = bucket.untyped_storage()
+            storage.gradkeel_uses = getattr(storage, "gradkeel_uses", 0) + 1
+            # The first step's one bucket holds the whole model, and is then thrown away.
+            if storage.gradkeel_uses == 2:
+                storage._swap_data_ptr_(_shared_storage(storage.nbytes()).copy_(storage))
+        return super().allreduce(tensors, opts)
+
+
+# The reducer keeps only the C++ half of a group alive, and an attribute of the model would be pickled with it.
+_bucket_groups: weakref.WeakKeyDictionary[DistributedDataParallel, _BucketGroup] = weakref.WeakKeyDictionary()

@@ -1,0 +1,145 @@
+"""Measures gradkeel beside its peers, for docs/performance.md. `make bench` runs it.
+
+python tests/benchmarks/compare.py EXTRAS FOLDER [PART...]
+
+EXTRAS is the folder of the programs of extras/bench.yml. The table, the JSON and the plot go to FOLDER.
+"""
+
+import argparse
+import functools
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+import shaped_link
+
+from gradkeel.bench import launch, results
+from gradkeel.bench.results import OURS, Timing
+
+HERE = Path(__file__).resolve().parent
+sys.path.append(str(HERE.parent))
+from support import jobs  # noqa: E402
+
+KIB, MIB = 2**10, 2**20
+ROUNDS = 9
+SIZES = [4 * KIB, MIB, 25 * MIB, 128 * MIB]
+START_UP = "From the command to the first collective"
+
+
+def goals():
+    wanted = {
+        ("2 pods of 2 ranks, 25 MiB", "", "Gloo"): 2,
+        ("2 pods of 2 ranks at 1 Gbit/s, 25 MiB", "", "Line rate"): 0.9,
+        ("DDP step of VGG-11", "", "Gloo"): 1,
+        ("DDP step of VGG-11", "share_buckets", "Gloo"): 1,
+        ("KVStore.pushpull of GPT-2", "", "Gloo"): 3,
+        ("BalancedOptimizer step of VGG-11", "", "ZeRO"): 1.5,
+        (START_UP, "", "torchrun"): 1.5,
+    }
+    for ranks in ["2 ranks", "4 ranks"]:
+        wanted[f"{ranks}, 4 KiB", "", "Gloo"] = 8
+        for work in (f"{ranks}, {size} MiB" for size in [1, 25, 128]):
+            wanted |= {(work, "", "Gloo"): 3, (work, "shared", "Gloo"): 6}
+        for work in (f"{ranks}, {size} MiB" for size in [25, 128]):
+            wanted |= {(work, "", "Open MPI"): 1, (work, "shared", "Open MPI"): 2}
+    return wanted
+
+
+def one_pod(extras):
+    timings = []
+    for ranks in [2, 4]:
+        cases = [*(("float32", size) for size in SIZES), ("bfloat16", 25 * MIB)]
+        setting = f"{ranks} ranks"
+        timings += launch.time_one_pod(["--cpu-ranks", str(ranks)], setting, ROUNDS, cases)
+        timings += launch.time_open_mpi(f"{extras}/mpirun", f"{extras}/python", ranks, setting, ROUNDS, SIZES)
+    return timings
+
+
+def crowded():
+    """Four ranks for each CPU that the run may use."""
+    cases = [("float32", 4 * KIB), ("float32", 25 * MIB)]
+    start = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), "gradkeel", "run", "--cpu-ranks", "4", "--"]
+    return launch.collect(lambda path: [*start, *launch.torch_ranks(path, "4 ranks on 1 CPU", 5, cases)])
+
+
+def two_pods():
+    def command(path):
+        rank = launch.torch_ranks(path, "2 pods of 2 ranks", ROUNDS, [("float32", 4 * KIB), ("float32", 25 * MIB)])
+        return ["gradkeel", "run", str(jobs.write(path.parent, jobs.job(rank, [2, 2])))]
+
+    return launch.collect(command)
+
+
+def link():
+    try:
+        return launch.collect(lambda path: [sys.executable, str(HERE / "shaped_link.py"), str(path)])
+    except launch.BenchError as error:
+        if error.code != shaped_link.CANNOT_SHAPE:
+            raise
+        print(f"This host cannot shape a link, so that part is left out: {error}", file=sys.stderr)
+        return []
+
+
+def training(work):
+    start = ["gradkeel", "run", "--cpu-ranks", "2", "--", sys.executable, str(HERE / "training.py")]
+    return launch.collect(lambda path: [*start, str(path), work])
+
+
+def start_up():
+    def torchrun():
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        # A fixed port spares it the rendezvous of --standalone.
+        return ["torchrun", "--nproc-per-node", "2", "--master-port", str(port), script, "gloo"]
+
+    def gradkeel():
+        return ["gradkeel", "run", "--cpu-ranks", "2", "--", sys.executable, script, "gradkeel"]
+
+    script = str(HERE / "first_collective.py")
+    timings = {gradkeel: Timing(START_UP, OURS, "", []), torchrun: Timing(START_UP, "torchrun", "", [])}
+    for _ in range(5):
+        for command, timing in timings.items():
+            words, start = command(), time.monotonic()
+            lines = launch.run(words, {"GLOO_SOCKET_IFNAME": "lo"}).splitlines()
+            (end,) = (float(line.split()[-1]) for line in lines if "finished at" in line)
+            timing.seconds.append(end - start)
+    return list(timings.values())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("extras")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("parts", nargs="*")
+    options = parser.parse_args()
+    parts = {
+        "one-pod": functools.partial(one_pod, options.extras),
+        "crowded": crowded,
+        "two-pods": two_pods,
+        "link": link,
+        **{work: functools.partial(training, work) for work in ["ddp", "store", "optimizer"]},
+        "start-up": start_up,
+    }
+    if unknown := set(options.parts) - parts.keys():
+        parser.error(f"there is no part {', '.join(unknown)}; choose from {', '.join(parts)}")
+
+    machine = launch.describe_machine()
+    print(machine)
+    everything, tables = [], []
+    for name in options.parts or parts:
+        if comparisons := results.compare(parts[name](), goals()):
+            everything += comparisons
+            tables.append(results.as_table(comparisons))
+            print(f"\n{tables[-1]}", flush=True)
+    options.folder.mkdir(parents=True, exist_ok=True)
+    report, plot = options.folder / "results.json", options.folder / "results.svg"
+    report.write_text(results.as_json(everything, machine))
+    (options.folder / "results.md").write_text("\n\n".join([machine, *tables]) + "\n")
+    launch.run([f"{options.extras}/python", "-m", "gradkeel.bench.plot", str(report), str(plot)], {})
+    print(f"\nThe table, the JSON and the plot are in {options.folder}")
+
+
+if __name__ == "__main__":
+    main()
