@@ -59,3 +59,12 @@ gpu-bundle: ## Pack those tests, to run them on another machine
 bench: build ## Measure gradkeel beside its peers
 	extras=$$(scripts/setup extra bench) && scripts/dev python tests/benchmarks/compare.py "$$extras" build/bench $(PARTS)
 	$(if $(PARTS),,scripts/dev gradkeel run --cpu-ranks 3 -- python tests/benchmarks/optimizer_memory.py)
+
+.PHONY: bench-operator bench-restart
+
+bench-operator: build ## Measure the operator beside the Indexed Job controller, and with 10,000 pods
+	scripts/dev python tests/benchmarks/operator_scale.py
+
+bench-restart: ## Measure the time from a fault to training again, on a private cluster
+	export GRADKEEL_CLUSTER=bench; trap 'scripts/cluster down' EXIT; \
+	scripts/cluster up && scripts/dev python tests/benchmarks/restart_time.py

@@ -47,8 +47,13 @@ Inventory obliging_nodes(const api::TrainingJob& job) {
 
 render::Blueprint blueprint_for(const Preview& preview, const WrittenJob& written) {
   render::Blueprint blueprint(with_identity(written, preview.name_space));
+  const Json& status = at(*written.object, {"status"});
+  blueprint.attempt = static_cast<int>(integer_at(status, {"attempt"}));
+  if (blueprint.ports.needed() > 0)
+    blueprint.ports.use(
+        render::PortRange::parse(text_at(status, {"hostPorts"})).value_or(render::kDefaultHostPorts));
   if (!blueprint.job.uses_gpus()) return blueprint;
-  blueprint.gpus = read_assignment(at(*written.object, {"status", "gpuAssignment"}));
+  blueprint.gpus = read_assignment(at(status, {"gpuAssignment"}));
   // The spec may have been edited since the status was written.
   const auto suits = [&](int worker) {
     const auto named = blueprint.gpus->named.find(worker);

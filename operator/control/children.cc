@@ -86,12 +86,13 @@ void Children::create_owned(const kube::Resource& resource, const Json& object, 
 }
 
 void Children::end(const std::string& name_space, const Decision& decision) {
-  crew_.for_each(one_turn(decision.stop_pods),
-                 [&](size_t index) { stop(name_space, decision.stop_pods[index]); });
   crew_.for_each(one_turn(decision.delete_pods),
                  [&](size_t index) { remove(kube::kPods, name_space, decision.delete_pods[index], pods_); });
   crew_.for_each(one_turn(decision.delete_claims),
                  [&](size_t index) { remove(kClaims, name_space, decision.delete_claims[index], claims_); });
+  // Last, since a policy that forbids changing pods would otherwise keep the rest from being done.
+  crew_.for_each(one_turn(decision.stop_pods),
+                 [&](size_t index) { stop(name_space, decision.stop_pods[index]); });
 }
 
 void Children::stop(const std::string& name_space, const Pod& pod) {

@@ -153,7 +153,6 @@ Controller::Outcome Controller::reconcile(const std::string& key) {
   // deletions would look like a disruption.
   publish(*job, observed.status, decision.status);
   metrics_.set_job(key, decision.status, gpus_in_use(blueprint.get(), observed.pods));
-  children_.end(text_at(*job, {"metadata", "namespace"}), decision);
   if (decision.delete_job) {
     // Unless it has changed: its time to live may just have been extended.
     const Json& metadata = at(*job, {"metadata"});
@@ -161,6 +160,7 @@ Controller::Outcome Controller::reconcile(const std::string& key) {
         path_of(*job),
         {{"preconditions", {{"uid", metadata["uid"]}, {"resourceVersion", metadata["resourceVersion"]}}}});
   }
+  children_.end(text_at(*job, {"metadata", "namespace"}), decision);
   if (inquire_again) decision.look_again_at(*inquire_again);
   return {observed.refusal && !observed.refusal->final, decision.look_again};
 }

@@ -16,6 +16,10 @@ spawn() { # NAME CMD...
   "${@:2}" >"$state/log/$1.log" 2>&1 &
 }
 
+again_and_again() { # CMD...
+  while :; do "$@" || sleep 1; done
+}
+
 # PID 1 of the cluster: when it dies, the kernel ends every process, mount and link in it.
 run_control_plane() { # NODES
   local address i
@@ -27,7 +31,7 @@ run_control_plane() { # NODES
 
   # Without frequent progress notifications, this etcd makes fresh watches fail with a 504.
   spawn etcd etcd --data-dir "$state/etcd" --experimental-watch-progress-notify-interval=1s
-  spawn apiserver kube-apiserver --etcd-servers=http://127.0.0.1:2379 --secure-port=443 \
+  spawn apiserver again_and_again kube-apiserver --etcd-servers=http://127.0.0.1:2379 --secure-port=443 \
     --advertise-address=10.200.0.1 --service-cluster-ip-range=10.96.0.0/16 --authorization-mode=RBAC \
     --enable-admission-plugins=OwnerReferencesPermissionEnforcement \
     --tls-cert-file="$state/tls.crt" --tls-private-key-file="$state/tls.key" \

@@ -1,0 +1,229 @@
+"""The operator against a real API server: creating pods beside the Indexed Job controller, and its cost at scale."""
+
+import argparse
+import contextlib
+import json
+import re
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from support.api_server import TOKEN, api_server, jobs_in, pods_in, process
+from support.jobs import job, wait_for
+
+PODS_PER_JOB = 10
+POD_ADDRESS = "127.0.94.10"  # of every pod: the benchmark answers there for the sidecars
+ONLY_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
+
+
+def training_job(name, pods, **options):
+    return job(["python", "train.py"], name=name, workers=[{"cpuRanks": 1, "replicas": pods}], **options)
+
+
+def time_creation(api, namespace, path, document, pods, midway=lambda: None):
+    """Seconds from sending the document until a watch has seen that many pods, each of them once."""
+    version = api("GET", pods_in(namespace))["metadata"]["resourceVersion"]
+    with contextlib.closing(api.connect()) as connection:
+        headers = {"Authorization": f"Bearer {TOKEN}", "Accept": ONLY_METADATA}
+        connection.request("GET", f"{pods_in(namespace)}?watch=true&resourceVersion={version}", headers=headers)
+        events = connection.getresponse()
+        began = time.perf_counter()
+        api("POST", path, document)
+        indices = []
+        while len(indices) < pods:
+            event = json.loads(events.readline())
+            assert event["type"] == "ADDED", event
+            labels = event["object"]["metadata"]["labels"]
+            indices.append(
+                int(labels.get("gradkeel.io/node-rank") or labels["batch.kubernetes.io/job-completion-index"])
+            )
+            if len(indices) == pods // 10:
+                midway()
+        seconds = time.perf_counter() - began
+    assert sorted(indices) == list(range(pods))
+    return seconds
+
+
+class Race:
+    """Each contender runs alone, and has made one pod before it is timed."""
+
+    def __init__(self, api, pods):
+        self.api, self.pods, self.count = api, pods, 0
+        with api.operator("default", "--identity=benchmark"):
+            spec = self.api("GET", pods_in(self.by_operator(1)[0]))["items"][0]["spec"]
+        self.template = {"spec": {key: value for key, value in spec.items() if key != "hostname"}}
+
+    def namespace(self):
+        self.count += 1
+        return self.api.add_namespace(f"race-{self.count}-{time.monotonic_ns()}")
+
+    def by_operator(self, pods, midway=lambda: None):
+        space = self.namespace()
+        return space, time_creation(self.api, space, jobs_in(space), training_job("job", pods), pods, midway)
+
+    def by_job_controller(self, pods):
+        space = self.namespace()
+        spec = {"completionMode": "Indexed", "completions": pods, "parallelism": pods, "template": self.template}
+        document = {"metadata": {"name": "job"}, "spec": spec}
+        return time_creation(self.api, space, f"/apis/batch/v1/namespaces/{space}/jobs", document, pods)
+
+    @contextlib.contextmanager
+    def operator(self):
+        with self.api.operator("default", "--identity=benchmark"):
+            self.by_operator(1)
+            yield
+
+    def gradkeel(self):
+        with self.operator():
+            return self.by_operator(self.pods)[1]
+
+    def indexed_job(self):
+        command = f"""kube-controller-manager --kubeconfig={self.api.kubeconfig("default")} --controllers=job-controller
+            --leader-elect=false --secure-port=0 --kube-api-qps=100000 --kube-api-burst=100000"""
+        with process(command.split(), self.api.folder / "controller.log"):
+            self.by_job_controller(1)
+            return self.by_job_controller(self.pods)
+
+    def small_job_meanwhile(self):
+        with self.operator(), ThreadPoolExecutor(1) as pool:
+            small = []
+            self.by_operator(self.pods, lambda: small.append(pool.submit(self.by_operator, 2)))
+            return small[0].result()[1]
+
+
+def summary(samples):
+    return {"median": statistics.median(samples), "min": min(samples), "max": max(samples)}
+
+
+def race(api, pods, rounds):
+    contest = Race(api, pods)
+    turns = [(contest.gradkeel(), contest.indexed_job()) for _ in range(rounds)]
+    results = {
+        name: summary(each) for name, each in zip(("gradkeel", "indexed_job"), zip(*turns, strict=True), strict=True)
+    }
+    results["small_job_meanwhile"] = summary([contest.small_job_meanwhile() for _ in range(3)])
+    for name, each in results.items():
+        print(f"{name:20} {each['median']:6.2f} s  ({each['min']:.2f} to {each['max']:.2f})")
+    ratio = results["indexed_job"]["median"] / results["gradkeel"]["median"]
+    print(f"gradkeel creates {pods} pods {ratio:.2f} times as fast")
+    return {"pods": pods, "seconds": results, "ratio": ratio}
+
+
+class NobodyIsLate(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+
+    def log_message(self, *arguments):
+        pass
+
+
+def peak_mib(operator):
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{operator.process.pid}/status").read_text())[1]) / 1024
+
+
+def cpu_seconds(operator):
+    return sum(psutil.Process(operator.process.pid).cpu_times()[:2])
+
+
+def writes(api):
+    lines = api.request("GET", "/metrics")[1].decode().splitlines()
+    resources = "trainingjobs|pods|services|secrets|events"
+    written = f'apiserver_request_total.*resource="({resources})".*verb="(POST|PUT|PATCH|DELETE)"'
+    return sum(int(float(line.split()[-1])) for line in lines if re.match(written, line))
+
+
+def wait_for_jobs(operator, space, phase, jobs):
+    def done():
+        time.sleep(0.2)
+        figures = operator.metrics()
+        return figures.get(f'jobs{{namespace="{space}",phase="{phase}"}}') == jobs and figures["queue_depth"] == 0
+
+    wait_for(done, f"{jobs} jobs to be {phase}", timeout=1800)
+
+
+def start_pods(api, space, pool):
+    """Says what a kubelet would."""
+    started = {"running": {"startedAt": "2030-01-01T00:00:00Z"}}
+    container = {"image": "image", "imageID": "sha256:" + "0" * 64, "ready": True, "state": started}
+    conditions = ("PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled")
+    status = {
+        "phase": "Running",
+        "podIP": POD_ADDRESS,
+        "conditions": [{"type": each, "status": "True"} for each in conditions],
+        "containerStatuses": [{"name": "trainer", **container}],
+        "initContainerStatuses": [{"name": "gradkeel-sidecar", **container}],
+    }
+    pods = api("GET", pods_in(space), Accept=ONLY_METADATA.replace("Metadata", "MetadataList"))["items"]
+    paths = [f"{pods_in(space)}/{pod['metadata']['name']}/status" for pod in pods]
+    return len(list(pool.map(lambda path: api("PATCH", path, {"status": status}, Accept=ONLY_METADATA) and 0, paths)))
+
+
+def at_scale(api, jobs):
+    space = api.add_namespace(f"scale-{jobs}")
+    flags = ("--identity=benchmark", f"--watch-namespace={space}")
+    with api.operator(space, *flags) as operator, ThreadPoolExecutor(4) as pool:
+        wait_for(lambda: operator.get("/readyz"), "the operator")
+        result = {"jobs": jobs, "idle_mib": peak_mib(operator)}
+        began = time.perf_counter()
+        documents = [training_job(f"job-{each}", PODS_PER_JOB, pod={"nodeName": "node"}) for each in range(jobs)]
+        list(pool.map(lambda document: api("POST", jobs_in(space), document), documents))
+        wait_for_jobs(operator, space, "Starting", jobs)
+        result |= {"create_seconds": time.perf_counter() - began, "create_cpu_seconds": cpu_seconds(operator)}
+        assert start_pods(api, space, pool) == jobs * PODS_PER_JOB
+        wait_for_jobs(operator, space, "Running", jobs)
+        result["peak_mib"] = peak_mib(operator)
+        time.sleep(1)
+    before, began = writes(api), time.perf_counter()
+    assert before > jobs * PODS_PER_JOB
+    with api.operator(space, *flags) as operator:
+        wait_for_jobs(operator, space, "Running", jobs)
+        result["takeover_seconds"] = time.perf_counter() - began
+        cpu = cpu_seconds(operator)
+        time.sleep(20)
+        result["steady_percent_of_a_core"] = (cpu_seconds(operator) - cpu) / 20 * 100
+        result |= {"takeover_peak_mib": peak_mib(operator), "writes_since_takeover": writes(api) - before}
+    return result
+
+
+def scale(api, jobs):
+    api("POST", "/api/v1/nodes", {"metadata": {"name": "node"}})
+    with ThreadingHTTPServer((POD_ADDRESS, 9410), NobodyIsLate) as sidecars:
+        threading.Thread(target=sidecars.serve_forever, daemon=True).start()
+        results = [at_scale(api, size) for size in (jobs // 10, jobs)]
+        sidecars.shutdown()
+    for name in results[0]:
+        print(f"{name:26}", *(f"{each[name]:9.1f}" for each in results))
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["race", "scale"])
+    parser.add_argument("--size", type=int, default=1000, help="pods in the race, and jobs of ten pods at scale")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, default=Path("build/bench/operator.json"))
+    arguments = parser.parse_args()
+    parts = {
+        "race": lambda api: race(api, arguments.size, arguments.rounds),
+        "scale": lambda api: scale(api, arguments.size),
+    }
+    results = {}
+    for name in [arguments.only] if arguments.only else parts:
+        with tempfile.TemporaryDirectory() as folder, api_server(Path(folder)) as api:
+            results[name] = parts[name](api)
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+    print(f"Wrote {arguments.json}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+"""Faults from outside a job: pods, ranks, links, nodes, the operator and the API server."""
+
+import json
+import re
+
+import faults
+from gpu_jobs import places, places_of
+
+from support.jobs import job, shell, wait_for
+
+ON_EACH_NODE = [{"node": "node-0", "cpuRanks": 1}, {"node": "node-1", "cpuRanks": 1}]
+SAVES_ON_SIGTERM = shell("trap 'sleep 1; echo saved; exit 0' TERM; echo up $GRADKEEL_ATTEMPT; sleep 999 & wait")
+
+
+def running(namespace, name, attempt=0):
+    """Its status, once every rank of that attempt has said that it is up."""
+
+    def check():
+        status = namespace.status(name)
+        assert status.get("phase") != "Failed", status["message"]
+        if (status.get("phase"), status.get("attempt")) != ("Running", attempt):
+            return None
+        return status if namespace.logs_of(name).count(f"] up {attempt}") >= status["worldSize"] else None
+
+    return wait_for(check, f"attempt {attempt} of {name}")
+
+
+def with_folder(folder):
+    folder.chmod(0o777)
+    return {
+        "trainer": {"volumeMounts": [{"name": "shared", "mountPath": "/shared"}]},
+        "pod": {"volumes": [{"name": "shared", "hostPath": {"path": str(folder)}}]},
+    }
+
+
+def test_the_example_resumes_after_a_deleted_pod_and_ends_with_the_same_weights(namespace, tmp_path):
+    for name, pause in (("undisturbed", 0), ("job", 1)):
+        command = f"python examples/digits.py --epochs 5 --pause {pause} --checkpoint /shared/{name}.pt".split()
+        namespace.apply(job(command, name=name, workers=ON_EACH_NODE, backoffLimit=0, **with_folder(tmp_path)))
+    pod = namespace.wait("Running")["ranks"][1]["pod"]
+    wait_for((tmp_path / "job.pt").exists, "the first epoch")
+    namespace.kubectl("delete", "pod", pod, "--wait=false")
+    assert namespace.wait("Succeeded")["restartsByCause"] == {"PodDeleted": 1}
+    namespace.wait("Succeeded", "undisturbed")
+    logs = namespace.logs_of("job")
+    assert re.search(r"stopping, with a checkpoint after step (\d+)\n.*resuming after step \1\n", logs, re.S)
+    assert re.search(r"weights \w+", logs)[0] in namespace.logs_of("undisturbed")
+
+
+def test_an_eviction_or_a_suspension_is_free_and_a_killed_rank_is_not(namespace, tmp_path):
+    saves = shell(SAVES_ON_SIGTERM[2].replace("echo saved", "touch /shared/$GRADKEEL_ATTEMPT-$RANK"))
+    namespace.apply(job(saves, workers=ON_EACH_NODE, backoffLimit=0, **with_folder(tmp_path)))
+    faults.evict(namespace, running(namespace, "job")["ranks"][0]["pod"])
+    assert running(namespace, "job", 1)["restartsByCause"] == {"Evicted": 1}
+
+    namespace.kubectl("patch", "tj", "job", "--type=merge", "-p", json.dumps({"spec": {"suspend": True}}))
+    assert namespace.wait("Suspended")["phase"] == "Suspended"
+    wait_for(lambda: "1" not in namespace.attempts("job"), "its pods to go")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0-0", "0-1", "1-0", "1-1"]
+    namespace.kubectl("patch", "tj", "job", "--type=merge", "-p", json.dumps({"spec": {"suspend": False}}))
+
+    faults.rank("sh", running(namespace, "job", 2), 1).kill()
+    status = namespace.wait("Failed")
+    assert (status["restarts"], status["failures"]) == (1, 1)
+    assert re.search(r"rank 1 .*(SIGKILL|signal 9)", status["message"])
+
+
+def test_two_jobs_that_each_hold_half_of_the_gpus_both_finish_and_the_older_first(gpu_jobs, namespace):
+    halves = [{"gpuCount": 5, "replicas": 2}]
+    namespace.kubectl("taint", "node", "node-1", "younger:NoSchedule")
+    try:
+        gpu_jobs.apply(halves, name="a-older", startTimeoutSeconds=10)
+        gpu_jobs.waiting("Unschedulable", "a-older")
+        tolerant = {"tolerations": [{"key": "younger", "operator": "Exists"}]}
+        gpu_jobs.apply(halves, name="b-younger", startTimeoutSeconds=10, pod=tolerant)
+        gpu_jobs.waiting("Unschedulable", "b-younger")
+    finally:
+        namespace.kubectl("taint", "node", "node-1", "younger-")
+    gpu_jobs.running("a-older")
+    assert "has given back what it held" in dict(namespace.warnings("b-younger"))["Requeued"]
+    gpu_jobs.finish("a-older")
+    assert gpu_jobs.finish("b-younger")["failures"] == 0
+    wait_for(lambda: not namespace.get("resourceclaims")["items"], "finished jobs to hold no claim")
+
+
+def test_a_dropped_link_between_live_nodes_fails_the_attempt(namespace):
+    namespace.apply(job(SAVES_ON_SIGTERM, workers=ON_EACH_NODE, backoffLimit=0))
+    running(namespace, "job")
+    with faults.pods_cut_off_from_each_other():
+        status = namespace.wait("Failed")
+    assert status["lastFailure"]["reason"] == "WorkerLost"
+    assert "saved" in namespace.logs_of("job")
+
+
+def test_a_lost_node_is_free_and_a_stuck_pod_keeps_only_its_gpus(namespace, gpu_jobs):
+    wish = {
+        "weight": 100,
+        "preference": {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["node-1"]}]},
+    }
+    pod = {
+        "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}},
+        "terminationGracePeriodSeconds": 3,
+    }
+    workers = [{"node": "node-0", "cpuRanks": 1}, {"cpuRanks": 1}]
+    namespace.apply(job(SAVES_ON_SIGTERM, workers=workers, pod=pod, backoffLimit=0))
+    gpu_jobs.apply([{"node": "node-1", "gpus": [4]}], name="named", pod=pod, backoffLimit=0)
+    lost = running(namespace, "job")["ranks"][1]
+    assert lost["node"] == "node-1"
+    stuck = gpu_jobs.running("named")["ranks"][0]["pod"]
+
+    with faults.node_1_unplugged():
+        namespace.kubectl("delete", "pod", stuck, "--wait=false")
+        status = running(namespace, "job", 1)
+        assert status["restartsByCause"] == {"NodeLost": 1}
+        assert f"node node-1 was lost with pod {lost['pod']}" in status["lastFailure"]["message"]
+        assert "deletionTimestamp" in namespace.get("pod", lost["pod"])["metadata"]
+        gpu_jobs.wait_until(lambda status: f"pod {stuck} on node-1 has not ended" in status["message"], "named")
+        assert namespace.attempts("named") == ["0"]
+    assert places(gpu_jobs.running("named")) == places_of("node-1", 4)
+    wait_for(
+        lambda: not faults.processes("sh", MASTER_ADDR=status["masterAddr"].replace("-1-0.", "-0-0.")), "no orphan"
+    )
+
+
+def test_the_operator_and_the_api_server_die_and_no_job_is_disturbed_or_restarted_twice(namespace):
+    for name in ("job", "bystander"):
+        namespace.apply(job(SAVES_ON_SIGTERM, [1], name=name))
+    status = running(namespace, "job")
+    running(namespace, "bystander")
+    bystander = namespace.get("tj", "bystander")
+
+    # Frozen, it cannot be restarted under its old name, so the other replica has to take over.
+    old = wait_for(faults.leader, "a leader")
+    (leader,) = wait_for(lambda: faults.processes("gradkeel-operator", old), "the leader's process")
+    leader.suspend()
+    try:
+        faults.rank("sh", status, 0).kill()
+        running(namespace, "job", 1)
+        assert faults.leader() != old
+    finally:
+        leader.kill()
+
+    faults.restart_api_server()
+    faults.rank("sh", namespace.status(), 0).kill()
+    assert running(namespace, "job", 2)["restartsByCause"] == {"RankFailed": 2}
+    wait_for(lambda: namespace.attempts("job") == ["1", "2"], "the older attempt's pod to go")
+    assert namespace.get("tj", "bystander") == bystander
+    assert namespace.attempts("bystander") == ["0"]
