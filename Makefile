@@ -1,7 +1,7 @@
 # Each target does its own set-up. docs/contributing.md says what is installed, and where.
 .NOTPARALLEL:
 .PHONY: help build demo images lint format test test-quick test-sanitizers test-python test-cluster soak test-gpu gpu-bundle bench
-.PHONY: generate
+.PHONY: generate push
 
 PYTEST := scripts/dev pytest
 
@@ -16,6 +16,9 @@ demo: ## Train the example, on a private cluster where this host can run one
 
 images: ## Build the three images as archives in build/images
 	scripts/images
+
+push: ## Publish them: make images push REGISTRY=HOST/PATH [TAG=dev] [IMAGES="operator sidecar"]
+	scripts/images push "$(REGISTRY)" "$(or $(TAG),dev)" $(IMAGES)
 
 generate: ## Rewrite the generated files
 	scripts/generate

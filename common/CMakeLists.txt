@@ -1,6 +1,6 @@
 # `common` itself uses no third-party library, since the client library and the launcher link it.
 gradkeel_module(common PUBLIC Threads::Threads)
-gradkeel_module(common/log PUBLIC common PRIVATE spdlog::spdlog)
+gradkeel_module(common/log PUBLIC common PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
 gradkeel_module(common/crypto PUBLIC common PRIVATE OpenSSL::Crypto)
 gradkeel_module(common/flags PUBLIC common PRIVATE CLI11::CLI11)
 gradkeel_module(common/yaml PUBLIC common nlohmann_json::nlohmann_json PRIVATE yaml-cpp::yaml-cpp)

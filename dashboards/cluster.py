@@ -13,11 +13,11 @@ TO_THE_JOB = DashboardLink("Open the job's dashboard").url(
 
 
 def restarts(by: str) -> str:
-    """In the time range. increase() would miss each cause's first, before which it has no series."""
-    counter = f"gradkeel_operator_restarts_total{{{JOBS}}}"
-    latest = f"max_over_time({counter}[$__range])"
-    added = f"clamp_min({latest} - last_over_time({counter}[5m] offset $__range) or {latest}, 0)"
-    return f"sort_desc(sum by ({by}) ({added}) > 0)"
+    """In the time range. increase() would miss each cause's first, and those between two leaders."""
+    counter, per_cause = f"gradkeel_operator_restarts_total{{{JOBS}}}", "max by (namespace, training_job, cause)"
+    latest = f"{per_cause} (max_over_time({counter}[$__range]))"
+    before = f"{per_cause} (last_over_time({counter}[5m] offset $__range))"
+    return f"sort_desc(sum by ({by}) (({latest} - {before} or {latest}) > 0))"
 
 
 def jobs(board: Board) -> None:

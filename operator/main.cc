@@ -9,12 +9,15 @@
 #include "common/net.h"
 #include "common/process.h"
 #include "operator/control/controller.h"
+#include "operator/control/wait.h"
 #include "operator/kube/lease.h"
 
 namespace gradkeel {
 namespace {
 
 int operate(const std::vector<std::string>& arguments) {
+  if (arguments.size() == 3 && arguments[0] == "wait")
+    return control::wait_for_job(arguments[1], arguments[2]);
   std::string kubeconfig;
   std::string context;
   std::string image;
@@ -23,6 +26,8 @@ int operate(const std::vector<std::string>& arguments) {
   std::string name_space;
   std::string host_ports = render::kDefaultHostPorts.to_string();
   bool scrape_annotations = false;
+  std::vector<std::string> pull_secrets;
+  std::string network_policy;
   std::string identity = cat(host_name(), '_', to_hex(crypto::random_bytes(4)));
   std::string host;
   int port = 8080;
@@ -38,6 +43,10 @@ int operate(const std::vector<std::string>& arguments) {
   flags.text("--host-ports", host_ports,
              cat("The ports of jobs with hostNetwork (default: ", host_ports, ')'));
   flags.toggle("--scrape-annotations", scrape_annotations, "Give jobs' pods prometheus.io/* annotations");
+  flags.repeated("--pull-secret", pull_secrets, "A Secret to add to the imagePullSecrets of jobs' pods");
+  flags.text(
+      "--network-policy", network_policy,
+      "Give each job a NetworkPolicy that admits its own pods, and this JSON list of peers to its metrics");
   flags.text(
       "--identity", identity,
       "Its name in the lease. A successor with the same one leads at once, so no two may run together");
@@ -56,7 +65,12 @@ int operate(const std::vector<std::string>& arguments) {
   if (!ports || ports->size() < 3)
     throw InvalidInput("--host-ports must be a range of three or more ports, such as 24000-26999, not " +
                        host_ports);
-  const control::Settings operating{sidecar_defaults, allocation, name_space, *ports, scrape_annotations};
+  const Json metrics_peers =
+      flags.given("--network-policy") ? Json::parse(network_policy, nullptr, false) : Json();
+  if (flags.given("--network-policy") && !metrics_peers.is_array())
+    throw InvalidInput("--network-policy must be a JSON list, as in a NetworkPolicy's from");
+  const control::Settings operating{sidecar_defaults,   allocation,   name_space,   *ports,
+                                    scrape_annotations, pull_secrets, metrics_peers};
 
   // Each thread's own arena would keep the most that the thread has ever used.
   ::mallopt(M_ARENA_MAX, 2);

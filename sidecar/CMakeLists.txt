@@ -16,7 +16,7 @@ gradkeel_module(sidecar/telemetry PUBLIC sidecar_protocol common_gpu PRIVATE pro
 gradkeel_module(sidecar/engine PUBLIC sidecar_backend sidecar_telemetry sidecar_transport PRIVATE common_log)
 gradkeel_module(sidecar/client PRIVATE sidecar_arithmetic sidecar_cuda sidecar_placement sidecar_protocol)
 gradkeel_module(sidecar/launcher PUBLIC sidecar_protocol common_gpu)
-gradkeel_module(sidecar PRIVATE sidecar_arithmetic sidecar_backend_cpu sidecar_backend_nccl sidecar_engine common_flags common_http common_log)
+gradkeel_module(sidecar PRIVATE sidecar_arithmetic sidecar_backend_cpu sidecar_backend_nccl sidecar_client sidecar_engine common_flags common_http common_log)
 
 gradkeel_program(gradkeel-sidecar main.cc sidecar common)
 gradkeel_program(gradkeel-launcher launcher/main.cc sidecar_launcher common_flags)

@@ -10,12 +10,14 @@ int main(int argc, char** argv) {
     const std::vector<std::string> arguments(argv + std::min(argc, 2), argv + argc);
     if (command == "serve") return serve(arguments);
     if (command == "probe" && arguments.size() == 1) return probe(arguments[0]);
+    if (command == "self-test" && arguments.empty()) return self_test();
     if (command == "install" && arguments.size() == 1) return install(arguments[0], false);
     if (command == "install" && arguments.size() == 2 && arguments[1] == "--with-sidecar")
       return install(arguments[0], true);
     std::cerr << "gradkeel-sidecar " GRADKEEL_VERSION
                  ", which the operator and `gradkeel run` start for you\n"
-                 "usage: gradkeel-sidecar serve OPTIONS | probe SOCKET | install FOLDER [--with-sidecar]\n";
+                 "usage: gradkeel-sidecar serve OPTIONS | probe SOCKET | self-test |"
+                 " install FOLDER [--with-sidecar]\n";
     return 2;
   });
 }

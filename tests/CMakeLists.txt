@@ -13,7 +13,7 @@ endfunction()
 
 add_subdirectory(gpu-sim)
 
-gradkeel_tests(common_tests FILES unit/common/*.cc LINK common_yaml common_gpu gpu_sim_support)
+gradkeel_tests(common_tests FILES unit/common/*.cc LINK common_log common_yaml common_gpu gpu_sim_support)
 gradkeel_tests(simulator_tests FILES unit/gpu-sim/*.cc LINK gpu_sim_support gpusim cuda_headers)
 gradkeel_tests(placement_tests FILES unit/placement/*.cc LINK sidecar_placement cli_model)
 gradkeel_tests(operator_tests FILES unit/operator/*.cc LINK operator_control cli)

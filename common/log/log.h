@@ -5,11 +5,12 @@
 #include "common/text.h"
 
 // Log lines go to standard error. GRADKEEL_LOG_LEVEL is debug, info (the default), warning or error.
+// GRADKEEL_LOG_FORMAT is text (the default), or json for one object a line.
 namespace gradkeel::log {
 
 enum class Level : uint8_t { kDebug, kInfo, kWarning, kError };
 
-// Throws InvalidInput if the variable names no level.
+// Throws InvalidInput if a variable has none of its values.
 void configure_from_environment();
 
 void write(Level level, std::string_view message);

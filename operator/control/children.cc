@@ -5,10 +5,12 @@
 #include "common/crypto/crypto.h"
 #include "common/text.h"
 #include "operator/control/allocator.h"
+#include "operator/render/access.h"
 
 namespace gradkeel::control {
 namespace {
 
+constexpr kube::Resource kNetworkPolicies{"/apis/networking.k8s.io/v1", "networkpolicies"};
 constexpr size_t kPodsPerTurn = 256;
 
 size_t one_turn(const auto& list) { return std::min(list.size(), kPodsPerTurn); }
@@ -24,6 +26,15 @@ bool is_final(const kube::ApiError& error) {
 
 // Not every conflict says so: two pods may also race for one quota.
 bool exists_already(const kube::ApiError& error) { return error.reason == "AlreadyExists"; }
+
+// For what the operator has no right to read back.
+void create_unread(kube::Client& client, const kube::Resource& resource, const Json& object) {
+  try {
+    client.create(resource.path(text_at(object, {"metadata", "namespace"})), object);
+  } catch (const kube::ApiError& error) {
+    if (!exists_already(error)) throw;
+  }
+}
 
 }  // namespace
 
@@ -43,12 +54,10 @@ void Children::observe(const Json& job, Observed& observed) const {
 std::optional<Refusal> Children::create(const render::Blueprint& blueprint, const Decision& decision) {
   try {
     if (decision.create_service) {
-      try {
-        client_.create(kube::kSecrets.path(blueprint.job.name_space),
-                       render::secret(blueprint, crypto::new_secret()));
-      } catch (const kube::ApiError& error) {
-        if (!exists_already(error)) throw;
-      }
+      create_unread(client_, kube::kSecrets, render::secret(blueprint, crypto::new_secret()));
+      // Network plugins cannot tell a pod on the host's network from its node.
+      if (!settings_.metrics_peers.is_null() && !blueprint.job.host_network())
+        create_unread(client_, kNetworkPolicies, render::network_policy(blueprint, settings_.metrics_peers));
       create_owned(kube::kServices, render::service(blueprint), services_);
     }
     crew_.for_each(one_turn(decision.create_pods),
@@ -68,7 +77,9 @@ void Children::create_worker(const render::Blueprint& blueprint, int worker) {
     if (claims_.find(kube::key_of(claim)).value_or(Claim{}).owner_uid != blueprint.job.uid)
       create_owned(kClaims, claim, claims_);
   }
-  create_owned(kube::kPods, render::pod(blueprint, worker, settings_.sidecar_defaults), pods_);
+  Json pod = render::pod(blueprint, worker, settings_.sidecar_defaults);
+  render::add_pull_secrets(pod, settings_.pull_secrets);
+  create_owned(kube::kPods, pod, pods_);
 }
 
 template <typename T>

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "operator/layout/assignment.h"
 #include "operator/render/ports.h"
@@ -15,6 +16,8 @@ struct Settings {
   std::string name_space;                   // empty: all
   render::PortRange host_ports;
   bool scrape_annotations = false;
+  std::vector<std::string> pull_secrets;
+  const Json& metrics_peers;  // null: jobs get no NetworkPolicy
 };
 
 }  // namespace gradkeel::control

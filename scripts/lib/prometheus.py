@@ -7,6 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Iterator
@@ -14,20 +15,18 @@ from pathlib import Path
 from typing import Any
 
 ScrapeConfig = dict[str, Any]
+Sample = tuple[dict[str, str], float]  # a series' labels and value
 
 
 def sidecars_in_cluster() -> ScrapeConfig:
-    keep = {
-        "action": "keep",
-        "source_labels": ["__meta_kubernetes_pod_container_port_number", "__meta_kubernetes_pod_container_port_name"],
-        "regex": "9410;metrics",
-    }
+    labels = ["__meta_kubernetes_pod_labelpresent_gradkeel_io_job", "__meta_kubernetes_pod_container_port_name"]
+    keep = {"action": "keep", "source_labels": labels, "regex": "true;metrics"}
     pods = {"role": "pod", "kubeconfig_file": os.environ["KUBECONFIG"]}
     return {"kubernetes_sd_configs": [pods], "relabel_configs": [keep]}
 
 
-def sidecars_at(urls: list[str]) -> ScrapeConfig:
-    return {"static_configs": [{"targets": [urllib.parse.urlsplit(url).netloc for url in urls]}]}
+def sidecars_at(urls: list[str], **labels: str) -> ScrapeConfig:
+    return {"static_configs": [{"targets": [urllib.parse.urlsplit(url).netloc for url in urls], "labels": labels}]}
 
 
 class Prometheus:
@@ -35,12 +34,20 @@ class Prometheus:
         self._address = address
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def by_rank(self, expression: str) -> dict[int, tuple[dict[str, str], float]]:
-        """The labels and value of each rank's series."""
-        url = f"http://{self._address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
-        with self._opener.open(url, timeout=30) as response:
-            series = json.load(response)["data"]["result"]
-        return {int(each["metric"]["rank"]): (each["metric"], float(each["value"][1])) for each in series}
+    def get(self, path: str, parameters: dict[str, Any]) -> Any:
+        url = f"http://{self._address}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
+        try:
+            with self._opener.open(url, timeout=30) as response:
+                return json.load(response)["data"]
+        except urllib.error.HTTPError as refusal:
+            raise OSError(f"{parameters}: {refusal.read().decode()}") from refusal
+
+    def query(self, expression: str, at: float | None = None) -> list[Sample]:
+        series = self.get("query", {"query": expression, "time": at or ""})["result"]
+        return [(each["metric"], float(each["value"][1])) for each in series]
+
+    def by_rank(self, expression: str) -> dict[int, Sample]:
+        return {int(labels["rank"]): (labels, value) for labels, value in self.query(expression)}
 
     def answers(self) -> bool:
         try:
@@ -51,15 +58,14 @@ class Prometheus:
 
 
 @contextlib.contextmanager
-def running(targets: ScrapeConfig) -> Iterator[Prometheus]:
+def running(*targets: ScrapeConfig) -> Iterator[Prometheus]:
     with tempfile.TemporaryDirectory() as folder, socket.socket() as reservation:
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{reservation.getsockname()[1]}"
         config, log = Path(folder, "prometheus.yml"), Path(folder, "log")
-        config.write_text(
-            json.dumps({"scrape_configs": [{"job_name": "gradkeel", "scrape_interval": "1s", **targets}]})
-        )
+        jobs = [{"job_name": f"job-{number}", **each, "scrape_interval": "1s"} for number, each in enumerate(targets)]
+        config.write_text(json.dumps({"scrape_configs": jobs}))
         flags = [f"--config.file={config}", f"--storage.tsdb.path={folder}/data", f"--web.listen-address={address}"]
         with log.open("w") as output, subprocess.Popen(["prometheus", *flags], stderr=output) as process:
             try:

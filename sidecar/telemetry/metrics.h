@@ -27,7 +27,7 @@ struct Holdings {
   uint64_t on_gpu = 0;
 };
 
-// The sidecar's Prometheus series, as docs/metrics.md lists them. Any thread may call it.
+// The sidecar's Prometheus series, as docs/monitoring.md lists them. Any thread may call it.
 class Metrics {
  public:
   // GPU ranks have their series from now on. Construct it before this process has a CUDA context.

@@ -1,12 +1,14 @@
 """What the chart renders from its values. tests/cluster/test_release.py installs it."""
 
 import json
+import re
 import shutil
 
 import pytest
 import yaml
 
 from support.chart import CHART, WITH_PROMETHEUS_OPERATOR, helm, render, settings
+from support.jobs import ROOT
 
 VALUES = yaml.safe_load((CHART / "values.yaml").read_text())
 OPERATOR = ("Deployment", "gk-operator")
@@ -25,10 +27,12 @@ def kinds(objects):
     return {kind for kind, _ in objects}
 
 
-def test_the_schema_has_every_value_and_no_other():
+def test_the_schema_and_the_manual_have_every_value_and_no_other():
     schema = json.loads((CHART / "values.schema.json").read_text())["properties"]
     described = {name: each.get("properties") for name, each in schema.items() if name != "global"}
-    assert sorted(settings(described)) == sorted(settings(VALUES))
+    table = (ROOT / "docs/install.md").read_text().split("## Values")[1].split("\n## ")[0]
+    documented = [name for cell in re.findall(r"^\|(.*?)\|", table, re.M) for name in re.findall("`(.*?)`", cell)]
+    assert sorted(settings(described)) == sorted(documented) == sorted(settings(VALUES))
 
 
 @pytest.mark.parametrize(

@@ -58,13 +58,13 @@ groups:
             {{ $labels.namespace }}/{{ $labels.training_job }} still runs, but has finished no collective for over
             half an hour.
 
-      # increase() would miss each cause's first restart, before which it has no series.
+      # increase() would miss each cause's first restart, and those between two leaders.
       - alert: GradkeelRestartLoop
         expr: >-
-          sum by (namespace, training_job) (clamp_min(
-          max_over_time(gradkeel_operator_restarts_total[1h])
-          - last_over_time(gradkeel_operator_restarts_total[5m] offset 1h)
-          or max_over_time(gradkeel_operator_restarts_total[1h]), 0)) >= 3
+          sum by (namespace, training_job) (
+          max by (namespace, training_job, cause) (gradkeel_operator_restarts_total)
+          - max by (namespace, training_job, cause) (last_over_time(gradkeel_operator_restarts_total[5m] offset 1h))
+          or max by (namespace, training_job, cause) (gradkeel_operator_restarts_total)) >= 3
         labels: {severity: warning}
         annotations:
           summary: A job keeps restarting.

@@ -94,7 +94,9 @@ spec:
                   message: names a rank beyond the world size; use the ranks that exist, counted from 0
               properties:
                 workers:
-                  description: The job's pods. Ranks are dealt to them in this order.
+                  description: >-
+                    The job's pods, at least one. Ranks are dealt to them in this order. Each entry has just one of
+                    gpus, gpuCount and cpuRanks.
                   type: array
                   maxItems: 1024
                   x-kubernetes-validations:
@@ -121,7 +123,7 @@ spec:
                     properties:
                       gpus:
                         description: >-
-                          Exactly these GPUs, in rank order: indices as nvidia-smi shows them, which need
+                          Exactly these GPUs, in rank order: up to 32 indices as nvidia-smi shows them, which need
                           node, or UUIDs.
                         type: array
                         maxItems: 32
@@ -166,7 +168,7 @@ spec:
                           - rule: self >= 1 && self <= 16384
                             message: must be from 1 to 16384; leave it out for one pod
                       resources:
-                        description: The trainer's resources in these pods. Each entry replaces the template's.
+                        description: The trainer's requests and limits in these pods, each in place of the template's.
                         type: object
                         properties: &resources
                           requests: &quantities
@@ -176,8 +178,8 @@ spec:
                           limits: *quantities
                 template:
                   description: >-
-                    An ordinary pod template, whose first container is the trainer. Fields that are not
-                    listed here pass through to the pods, and are checked when those are created.
+                    An ordinary pod template, which is required. Its first container is the trainer, and needs a
+                    command.
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                   properties:
@@ -230,6 +232,7 @@ spec:
                       type: array
                       items: *variable
                     resources:
+                      description: Its requests and limits.
                       type: object
                       properties: *resources
                     volumeMounts:
@@ -243,6 +246,7 @@ spec:
                           name: {type: string}
                           mountPath: {type: string}
                     securityContext:
+                      description: Its security context.
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                 launch:
@@ -251,11 +255,14 @@ spec:
                   enum: [perRank, perPod]
                   default: perRank
                 gpuVisibility:
-                  description: With pod a rank sees its pod's GPUs; with own only its own, and LOCAL_RANK is 0.
+                  description: >-
+                    With pod a rank sees its pod's GPUs. With own it sees only its own, and LOCAL_RANK is 0; that
+                    needs perRank.
                   type: string
                   enum: [pod, own]
                   default: pod
                 aggregation:
+                  description: How gradients are reduced.
                   type: object
                   default: {}
                   x-kubernetes-validations:
@@ -274,10 +281,12 @@ spec:
                     intercept:
                       description: >-
                         Serve a script's "nccl", "gloo" or default process groups through the sidecar, with no
-                        change to the script. Off by default.
+                        change to the script. By default, false.
                       type: boolean
                     placement:
-                      description: Which ranks own store values and optimizer state, and so aggregate them.
+                      description: >-
+                        Which ranks own store values and optimizer state, and so aggregate them. Not with the mode
+                        none.
                       type: object
                       x-kubernetes-validations:
                         - rule: self.policy != 'pinned' || (has(self.ranks) && size(self.ranks) > 0)
@@ -302,7 +311,7 @@ spec:
                           enum: [balanced, whole, pinned]
                           default: balanced
                         ranks:
-                          description: For pinned, the ranks that own everything.
+                          description: For pinned, and only for it, the ranks that own everything.
                           type: array
                           maxItems: 16384
                           x-kubernetes-list-type: set
@@ -313,13 +322,14 @@ spec:
                               - rule: self >= 0
                                 message: is not a rank; write a whole number from 0, without quotes
                         exclude:
-                          description: Ranks that own nothing.
+                          description: Ranks that own nothing. At least one rank must remain.
                           type: array
                           maxItems: 16384
                           x-kubernetes-list-type: set
                           items: *rank
                         reserved:
-                          description: 'Memory that is already spoken for, by rank, such as {"0": 400Mi}.'
+                          description: >-
+                            Memory that is already spoken for, for up to 1,024 ranks, such as {"0": 400Mi}.
                           type: object
                           maxProperties: 1024
                           x-kubernetes-validations:
@@ -333,8 +343,8 @@ spec:
                               - {minimum: 0, pattern: '^[0-9]+((\.[0-9]+)? ?[kKMGTP]i?)?B?$'}
                 masterPort:
                   description: >-
-                    The port of the framework's rendezvous, on the first worker. With hostNetwork, 29500 stands
-                    for a port from the chart's hostPorts.
+                    The port of the framework's rendezvous, on the first worker. Not 9410 or 9411, which are the
+                    sidecar's. With hostNetwork, 29500 stands for a port from the chart's range.
                   type: integer
                   format: int32
                   default: 29500
@@ -403,12 +413,16 @@ spec:
               type: object
               properties:
                 phase:
+                  description: >-
+                    Pending until every pod has a node, Starting until every trainer has started, then Running.
+                    Restarting from a failure until the job runs again.
                   type: string
                   enum: [Pending, Starting, Running, Restarting, Suspended, Succeeded, Failed]
                 message:
                   description: Why the job waits, or the first cause of its failure.
                   type: string
                 conditions:
+                  description: Running, Suspended, Succeeded and Failed, for kubectl wait.
                   type: array
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]
@@ -421,9 +435,17 @@ spec:
                       reason: {type: string}
                       message: {type: string}
                       lastTransitionTime: {type: string, format: date-time}
-                worldSize: {type: integer, format: int32}
-                masterAddr: {type: string}
-                masterPort: {type: integer, format: int32}
+                worldSize:
+                  description: The number of ranks.
+                  type: integer
+                  format: int32
+                masterAddr:
+                  description: The host at which the ranks meet.
+                  type: string
+                masterPort:
+                  description: Its port.
+                  type: integer
+                  format: int32
                 startTime:
                   description: When the job was first seen, or last resumed.
                   type: string
@@ -433,7 +455,8 @@ spec:
                   type: string
                   format: date-time
                 attempt:
-                  description: The number of the present set of pods, from 0.
+                  description: >-
+                    The number of the present pods, from 0. A restart, a suspension and giving back each raise it.
                   type: integer
                   format: int32
                 restarts:
@@ -449,7 +472,9 @@ spec:
                   type: integer
                   format: int32
                 lastFailure:
-                  description: The first cause of the last attempt that failed. Its pods are kept for their logs.
+                  description: >-
+                    The attempt, time, reason and message of the last attempt that failed. Its pods are kept for their
+                    logs.
                   type: object
                   properties:
                     attempt: {type: integer, format: int32}
@@ -471,10 +496,11 @@ spec:
                   description: With hostNetwork, the present attempt's ports, such as 24000-24002.
                   type: string
                 succeededWorkers:
-                  description: The workers whose pods have succeeded, such as 0-2,5.
+                  description: The workers whose pods have succeeded, such as 0-2,5. Deleting those pods does no harm.
                   type: string
                 ranks:
-                  description: Where the first 256 ranks run.
+                  description: >-
+                    The rank, pod, node, gpu (its index in nvidia-smi) and uuid of the first 256 ranks, where known.
                   type: array
                   maxItems: 256
                   items:
@@ -484,17 +510,21 @@ spec:
                       rank: {type: integer, format: int32}
                       pod: {type: string}
                       node: {type: string}
-                      gpu: {type: integer, format: int32, description: The GPU's index as nvidia-smi shows it on the node.}
+                      gpu: {type: integer, format: int32}
                       uuid: {type: string}
                 gpuAssignment:
                   description: The named GPUs, as they were resolved before any pod was made.
                   type: object
                   properties:
-                    allocation: {type: string, enum: [dra, devicePlugin, direct]}
+                    allocation:
+                      description: How the cluster hands them out.
+                      type: string
+                      enum: [dra, devicePlugin, direct]
                     reserved:
                       description: Whether they are kept for this job.
                       type: boolean
                     workers:
+                      description: Each worker's node and GPUs.
                       type: array
                       items:
                         type: object
