@@ -1,6 +1,7 @@
 gradkeel_module(cli/model PUBLIC common_yaml PRIVATE sidecar_placement)
+gradkeel_module(cli/top PUBLIC common_yaml PRIVATE operator_kube operator_render)
 gradkeel_module(cli PUBLIC operator_render common_gpu sidecar_launcher
-  PRIVATE cli_model sidecar_transport common_crypto common_flags common_log)
+  PRIVATE cli_model cli_top sidecar_transport common_crypto common_flags common_log)
 gradkeel_program(gradkeel main.cc cli)
 
 # `render` takes its defaults from the chart.

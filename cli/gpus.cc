@@ -10,7 +10,9 @@
 #include "cli/output.h"
 #include "common/flags/flags.h"
 #include "common/gpu/nvml.h"
+#include "common/table.h"
 #include "common/text.h"
+#include "common/units.h"
 #include "common/yaml/json.h"
 
 namespace gradkeel::cli {
@@ -97,15 +99,15 @@ Row row_of(const Card& card) {
   for (const gpu::Process& process : card.processes) {
     const std::string user = user_of(process);
     users.push_back(cat(user.empty() ? "unknown" : user, " (process ", process.pid,
-                        process.bytes ? ", " + gpu::describe_bytes(*process.bytes) : "", ')'));
+                        process.bytes ? ", " + describe_bytes(*process.bytes, 1) : "", ')'));
   }
   const gpu::Device& device = card.device;
   const bool works = device.fault.empty();
   return {cat(device.index),
           device.uuid,
           device.name,
-          works ? gpu::describe_bytes(card.memory.used) : "-",
-          works ? gpu::describe_bytes(card.memory.total) : "-",
+          works ? describe_bytes(card.memory.used, 1) : "-",
+          works ? describe_bytes(card.memory.total, 1) : "-",
           state_of(card),
           users.empty() ? "-" : join(users, ", ")};
 }

@@ -8,9 +8,11 @@
 #include "cli/plan.h"
 #include "cli/render.h"
 #include "cli/run.h"
+#include "cli/top.h"
 #include "cli/validate.h"
 #include "common/error.h"
 #include "common/spelling.h"
+#include "common/table.h"
 #include "common/text.h"
 
 namespace gradkeel::cli {
@@ -24,6 +26,7 @@ struct Subcommand {
 
 constexpr auto kSubcommands = std::to_array<Subcommand>({
     {"run", run, "Run a command or a TrainingJob file on this machine"},
+    {"top", watch_jobs, "Watch each rank's memory and waiting time, here or on a cluster"},
     {"validate", validate, "Check TrainingJob files as a cluster would"},
     {"render", render_objects, "Print the objects that the operator would create for a job"},
     {"plan", plan, "Show which rank would own each of a model's tensors, and why"},

@@ -11,9 +11,4 @@ bool print(std::string_view text);
 
 void warn(const std::vector<std::string>& warnings);
 
-using Row = std::vector<std::string>;
-
-// Rows of the same length, with their columns aligned.
-std::string align(const std::vector<Row>& rows);
-
 }  // namespace gradkeel::cli

@@ -11,6 +11,7 @@
 #include "common/flags/flags.h"
 #include "common/rank_map.h"
 #include "common/text.h"
+#include "common/units.h"
 #include "sidecar/placement/explanation.h"
 #include "sidecar/placement/report.h"
 
@@ -75,7 +76,7 @@ std::vector<Tensor> costs_of(std::vector<model::Tensor> model, uint64_t states, 
 std::string what_is_counted(const std::string& optimizer, uint64_t states, bool state_only) {
   if (states == 0) return cat("Counting the values: ", optimizer, " keeps no state.\n");
   return cat("Counting ", state_only ? "only " : "the values and ", optimizer, "'s state, ",
-             placement::counted(states, "tensor"), " for each parameter.\n");
+             counted(states, "tensor"), " for each parameter.\n");
 }
 
 std::vector<placement::Device> devices_of(int count, const std::vector<std::string>& capacity_flags) {

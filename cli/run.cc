@@ -14,6 +14,7 @@
 #include "cli/placement_flags.h"
 #include "cli/rendezvous.h"
 #include "cli/slurm.h"
+#include "cli/top/notice.h"
 #include "common/flags/flags.h"
 #include "common/gpu/names.h"
 #include "common/log/log.h"
@@ -205,6 +206,13 @@ Child sidecar_of(const LocalJob& job, const Wiring& wiring, int worker, const st
   return {cat("sidecar ", worker), command};
 }
 
+// For `gradkeel top`. The user knows the run by its guardian's process id.
+Fd announce(const LocalJob& job, const std::vector<WorkerSetting>& settings) {
+  top::Notice notice{::getppid(), job.name};
+  for (const WorkerSetting& setting : settings) notice.metrics_ports[setting.worker] = setting.metrics_port;
+  return top::post(notice);
+}
+
 Outcome supervise(const LocalJob& job, const Wiring& wiring, const HeldGpus& held, const std::string& folder,
                   bool spans_machines, int attempt, Deadline deadline) {
   Supervisor supervisor({job.grace, job.per_pod, job.ranks.workers(),
@@ -235,6 +243,7 @@ Outcome supervise(const LocalJob& job, const Wiring& wiring, const HeldGpus& hel
                         .own_gpu_only = job.own_gpu_only,
                         .intercepts = job.intercepts});
   }
+  const Fd notice = announce(job, settings);
   for (const WorkerSetting& setting : settings) {
     for (const Child& child : plan_children(setting, job.command)) supervisor.start_rank(child);
   }

@@ -8,6 +8,7 @@
 #include "common/error.h"
 #include "common/flags/flags.h"
 #include "common/text.h"
+#include "common/units.h"
 
 namespace gradkeel::cli {
 namespace {
@@ -41,9 +42,8 @@ class Verdicts {
       entry.update({{"workers", ranks.workers()}, {"worldSize", ranks.world_size()}});
       if (!json_) {
         warn(job.warning_lines(source));
-        print(cat(source, ": ", name, " is valid: ", ranks.world_size(),
-                  ranks.world_size() == 1 ? " rank" : " ranks", " in ", ranks.workers(),
-                  ranks.workers() == 1 ? " pod\n" : " pods\n"));
+        print(cat(source, ": ", name, " is valid: ", counted(ranks.world_size(), "rank"), " in ",
+                  counted(ranks.workers(), "pod"), '\n'));
       }
     } else {
       refuse(job.refusal(source));

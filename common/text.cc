@@ -2,6 +2,8 @@
 
 #include <charconv>
 
+#include "common/runs.h"
+
 namespace gradkeel {
 
 std::vector<std::string> split(std::string_view text, char separator) {
@@ -54,12 +56,7 @@ std::optional<uint64_t> kibibyte_field(std::string_view text, std::string_view n
 }
 
 std::string describe_ranks(const std::vector<int>& ranks) {
-  std::vector<std::string> runs;
-  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    runs.push_back(last == first ? cat(ranks[first]) : cat(ranks[first], '-', ranks[last]));
-  }
-  return cat(ranks.size() == 1 ? "rank " : "ranks ", join(runs, ", "));
+  return cat(ranks.size() == 1 ? "rank " : "ranks ", write_runs(ranks, ", "));
 }
 
 // FNV-1a, with a final mix so that every bit depends on the last bytes too.

@@ -38,11 +38,4 @@ std::string visible_devices(const std::vector<Device>& devices) {
   return join(uuids, ",");
 }
 
-std::string describe_bytes(uint64_t bytes) {
-  const uint64_t mebibytes = bytes >> 20;
-  if (mebibytes < 1024) return cat(mebibytes, " MiB");
-  const uint64_t tenths = (mebibytes * 10 + 512) / 1024;
-  return cat(tenths / 10, '.', tenths % 10, " GiB");
-}
-
 }  // namespace gradkeel::gpu

@@ -49,7 +49,4 @@ std::string describe(const std::vector<Device>& devices);
 // As CUDA_VISIBLE_DEVICES takes them: in order, and each once.
 std::string visible_devices(const std::vector<Device>& devices);
 
-// "300 MiB" or "79.6 GiB".
-std::string describe_bytes(uint64_t bytes);
-
 }  // namespace gradkeel::gpu

@@ -5,6 +5,7 @@
 #include "common/error.h"
 #include "common/gpu/nvml.h"
 #include "common/text.h"
+#include "common/units.h"
 
 namespace gradkeel::gpu {
 
@@ -44,7 +45,7 @@ std::string why_busy(const Card& card) {
     return cat("is in use by another gradkeel run",
                run.pid == 0 ? "" : cat(" (process ", run.pid, " of ", run.user, ')'));
   }
-  const std::string used = describe_bytes(card.memory.used);
+  const std::string used = describe_bytes(card.memory.used, 1);
   if (!card.processes.empty())
     return cat("is in use by process ", card.processes.front().pid, " (", used, ')');
   // Processes in other containers may go unlisted. A display takes a little memory, and does no harm.

@@ -7,6 +7,7 @@
 
 #include "common/error.h"
 #include "common/rank_map.h"
+#include "common/runs.h"
 #include "common/text.h"
 
 namespace gradkeel::gpu {
@@ -33,14 +34,13 @@ std::vector<std::string> parse_names(std::string_view text, std::string_view fie
     }
     if (name.starts_with("MIG-"))
       throw InvalidInput(cat(field, ": ", name, " is a MIG instance, and gradkeel needs whole GPUs"));
-    const size_t dash = name.find('-');
-    const std::optional<int> first = index_in(name.substr(0, dash));
-    const std::optional<int> last = dash == std::string_view::npos ? first : index_in(name.substr(dash + 1));
-    if (!first || !last) throw InvalidInput(cat(field, ": \"", name, "\" names no GPU; ", kForms));
-    if (*last < *first)
+    const std::optional<NumberRun> run = parse_run(name);
+    if (!run || name.starts_with('-') || run->last < 0 || run->last > INT_MAX)
+      throw InvalidInput(cat(field, ": \"", name, "\" names no GPU; ", kForms));
+    if (run->last < run->first)
       throw InvalidInput(
           cat(field, ": the range ", name, " descends; list its GPUs one by one, in rank order"));
-    for (int64_t index = *first; index <= *last && names.size() <= kMaxRanksPerWorker; ++index)
+    for (int64_t index = run->first; index <= run->last && names.size() <= kMaxRanksPerWorker; ++index)
       names.push_back(cat(index));
   }
   if (names.empty()) throw InvalidInput(cat(field, ": is empty; ", kForms));

@@ -108,6 +108,9 @@ void OutlineBuilder::close() {
 void OutlineBuilder::alias(int line, Anchor anchor) {
   const auto found = anchors_.find(anchor);
   if (found == anchors_.end()) throw Mistake(line, "an alias refers to a value that holds it");
+  const bool merges = !open_.empty() && open_.back().key && !open_.back().key->name;
+  if (merges && found->second->json.is_array())
+    throw Mistake(line, "<< takes no alias of a list; write <<: [*first, *second]");
   count(line, found->second->nodes, found->second->depth);
   repeated_bytes_ += found->second->bytes;
   if (repeated_bytes_ > kMaxRepeatedBytes) throw Mistake(line, "aliases repeat more than 8 MiB of text");

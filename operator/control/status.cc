@@ -4,6 +4,7 @@
 
 #include "common/cause.h"
 #include "common/rank_map.h"
+#include "common/runs.h"
 #include "common/text.h"
 
 namespace gradkeel::control {
@@ -24,22 +25,15 @@ std::string fit_to_store(std::string_view text) {
 
 // "0-2,5", as a batch Job writes its completedIndexes.
 std::string write_workers(const std::set<int>& workers) {
-  std::vector<std::string> runs;
-  for (auto first = workers.begin(); first != workers.end();) {
-    const int from = *first;
-    int to = from;
-    for (++first; first != workers.end() && *first == to + 1; ++first) ++to;
-    runs.push_back(from == to ? cat(from) : cat(from, '-', to));
-  }
-  return join(runs, ",");
+  return write_runs({workers.begin(), workers.end()});
 }
 
 std::set<int> read_workers(std::string_view text) {
   std::set<int> workers;
   for (const std::string& run : split(text, ',')) {
-    const size_t dash = run.find('-');
-    const int64_t last = std::min<int64_t>(parse_integer(run.substr(dash + 1)).value_or(-1), kMaxWorldSize);
-    for (int64_t worker = parse_integer(run.substr(0, dash)).value_or(0); worker <= last; ++worker)
+    const auto [first, last] = parse_run(run).value_or(NumberRun{0, -1});
+    for (int64_t worker = std::max<int64_t>(first, 0); worker <= std::min<int64_t>(last, kMaxWorldSize);
+         ++worker)
       workers.insert(static_cast<int>(worker));
   }
   return workers;

@@ -2,15 +2,13 @@
 
 #include <map>
 
+#include "common/runs.h"
 #include "common/text.h"
 
 namespace gradkeel::render {
 
 std::optional<PortRange> PortRange::parse(std::string_view text) {
-  const std::vector<std::string> ends = split(text, '-');
-  if (ends.size() != 2) return std::nullopt;
-  const int64_t first = parse_integer(ends[0]).value_or(0);
-  const int64_t last = parse_integer(ends[1]).value_or(0);
+  const auto [first, last] = parse_run(text).value_or(NumberRun{});
   if (first < 1 || last < first || last > UINT16_MAX) return std::nullopt;
   return PortRange{static_cast<int>(first), static_cast<int>(last)};
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/text.h"
+#include "common/units.h"
 #include "sidecar/placement/report.h"
 
 namespace gradkeel::placement {

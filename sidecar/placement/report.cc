@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "common/text.h"
+#include "common/units.h"
 
 namespace gradkeel::placement {
 namespace {
@@ -14,12 +15,6 @@ constexpr size_t kExtremeRows = 8;
 constexpr double kBarWidth = 40;
 
 using Row = std::vector<std::string>;
-
-// Not printf, whose decimal point follows the locale of the program that loads the client library.
-std::string two_decimals(double value) {
-  const auto hundredths = static_cast<uint64_t>(std::llround(value * 100));
-  return cat(hundredths / 100, '.', hundredths / 10 % 10, hundredths % 10);
-}
 
 // Measures devices as the planner does.
 struct Gauge {
@@ -125,23 +120,10 @@ std::string against(const Device& device, const Device& best, const Gauge& gauge
   if (excess <= 0) return text + "which is the ideal";
   if (gauge.by_room) return cat(text, describe_bytes(excess), " short of the ideal");
   const double ratio = static_cast<double>(gauge.held(device)) / static_cast<double>(gauge.held(best));
-  return cat(text, two_decimals(ratio), " times the ideal (", describe_bytes(excess), " over)");
+  return cat(text, with_decimals(ratio, 2), " times the ideal (", describe_bytes(excess), " over)");
 }
 
 }  // namespace
-
-std::string describe_bytes(uint64_t bytes) {
-  if (bytes < 1024) return cat(bytes, " B");
-  constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  size_t unit = 0;
-  double value = static_cast<double>(bytes) / 1024;
-  for (; value >= 1023.995; ++unit) value /= 1024;
-  return cat(two_decimals(value), ' ', kUnits.at(unit));
-}
-
-std::string counted(uint64_t count, std::string_view noun) {
-  return cat(count, ' ', noun, count == 1 ? "" : "s");
-}
 
 std::string report(std::span<const Tensor> tensors, const Plan& plan, const Rules& rules) {
   uint64_t total = 0;

@@ -8,10 +8,4 @@ namespace gradkeel::placement {
 // `whole` would have cost. The plan is of exactly these tensors. Of many devices it shows the extremes.
 std::string report(std::span<const Tensor> tensors, const Plan& plan, const Rules& rules);
 
-// "512 B", or "168.94 MiB".
-std::string describe_bytes(uint64_t bytes);
-
-// "1 cut", or "2 cuts".
-std::string counted(uint64_t count, std::string_view noun);
-
 }  // namespace gradkeel::placement

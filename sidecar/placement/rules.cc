@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <ranges>
 #include <vector>
 
 #include "common/error.h"
+#include "common/runs.h"
 #include "common/text.h"
 
 namespace gradkeel::placement {
@@ -24,49 +26,30 @@ std::vector<std::string> entries_of(std::string_view text) {
   return trim(text).empty() ? std::vector<std::string>() : split(text, ',');
 }
 
-std::vector<int> parse_run(std::string_view text, int world_size) {
-  text = trim(text);
-  const size_t dash = text.find('-', 1);
-  const std::optional<int64_t> first = parse_integer(text.substr(0, dash));
-  const std::optional<int64_t> last = parse_integer(text.substr(dash + 1));
-  if (!first || !last || *last < *first)
-    throw InvalidInput(cat('"', text, "\" is not a rank, or a range such as 2-5"));
-  if (*first < 0 || *last >= world_size) {
-    throw InvalidInput(cat("there is no rank ", *first < 0 ? *first : *last,
+std::vector<int> ranks_in_run(std::string_view text, int world_size) {
+  const std::optional<NumberRun> run = parse_run(text);
+  if (!run || run->last < run->first)
+    throw InvalidInput(cat('"', trim(text), "\" is not a rank, or a range such as 2-5"));
+  if (run->first < 0 || run->last >= world_size) {
+    throw InvalidInput(cat("there is no rank ", run->first < 0 ? run->first : run->last,
                            "; use the ranks that exist, 0 to ", world_size - 1));
   }
   std::vector<int> ranks;
-  for (int64_t rank = *first; rank <= *last; ++rank) ranks.push_back(static_cast<int>(rank));
+  for (int64_t rank = run->first; rank <= run->last; ++rank) ranks.push_back(static_cast<int>(rank));
   return ranks;
 }
 
 std::set<int> parse_ranks(std::string_view text, int world_size) {
   std::set<int> ranks;
   for (const std::string& entry : entries_of(text)) {
-    for (const int rank : parse_run(entry, world_size)) {
+    for (const int rank : ranks_in_run(entry, world_size)) {
       if (!ranks.insert(rank).second) throw InvalidInput(cat("rank ", rank, " is named twice"));
     }
   }
   return ranks;
 }
 
-// Neighbours with the same suffix become a range, which keeps a large job's word within an argument's limit.
-std::string write_runs(const std::vector<std::pair<int, std::string>>& ranks) {
-  std::vector<std::string> runs;
-  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    const auto& [rank, suffix] = ranks[first];
-    while (last + 1 < ranks.size() && ranks[last + 1] == std::pair(ranks[last].first + 1, suffix)) ++last;
-    runs.push_back(cat(rank, last == first ? "" : cat('-', ranks[last].first), suffix));
-  }
-  return join(runs, ",");
-}
-
-std::string write_ranks(const std::set<int>& ranks) {
-  std::vector<std::pair<int, std::string>> entries;
-  entries.reserve(ranks.size());
-  for (const int rank : ranks) entries.emplace_back(rank, "");
-  return write_runs(entries);
-}
+std::string write_ranks(const std::set<int>& ranks) { return write_runs({ranks.begin(), ranks.end()}); }
 
 // 0 if there is no such unit.
 uint64_t bytes_in(std::string_view unit) {
@@ -120,7 +103,7 @@ std::map<int, uint64_t> parse_bytes_by_rank(std::string_view text, int world_siz
     if (equals == std::string::npos)
       throw InvalidInput(cat('"', entry, "\" is not RANK=SIZE, such as 0=400Mi"));
     const uint64_t bytes = parse_bytes(entry.substr(equals + 1));
-    for (const int rank : parse_run(entry.substr(0, equals), world_size)) {
+    for (const int rank : ranks_in_run(entry.substr(0, equals), world_size)) {
       if (!sizes.emplace(rank, bytes).second) throw InvalidInput(cat("rank ", rank, " is named twice"));
     }
   }
@@ -145,12 +128,12 @@ Rules resolve(const Settings& settings, int world_size, std::string_view prefix,
   return base;
 }
 
+// Runs keep a large job's word within an argument's limit.
 std::string to_word(const Rules& rules) {
-  std::vector<std::pair<int, std::string>> reserved;
-  reserved.reserve(rules.reserved.size());
-  for (const auto& [rank, bytes] : rules.reserved) reserved.emplace_back(rank, cat('=', bytes));
+  const auto reserving = std::views::keys(rules.reserved);
+  const auto size = [&](int rank) { return cat('=', rules.reserved.at(rank)); };
   return cat(name_of(rules.policy), ';', write_ranks(rules.ranks), ';', write_ranks(rules.exclude), ';',
-             write_runs(reserved));
+             write_runs({reserving.begin(), reserving.end()}, ",", size));
 }
 
 Rules from_word(std::string_view word, int world_size) {

@@ -120,6 +120,7 @@ BROKEN = {
     "colon in text": (with_field("echo a: b"), "line 18: a key cannot start here; check the indentation, or put a"),
     "empty entry": (with_field("[a,, b]"), "line 18: has a comma with no value before it"),
     "placeholder": (with_field("{{ .Values.image }}"), "line 18: a key must be text; fill in a {{ placeholder }}"),
+    "merged list": (with_field("[&a [{p: 1}], {<<: *a}]"), "line 18: << takes no alias of a list"),
     "infinity": (with_field(".inf"), "line 18: .inf is a number to YAML"),
     "wrong tag": (with_field("!!int x"), 'line 18: "x" is not a !!int'),
     "star": (with_field("*.py"), "line 18: the alias has no anchor"),
@@ -254,7 +255,7 @@ def test_the_sidecars_defaults_are_those_that_the_chart_gives_the_operator():
 
 def test_every_command_has_help_with_examples():
     commands = re.findall(r"^  (\w+)  ", gradkeel("--help").stdout, re.MULTILINE)
-    assert {"run", "validate", "render", "plan", "gpus"} <= set(commands)
+    assert {"run", "top", "validate", "render", "plan", "gpus"} <= set(commands)
     for command in commands:
         result = gradkeel(command, "--help")
         assert result.returncode == 0

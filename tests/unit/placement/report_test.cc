@@ -1,6 +1,7 @@
 #include "sidecar/placement/report.h"
 
 #include "common/text.h"
+#include "common/units.h"
 #include "sidecar/placement/explanation.h"
 #include "support/errors.h"
 

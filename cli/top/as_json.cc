@@ -1,0 +1,64 @@
+#include <nlohmann/json.hpp>
+
+#include "cli/top/screen.h"
+#include "common/text.h"
+
+namespace gradkeel::top {
+namespace {
+
+Json or_null(const auto& value) { return value ? Json(*value) : Json(); }
+
+Json rank_as_json(int number, const Rank& rank, const Summary& summary) {
+  Json holders;
+  for (size_t holder = 0; holder < kHolders.size(); ++holder)
+    holders[kHolders.at(holder)] = rank.held.at(holder);
+  Json links = Json::array();
+  for (const auto& [source, by_peer] : {std::pair{"hardware", &rank.links}, {"nccl", &rank.nccl_links}}) {
+    for (const auto& [peer, link] : *by_peer)
+      links.push_back({{"peer", peer}, {"link", link}, {"source", source}});
+  }
+  return {{"rank", number},
+          {"node", rank.node},
+          {"kind", rank.on_gpu ? "gpu" : "cpu"},
+          {"gpu", or_null(parse_integer(rank.gpu))},
+          {"uuid", rank.uuid.empty() ? Json() : Json(rank.uuid)},
+          {"memory",
+           {{"used", or_null(rank.used)},
+            {"free", or_null(rank.free())},
+            {"peak", rank.peak},
+            {"total", rank.total},
+            {"holders", std::move(holders)}}},
+          {"ownedBytes", rank.owned},
+          {"waitingSeconds", rank.waiting_seconds},
+          {"lateSeconds", rank.late_seconds},
+          {"recentLateSeconds", summary.recently_late.at(number)},
+          {"links", std::move(links)}};
+}
+
+Json calls_as_json(const std::map<std::string, Calls>& by_op) {
+  Json all = Json::object();
+  for (const auto& [op, calls] : by_op)
+    all[op] = {{"calls", calls.count}, {"seconds", calls.seconds}, {"bytes", calls.bytes}};
+  return all;
+}
+
+}  // namespace
+
+Json as_json(const Reading& job, const Summary& summary) {
+  Json ranks = Json::array();
+  for (const auto& [number, rank] : job.ranks) ranks.push_back(rank_as_json(number, rank, summary));
+  return {{"name", job.name},
+          {"place", job.place},
+          {"phase", job.phase},
+          {"message", job.message},
+          {"fullestRank", or_null(summary.fullest)},
+          {"imbalanceBytes", summary.imbalance},
+          {"stragglerRank", or_null(summary.straggler)},
+          {"ranks", std::move(ranks)},
+          {"collectives", calls_as_json(summary.calls)},
+          {"recentCollectives", calls_as_json(summary.recent_calls)},
+          {"recentSeconds", summary.recent_seconds},
+          {"silentWorkers", job.silent}};
+}
+
+}  // namespace gradkeel::top

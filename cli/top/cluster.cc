@@ -1,0 +1,135 @@
+#include <nlohmann/json.hpp>
+
+#include "cli/top/source.h"
+#include "common/spelling.h"
+#include "common/text.h"
+#include "operator/api/training_job.h"
+#include "operator/kube/client.h"
+#include "operator/render/names.h"
+
+namespace gradkeel::top {
+namespace {
+
+constexpr kube::Resource kTrainingJobs{"/apis/gradkeel.io/v1alpha1", "trainingjobs"};
+
+bool has_ended(const Json& object) {
+  const std::string phase = text_at(object, {"status", "phase"});
+  return phase == "Succeeded" || phase == "Failed";
+}
+
+// That of the container which also has the sidecars' own port. It varies under hostNetwork.
+int64_t metrics_port(const Json& pod) {
+  for (const char* list : {"initContainers", "containers"}) {
+    for (const Json& container : at(pod, {"spec", list})) {
+      std::map<std::string, int64_t> ports;
+      for (const Json& port : at(container, {"ports"}))
+        ports[text_at(port, {"name"})] = integer_at(port, {"containerPort"});
+      if (ports.contains("gradkeel-peer") && ports.contains("metrics")) return ports["metrics"];
+    }
+  }
+  return api::kMetricsPort;
+}
+
+int64_t number_in_label(const Json& pod, const char* label) {
+  return parse_integer(text_at(pod, {"metadata", "labels", label})).value_or(0);
+}
+
+// The unfinished pods of the latest attempt, by worker.
+std::map<int64_t, const Json*> current_pods(const Json& pods) {
+  int64_t attempt = 0;
+  for (const Json& pod : pods) attempt = std::max(attempt, number_in_label(pod, render::kAttemptLabel));
+  std::map<int64_t, const Json*> current;
+  for (const Json& pod : pods) {
+    if (number_in_label(pod, render::kAttemptLabel) == attempt && !has_ended(pod))
+      current[number_in_label(pod, render::kNodeRankLabel)] = &pod;
+  }
+  return current;
+}
+
+Reading read_job(kube::Client& client, const std::string& name_space, const std::string& name) {
+  Reading reading{.name = name, .place = "namespace " + name_space, .time = Clock::now()};
+  Json job;
+  try {
+    job = client.get(kTrainingJobs.path(name_space, name));
+  } catch (const kube::ApiError& error) {
+    if (error.code != kube::kNotFound) throw;
+  }
+  const std::string phase = one_line(text_at(job, {"status", "phase"}));
+  reading.phase = job.is_null() ? "Deleted" : phase.empty() ? "Pending" : phase;
+  reading.message = one_line(text_at(job, {"status", "message"}));
+  reading.ended = job.is_null() || has_ended(job);
+  if (reading.ended) return reading;
+
+  const std::string selector = cat(render::kUidLabel, '=', text_at(job, {"metadata", "uid"}));
+  const Json pods = client.get(cat(kube::kPods.path(name_space),
+                                   "?resourceVersion=0&labelSelector=", http::encode_query_value(selector)));
+  std::vector<Target> targets;
+  for (const auto& [worker, pod] : current_pods(at(pods, {"items"}))) {
+    const std::string pod_name = text_at(*pod, {"metadata", "name"});
+    if (text_at(*pod, {"status", "phase"}) != "Running") {
+      reading.silent.push_back(one_line(pod_name) + ": has not started");
+      continue;
+    }
+    const std::string path =
+        kube::kPods.path(name_space, cat(pod_name, ':', metrics_port(*pod), "/proxy/metrics"));
+    targets.push_back({pod_name, [&client, path] {
+                         std::string text;
+                         client.stream(path, kScrapeTimeout,
+                                       [&](std::string_view line) { text.append(line) += '\n'; }, {});
+                         return text;
+                       }});
+  }
+  scrape(targets, reading);
+  return reading;
+}
+
+// Whoever may read one job need not be allowed to list them.
+void require_job(kube::Client& client, const std::string& name_space, const std::string& name) {
+  try {
+    client.get(kTrainingJobs.path(name_space, http::encode_query_value(name)));
+    return;
+  } catch (const kube::ApiError& error) {
+    if (error.code != kube::kNotFound) throw;
+  }
+  std::vector<std::string> names;
+  try {
+    const Json jobs = client.get(kTrainingJobs.path(name_space));
+    for (const Json& job : at(jobs, {"items"})) names.push_back(text_at(job, {"metadata", "name"}));
+  } catch (const kube::ApiError&) {
+    names.clear();
+  }
+  throw InvalidInput(cat("there is no TrainingJob ", name, " in namespace ", name_space, "; ",
+                         suggestion(name, names, "kubectl get trainingjobs -A lists them")));
+}
+
+std::vector<std::string> unfinished_jobs(kube::Client& client, const std::string& name_space) {
+  std::vector<std::string> names;
+  try {
+    const Json jobs = client.get(kTrainingJobs.path(name_space));
+    for (const Json& job : at(jobs, {"items"})) {
+      if (!has_ended(job)) names.push_back(text_at(job, {"metadata", "name"}));
+    }
+  } catch (const kube::ApiError& error) {
+    if (error.code != kube::kNotFound) throw;
+    throw InvalidInput(cat("gradkeel is not installed on ", client.config().server));
+  }
+  if (names.empty())
+    throw InvalidInput(
+        cat("there is no unfinished TrainingJob in namespace ", name_space, "; -n names another"));
+  return names;
+}
+
+}  // namespace
+
+std::vector<Source> cluster_sources(const ClusterChoice& choice, const std::string& wanted) {
+  const auto client = std::make_shared<kube::Client>(kube::load_config(choice.kubeconfig, choice.context));
+  const std::string name_space =
+      http::encode_query_value(choice.name_space.empty() ? client->config().name_space : choice.name_space);
+  if (!wanted.empty()) require_job(*client, name_space, wanted);
+  std::vector<Source> sources;
+  for (const std::string& name : wanted.empty() ? unfinished_jobs(*client, name_space) : std::vector{wanted})
+    sources.emplace_back([=] { return read_job(*client, name_space, name); });
+  return sources;
+}
+
+}  // namespace gradkeel::top

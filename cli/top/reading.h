@@ -1,0 +1,77 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cli/top/samples.h"
+#include "common/clock.h"
+
+namespace gradkeel::top {
+
+inline constexpr std::array<std::string_view, 4> kHolders{"trainer", "aggregation", "sidecar", "other"};
+
+// Sums over a span of time.
+struct Calls {
+  double count = 0;
+  double seconds = 0;
+  double bytes = 0;
+};
+
+struct Rank {
+  // For a GPU. CPU ranks share their machine's memory, so theirs is not known.
+  std::optional<uint64_t> free() const;
+
+  std::string node;
+  bool on_gpu = false;
+  std::string gpu;  // its index, where that is known
+  std::string uuid;
+  std::optional<uint64_t> used;  // none once a CPU rank has exited, or if the GPU does not answer
+  uint64_t peak = 0;
+  uint64_t total = 0;
+  std::array<uint64_t, kHolders.size()> held{};
+  uint64_t owned = 0;
+  double waiting_seconds = 0;             // in its present call
+  double late_seconds = 0;                // that others have waited for it
+  std::map<std::string, Calls> calls;     // by operation
+  std::map<int, std::string> links;       // by peer, as the hardware allows
+  std::map<int, std::string> nccl_links;  // as NCCL chose
+};
+
+// A job at one moment. Counters run from its attempt's start.
+struct Reading {
+  // Text from a sidecar is made safe for a terminal.
+  void add(const std::vector<Sample>& samples);
+
+  std::string name;
+  std::string place;  // "namespace team", or "process 1234"
+  std::string phase;
+  std::string message;
+  bool ended = false;
+  Clock::time_point time;
+  std::map<int, Rank> ranks;
+  std::vector<std::string> silent;  // the workers that gave no metrics, and why
+};
+
+// What a job's figures come to.
+struct Summary {
+  // `earlier` is a reading of the same job, from which the recent figures count.
+  Summary(const Reading& now, const Reading& earlier);
+
+  double recent_seconds = 0;
+  std::optional<int> fullest;  // the GPU with least room; without any GPU, the largest process
+  uint64_t imbalance = 0;      // how much more room the emptiest has
+  uint64_t owned = 0;
+  std::optional<int> largest_owner;
+  std::optional<int> straggler;  // whom the others waited for most: recently, or else at all
+  std::map<int, double> recently_late;
+  std::map<std::string, Calls> calls;  // by operation, averaged over the ranks that made any
+  std::map<std::string, Calls> recent_calls;
+};
+
+// On one line, and without control characters.
+std::string one_line(std::string_view text);
+
+}  // namespace gradkeel::top

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace gradkeel::top {
+
+struct Sample {
+  std::string name;
+  std::map<std::string, std::string, std::less<>> labels;
+  double value = 0;
+
+  bool operator==(const Sample&) const = default;
+};
+
+// Reads Prometheus's text format. It passes over a line that is not a sample, or whose value is not finite.
+std::vector<Sample> parse_samples(std::string_view text);
+
+}  // namespace gradkeel::top

@@ -1,0 +1,218 @@
+#include "cli/top/screen.h"
+
+#include <cmath>
+#include <set>
+
+#include "common/table.h"
+#include "common/text.h"
+#include "common/units.h"
+
+namespace gradkeel::top {
+namespace {
+
+constexpr size_t kBarWidth = 20;
+constexpr std::string_view kHolderMarks = "#=+~";
+constexpr size_t kMostSilent = 3;
+constexpr size_t kFewestRanks = 2;
+
+// A narrow terminal loses these, from the first on.
+constexpr std::array<std::string_view, 9> kLesserColumns{
+    "OTHER", "SIDECAR", "AGGREGATION", "TRAINER", "TOTAL", "PEAK", "OWNS", "NODE", "FREE"};
+
+std::string describe_seconds(double seconds) {
+  if (seconds >= 0.99995) return with_decimals(seconds, 1) + " s";
+  return seconds >= 0.001 ? with_decimals(seconds * 1e3, 1) + " ms" : cat(std::llround(seconds * 1e6), " us");
+}
+
+std::string bytes_or_dash(std::optional<uint64_t> bytes) { return bytes ? describe_bytes(*bytes) : "-"; }
+
+std::string percent(double part, double whole) {
+  return cat(std::llround(std::min(part / whole, 1.0) * 100), '%');
+}
+
+std::string name_of(const Reading& job, int number) {
+  const Rank& rank = job.ranks.at(number);
+  return cat("rank ", number, " (",
+             rank.on_gpu ? cat(rank.gpu.empty() ? rank.uuid : "GPU " + rank.gpu, " on ") : "", rank.node,
+             ')');
+}
+
+std::string describe_links(const Reading& job) {
+  std::map<std::string, std::set<std::pair<int, int>>> pairs;
+  for (const auto& [number, rank] : job.ranks) {
+    const auto chosen = [&](int from, int to) {
+      return job.ranks.contains(from) && job.ranks.at(from).nccl_links.contains(to);
+    };
+    for (const auto& [peer, link] : rank.nccl_links)
+      pairs[link + " in use"].insert(std::minmax(number, peer));
+    for (const auto& [peer, link] : rank.links) {
+      if (!chosen(number, peer) && !chosen(peer, number))
+        pairs[link + " possible"].insert(std::minmax(number, peer));
+    }
+  }
+  std::vector<std::string> parts;
+  for (const auto& [link, joined] : pairs) {
+    const auto [first, second] = *joined.begin();
+    parts.push_back(joined.size() == 1 ? cat(link, " between ranks ", first, " and ", second)
+                                       : cat(link, " for ", joined.size(), " pairs"));
+  }
+  return join(parts, "; ");
+}
+
+std::vector<Row> answers(const Reading& job, const Summary& summary) {
+  std::vector<Row> rows;
+  if (summary.fullest) {
+    const Rank& rank = job.ranks.at(*summary.fullest);
+    rows.push_back(
+        {"Fullest", cat(name_of(job, *summary.fullest), ", ",
+                        describe_bytes(rank.free().value_or(*rank.used)), rank.on_gpu ? " free" : " used")});
+    if (job.ranks.size() > 1)
+      rows.push_back(
+          {"Imbalance", describe_bytes(summary.imbalance) + " between the fullest and the emptiest"});
+  }
+  if (const std::optional<int> owner = summary.largest_owner) {
+    const auto owners =
+        std::ranges::count_if(job.ranks, [](const auto& entry) { return entry.second.owned > 0; });
+    rows.push_back(
+        {"Owners",
+         cat(describe_bytes(summary.owned), " on ", counted(owners, "rank"), "; rank ", *owner, " has ",
+             percent(static_cast<double>(job.ranks.at(*owner).owned), static_cast<double>(summary.owned)))});
+  }
+  if (const std::optional<int> late = summary.straggler) {
+    rows.push_back({"Waited for", cat(name_of(job, *late), ", ",
+                                      describe_seconds(job.ranks.at(*late).late_seconds), " in all")});
+    if (summary.recent_seconds > 0) {
+      rows.back().back() += cat(", ", percent(summary.recently_late.at(*late), summary.recent_seconds),
+                                " of the last ", describe_seconds(summary.recent_seconds));
+    }
+  }
+  if (const std::string links = describe_links(job); !links.empty()) rows.push_back({"Links", links});
+  for (size_t i = 0; i < std::min(job.silent.size(), kMostSilent); ++i)
+    rows.push_back({"No metrics", job.silent[i]});
+  if (job.silent.size() > kMostSilent)
+    rows.push_back({"No metrics", cat("from ", job.silent.size() - kMostSilent, " more")});
+  return rows;
+}
+
+// The ends of the holders' parts are rounded, so that the bar's length is right.
+std::string memory_bar(const Rank& rank, uint64_t scale) {
+  std::string bar;
+  double sum = 0;
+  for (size_t holder = 0; holder < kHolders.size() && scale > 0; ++holder) {
+    sum += static_cast<double>(rank.held.at(holder));
+    bar.resize(std::lround(std::min(sum / static_cast<double>(scale), 1.0) * kBarWidth),
+               kHolderMarks[holder]);
+  }
+  bar.resize(kBarWidth, ' ');
+  return cat('[', bar, ']');
+}
+
+// Those that the answers name, and then the lowest.
+std::set<int> most_telling(const Reading& job, const Summary& summary, size_t count) {
+  std::set<int> chosen;
+  const auto choose = [&](std::optional<int> rank) {
+    if (rank && chosen.size() < count) chosen.insert(*rank);
+  };
+  for (const std::optional<int> rank : {summary.fullest, summary.straggler, summary.largest_owner})
+    choose(rank);
+  for (const auto& entry : job.ranks) choose(entry.first);
+  return chosen;
+}
+
+std::vector<Row> rank_rows(const Reading& job, const std::set<int>& shown) {
+  // A CPU rank is a sliver of its machine, so its bar is drawn against the largest rank.
+  uint64_t largest_process = 0;
+  for (const auto& [number, rank] : job.ranks) {
+    if (!rank.on_gpu) largest_process = std::max({largest_process, rank.peak, rank.used.value_or(0)});
+  }
+  std::vector<Row> rows{{"RANK", "NODE", "GPU", "MEMORY", "USED", "FREE", "PEAK", "TOTAL", "TRAINER",
+                         "AGGREGATION", "SIDECAR", "OTHER", "OWNS", "WAITING", "LATE"}};
+  for (const int number : shown) {
+    const Rank& rank = job.ranks.at(number);
+    Row& row = rows.emplace_back(Row{cat(number), rank.node,
+                                     !rank.on_gpu       ? "-"
+                                     : rank.gpu.empty() ? "?"
+                                                        : rank.gpu,
+                                     memory_bar(rank, rank.on_gpu ? rank.total : largest_process),
+                                     bytes_or_dash(rank.used), bytes_or_dash(rank.free()),
+                                     describe_bytes(rank.peak), describe_bytes(rank.total)});
+    for (const uint64_t bytes : rank.held) row.push_back(bytes == 0 ? "-" : describe_bytes(bytes));
+    row.push_back(rank.owned == 0 ? "-" : describe_bytes(rank.owned));
+    for (const double seconds : {rank.waiting_seconds, rank.late_seconds})
+      row.push_back(seconds == 0 ? "-" : describe_seconds(seconds));
+  }
+  return rows;
+}
+
+void drop_column(std::vector<Row>& rows, std::string_view title) {
+  const auto column = std::ranges::find(rows[0], title) - rows[0].begin();
+  for (Row& row : rows) row.erase(row.begin() + column);
+}
+
+std::vector<std::string> lines_of(const std::vector<Row>& rows) {
+  return rows.empty() ? std::vector<std::string>() : split(align(rows), '\n');
+}
+
+std::vector<std::string> rank_table(const Reading& job, const Summary& summary, Room room) {
+  const std::set<int> shown = most_telling(job, summary, std::max(room.lines, kFewestRanks + 3) - 3);
+  std::vector<Row> rows = rank_rows(job, shown);
+  for (const std::string_view title : kLesserColumns) {
+    if (std::ranges::max(lines_of(rows), {}, &std::string::size).size() > room.columns)
+      drop_column(rows, title);
+  }
+  std::vector<std::string> lines = lines_of(rows);
+  lines.insert(lines.begin(), "");
+  std::string legend =
+      shown.size() < job.ranks.size() ? cat("and ", job.ranks.size() - shown.size(), " more ranks  ") : "";
+  for (size_t holder = 0; holder < kHolders.size(); ++holder)
+    legend += cat(kHolderMarks[holder], ' ', kHolders.at(holder), "  ");
+  lines.emplace_back(trim(legend));
+  return lines;
+}
+
+std::vector<std::string> collective_table(const Summary& summary) {
+  if (summary.calls.empty()) return {};
+  std::vector<Row> rows{{"COLLECTIVE", "CALLS", "PER SECOND", "MEAN SIZE", "MEAN TIME", "SPEED"}};
+  for (const auto& [op, all] : summary.calls) {
+    const bool recent = summary.recent_calls.contains(op) && summary.recent_seconds > 0;
+    const Calls& calls = recent ? summary.recent_calls.at(op) : all;
+    const bool moves_data = calls.bytes > 0 && calls.seconds > 0;
+    rows.push_back(
+        {op, cat(std::llround(all.count)),
+         recent ? with_decimals(calls.count / summary.recent_seconds, 1) : "-",
+         describe_bytes(static_cast<uint64_t>(calls.bytes / calls.count)),
+         describe_seconds(calls.seconds / calls.count),
+         moves_data
+             ? describe_bytes(static_cast<uint64_t>(std::min(calls.bytes / calls.seconds, 1e18))) + "/s"
+             : "-"});
+  }
+  std::vector<std::string> lines = lines_of(rows);
+  lines.insert(lines.begin(), "");
+  return lines;
+}
+
+}  // namespace
+
+std::vector<std::string> draw(const Reading& job, const Summary& summary, Room room) {
+  std::vector<std::string> lines{
+      cat(job.name, " (", job.place, "): ", job.phase, job.message.empty() ? "" : ": ", job.message)};
+  const auto append = [&](const std::vector<std::string>& more) {
+    lines.insert(lines.end(), more.begin(), more.end());
+  };
+  append(lines_of(answers(job, summary)));
+  const std::vector<std::string> collectives = collective_table(summary);
+  if (!job.ranks.empty()) {
+    const size_t taken = lines.size() + collectives.size();
+    append(rank_table(job, summary, {room.columns, room.lines - std::min(room.lines, taken)}));
+  } else if (!job.ended && job.silent.empty()) {
+    lines.emplace_back("No rank has figures yet. A CPU rank has them once it uses the sidecar.");
+  }
+  append(collectives);
+  lines.resize(std::min(lines.size(), room.lines));
+  for (std::string& line : lines) {
+    if (line.size() > room.columns) line = one_line(line.substr(0, room.columns));
+  }
+  return lines;
+}
+
+}  // namespace gradkeel::top

@@ -1,0 +1,101 @@
+"""`gradkeel validate`, `render` and `top` beside the real API server and operator."""
+
+import copy
+import json
+
+import pytest
+from gpu_jobs import ALL_REDUCE, places
+
+from support.bad_jobs import BAD_ON_A_CLUSTER, BAD_PODS, GOOD_JOBS
+from support.cluster import Namespace, in_cluster
+from support.jobs import gradkeel, wait_for
+
+
+def listed(items):
+    return json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+
+
+def named(document, name):
+    return {**copy.deepcopy(document), "metadata": {"name": name}}
+
+
+def children(namespace):
+    found = namespace.get("secrets,services,resourceclaims,pods")["items"]
+    return {(each["kind"], each["metadata"]["name"]): each for each in found}
+
+
+def essence(stored):
+    """Without what the API server makes up for each object, and the secret."""
+    for field in ("name", "uid", "resourceVersion", "creationTimestamp", "generation"):
+        stored["metadata"].pop(field, None)
+    return {**stored, "status": None, "data": sorted(stored.get("data", ()))}
+
+
+@pytest.mark.parametrize(("document", "path", "remedy"), BAD_ON_A_CLUSTER)
+def test_the_api_server_refuses_what_validate_refuses(cluster, document, path, remedy):
+    output = Namespace("default").apply(document, check=False)
+    assert "created" not in output
+    assert path in output
+    assert remedy in output
+
+
+def test_the_operator_fails_the_rest_of_what_validate_refuses(namespace):
+    jobs = [named(case.values[0], f"job-{number}") for number, case in enumerate(BAD_PODS)]
+    namespace.kubectl("create", "-f", "-", stdin=listed(jobs))
+    for each in jobs:
+        namespace.wait("Failed", each["metadata"]["name"])
+    assert namespace.pods() == []
+
+
+def test_render_prints_what_the_operator_creates(namespace):
+    files = [copy.deepcopy(case.values[0]) for case in GOOD_JOBS]
+    for number, each in enumerate(files):
+        each["metadata"]["name"] += f"-{number}"
+        # The pods never start, and get no volume with a random name.
+        each["spec"]["template"]["spec"].update(schedulingGates=[{"name": "test"}], automountServiceAccountToken=False)
+    namespace.kubectl("create", "-f", "-", stdin=listed(files))
+
+    def render():
+        result = gradkeel("render", "-", "-o", "json", stdin=listed(files))
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)["items"]
+
+    # With its placeholders, it is fit for a cluster's own checks.
+    namespace.kubectl("create", "--dry-run=server", "-f", "-", stdin=listed(render()).replace('"default"', '""'))
+    wait_for(lambda: len(children(namespace)) == len(render()), "the jobs' objects")
+    for each in files:
+        stored = namespace.get("trainingjob", each["metadata"]["name"])
+        each.update(metadata=stored["metadata"], status=stored.get("status", {}))
+    rendered, created = render(), children(namespace)
+    keys = [(each["kind"], each["metadata"]["name"]) for each in rendered]
+    assert sorted(keys) == sorted(created)
+
+    # The API server fills in the same defaults as it did for the operator.
+    for each in rendered:
+        each["metadata"]["name"] += "x"
+    template = "jsonpath={@}{'\\n'}"
+    lines = namespace.kubectl("create", "--dry-run=server", "-o", template, "-f", "-", stdin=listed(rendered))
+    for key, line in zip(keys, lines.splitlines()):
+        defaulted = json.loads(line)
+        defaulted["metadata"].pop("managedFields", None)
+        assert essence(defaulted) == essence(created.pop(key)), key
+    assert not created
+    namespace.kubectl("delete", "trainingjobs", "--all")
+
+
+def test_top_reads_every_pod_through_the_api_server(gpu_jobs, namespace):
+    def top(*arguments, **options):
+        return in_cluster("gradkeel", "top", "--namespace", namespace.name, *arguments, **options)
+
+    gpu_jobs.apply([{"node": "node-0", "gpus": [5]}, {"node": "node-1", "gpus": [6, 2]}], ALL_REDUCE)
+    status = gpu_jobs.running()
+    wait_for(lambda: len(gpu_jobs.output()) == 3, "the sums")
+    (found,) = json.loads(top("-o", "json"))["jobs"]
+    assert (found["name"], found["phase"], found["silentWorkers"]) == ("job", "Running", [])
+    assert places(found) == places(status)
+    assert all(rank["memory"]["used"] > 0 for rank in found["ranks"])
+    assert found["collectives"]["allreduce"]["calls"] >= 1
+    assert "did you mean job?" in top("jbo", check=False)
+    gpu_jobs.finish()
+    assert top("job").startswith(f"job (namespace {namespace.name}): Succeeded")
+    assert "no unfinished TrainingJob" in top(check=False)
