@@ -1,7 +1,7 @@
 # Each target does its own set-up. docs/contributing.md says what is installed, and where.
 .NOTPARALLEL:
 .PHONY: help build demo images lint format test test-quick test-sanitizers test-python test-cluster soak test-gpu gpu-bundle bench
-.PHONY: generate push
+.PHONY: generate push test-releases
 
 PYTEST := scripts/dev pytest
 
@@ -52,6 +52,9 @@ test-cluster: ## Run the tests that need a cluster
 
 soak: build ## Do $FAULTS (200) random faults to running jobs, from $SEED (1)
 	PYTHONPATH=tests scripts/dev python tests/soak/soak.py --faults $(or $(FAULTS),200) --seed $(or $(SEED),1)
+test-releases: ## Test with the oldest and newest PyTorch, Slurm and a first build. It downloads about 4 GB
+	scripts/build release
+	$(PYTEST) tests/releases
 
 test-gpu: ## Run the tests that need a real GPU, with $PYTHON's PyTorch
 	scripts/test-gpu

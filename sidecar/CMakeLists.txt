@@ -26,7 +26,7 @@ add_library(libgradkeel SHARED $<TARGET_OBJECTS:sidecar_client>)
 target_link_libraries(libgradkeel PRIVATE sidecar_arithmetic sidecar_cuda sidecar_placement sidecar_protocol)
 target_link_options(libgradkeel PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/client/exports.map
   LINKER:--no-undefined)
-target_include_directories(libgradkeel INTERFACE ${GRADKEEL_DIST}/include)
+target_include_directories(libgradkeel INTERFACE $<BUILD_INTERFACE:${GRADKEEL_DIST}/include>)
 set_target_properties(libgradkeel PROPERTIES OUTPUT_NAME gradkeel LIBRARY_OUTPUT_DIRECTORY ${GRADKEEL_DIST}/lib)
 gradkeel_needs_only_glibc(libgradkeel)
 add_dependencies(programs libgradkeel)

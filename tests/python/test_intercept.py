@@ -4,6 +4,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+import torch
+from torch.testing import assert_close
+
+from gradkeel.torch import _versions
 from support import intercept, jobs
 from support.intercept import WARNING
 
@@ -14,6 +19,30 @@ def test_every_way_to_ask_for_nccl_or_gloo_gets_the_sidecar():
 
 def test_fsdp2_and_distributed_checkpoints_match_gloo(tmp_path):
     intercept.check_fsdp_and_checkpoints(sys.executable, tmp_path, ranks=(1, 2))
+
+
+def test_hugging_faces_trainer_matches_gloo(tmp_path):
+    counted = intercept.on_both(intercept.python_of("huggingface"), "trainer.py", tmp_path, ranks=(2,))
+    ours, theirs = (torch.load(tmp_path / name / "result.pt") for name in ["sidecar", "gloo"])
+    assert counted["allreduce"] >= 4 * sum(weight.nbytes for weight in ours["weights"].values())
+    assert ours["ranks"] == 2
+    assert ours["losses"][-1] < ours["losses"][0] * 0.8
+    assert_close(ours, theirs, rtol=0, atol=0)  # a sum of two has only one order
+
+
+def test_the_oldest_python_and_pytorch(tmp_path):
+    assert (
+        f"pytorch={_versions.OLDEST[0]}.{_versions.OLDEST[1]}." in (jobs.ROOT / "extras/pytorch-oldest.yml").read_text()
+    )
+    python = intercept.python_of("pytorch-oldest")
+    intercept.check_groups(python)
+    intercept.check_fsdp_and_checkpoints(python, tmp_path, ranks=(2,))
+
+
+@pytest.mark.parametrize("version", ["1.13.1+cu117", "2.6.0", "2.17.0.dev20270101+cpu", "3.0.0a0+git1234"])
+def test_a_pytorch_outside_the_supported_ones_brings_a_warning(version):
+    with pytest.warns(RuntimeWarning, match=r"supports PyTorch 2\.7 to 2\.16, and this is " + version[:5]):
+        _versions.warn_if_unsupported(version)
 
 
 def test_the_images_own_sitecustomize_still_runs_and_pytorch_is_not_imported(tmp_path):

@@ -63,6 +63,9 @@ def serve(address):
 
     import gradkeel.torch  # noqa: F401
 
+    # The tests use names that the oldest PyTorch lacks.
+    vars(dist).setdefault("all_gather_single", dist.all_gather_into_tensor)
+    vars(dist).setdefault("reduce_scatter_single", dist.reduce_scatter_tensor)
     link = Client(address)
     dist.init_process_group("gradkeel")
     rank, size = dist.get_rank(), dist.get_world_size()

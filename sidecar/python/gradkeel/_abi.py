@@ -9,6 +9,8 @@ import os
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
+from ._prefix import install_prefix
+
 OK, PENDING, INVALID, FAILED = range(4)
 ANY_SOURCE = -1
 WILL_WAIT = 1
@@ -137,8 +139,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 @functools.cache
 def library() -> ctypes.CDLL:
     """Loads the client library that was installed with this package. Its calls release the GIL."""
-    prefix = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    loaded = ctypes.CDLL(os.path.join(prefix, "lib", "libgradkeel.so"))
+    loaded = ctypes.CDLL(os.path.join(install_prefix(), "lib", "libgradkeel.so"))
     for name, (result, *arguments) in _FUNCTIONS.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments

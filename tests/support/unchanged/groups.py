@@ -24,4 +24,9 @@ alone = dist.new_group([1], backend="GLOO")
 if dist.get_rank() == 1:
     report("subgroup", alone)
 dist.monitored_barrier(dist.new_group(backend="gloo"), timeout=timedelta(minutes=5))
+
+layer = torch.nn.Linear(1, 1)
+model = torch.nn.parallel.DistributedDataParallel(layer)
+model(torch.tensor([dist.get_rank() + 1.0])).backward()
+assert layer.weight.grad.item() == 1.5
 dist.destroy_process_group()

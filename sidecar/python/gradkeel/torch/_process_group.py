@@ -143,6 +143,9 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
     def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._run(Op.GATHER, [([_one(inputs)], self._list(outputs))], opts)
 
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self._run(Op.GATHER, [([input], [output])], opts)
+
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._run(Op.SCATTER, [(self._list(inputs), [_one(outputs)])], opts)
 

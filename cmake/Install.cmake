@@ -1,0 +1,29 @@
+# `cmake --install` and the wheel hold the same tree, which can be moved. The operator comes only as an image.
+include(CMakePackageConfigHelpers)
+
+set(programs gradkeel gradkeel-sidecar gradkeel-launcher)
+add_custom_target(installed)
+add_dependencies(installed ${programs} libgradkeel)
+
+# The libraries that the programs bring have a folder of their own, where they hide none of the system's.
+set(run_path $ORIGIN/../lib/gradkeel)
+set_target_properties(gradkeel PROPERTIES INSTALL_RPATH ${run_path})
+if(SKBUILD)
+  # NCCL is not carried, for its size. PyTorch brings one: from PyPI into site-packages, or else into conda's lib/.
+  list(APPEND run_path $ORIGIN/../../../nvidia/nccl/lib $ORIGIN/../../../../..)
+else()
+  list(APPEND run_path $ORIGIN/../lib)
+endif()
+set_target_properties(gradkeel-sidecar PROPERTIES INSTALL_RPATH "${run_path}")
+
+install(TARGETS ${programs} DESTINATION bin)
+install(CODE "set(programs \"$<TARGET_FILE:gradkeel>\" \"$<TARGET_FILE:gradkeel-sidecar>\")
+  set(strip \"${CMAKE_STRIP}\")")
+install(SCRIPT cmake/InstallLibraries.cmake)
+install(DIRECTORY ${GRADKEEL_DIST}/include ${GRADKEEL_DIST}/python DESTINATION . PATTERN __pycache__ EXCLUDE)
+
+set_target_properties(libgradkeel PROPERTIES EXPORT_NAME gradkeel)
+install(TARGETS libgradkeel EXPORT package DESTINATION lib INCLUDES DESTINATION include)
+install(EXPORT package NAMESPACE gradkeel:: FILE gradkeelConfig.cmake DESTINATION lib/cmake/gradkeel)
+write_basic_package_version_file(gradkeelConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/gradkeelConfigVersion.cmake DESTINATION lib/cmake/gradkeel)
