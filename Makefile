@@ -1,7 +1,7 @@
 # Each target does its own set-up. docs/contributing.md says what is installed, and where.
 .NOTPARALLEL:
-.PHONY: help build demo images lint format test test-quick test-sanitizers test-python test-cluster soak test-gpu gpu-bundle bench
-.PHONY: generate push test-releases
+.PHONY: help build demo images push generate lint format fuzz soak gpu-bundle bench bench-traffic bench-operator bench-restart
+.PHONY: test test-quick test-sanitizers test-python test-cluster test-releases test-gpu
 
 PYTEST := scripts/dev pytest
 
@@ -30,7 +30,7 @@ lint: ## Run every linter
 format: ## Rewrite the sources in the project's style
 	scripts/lint --fix
 
-test: test-quick lint test-sanitizers test-python test-cluster ## Build, lint and run every test
+test: test-quick lint test-sanitizers fuzz test-python test-cluster ## Build, lint and run every test
 
 test-quick: ## Build, and run the C++ tests: the edit-and-test loop
 	scripts/build release
@@ -50,8 +50,12 @@ test-cluster: ## Run the tests that need a cluster
 	scripts/build release
 	$(PYTEST) tests/cluster
 
+fuzz: ## Run each libFuzzer target for $DURATION (10) seconds
+	scripts/fuzz $(or $(DURATION),10)
+
 soak: build ## Do $FAULTS (200) random faults to running jobs, from $SEED (1)
 	PYTHONPATH=tests scripts/dev python tests/soak/soak.py --faults $(or $(FAULTS),200) --seed $(or $(SEED),1)
+
 test-releases: ## Test with the oldest and newest PyTorch, Slurm and a first build. It downloads about 4 GB
 	scripts/build release
 	$(PYTEST) tests/releases
@@ -66,7 +70,9 @@ bench: build ## Measure gradkeel beside its peers
 	extras=$$(scripts/setup extra bench) && scripts/dev python tests/benchmarks/compare.py "$$extras" build/bench $(PARTS)
 	$(if $(PARTS),,scripts/dev gradkeel run --cpu-ranks 3 -- python tests/benchmarks/optimizer_memory.py)
 
-.PHONY: bench-operator bench-restart
+bench-traffic: build ## Count the bytes, messages and connections of 2, 8 and 64 sidecars
+	scripts/setup cluster
+	scripts/dev python tests/benchmarks/traffic.py
 
 bench-operator: build ## Measure the operator beside the Indexed Job controller, and with 10,000 pods
 	scripts/dev python tests/benchmarks/operator_scale.py

@@ -11,6 +11,7 @@ function(gradkeel_tests name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
+add_subdirectory(fuzz)
 add_subdirectory(gpu-sim)
 
 gradkeel_tests(common_tests FILES unit/common/*.cc LINK common_log common_yaml common_gpu gpu_sim_support)

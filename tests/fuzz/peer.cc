@@ -1,0 +1,60 @@
+// Any bytes from another sidecar: as its handshake, as its frames, and as the report that they carry.
+#include <sys/socket.h>
+
+#include <array>
+
+#include "fuzz/fuzz.h"
+#include "sidecar/engine/census.h"
+#include "sidecar/transport/connection.h"
+#include "sidecar/transport/handshake.h"
+
+namespace gradkeel {
+namespace {
+
+void as_handshake(std::string_view input) {
+  constexpr std::string_view kSecret = "the job's secret";
+  const std::string challenge = handshake::make_challenge();
+  const std::string_view proof = input.substr(0, handshake::kProofBytes);
+  ensure(handshake::judge(kSecret, challenge, proof, {}, 2).verdict == handshake::Verdict::kWrongSecret);
+  ensure(handshake::read_verdict(kSecret, challenge, proof, input.substr(0, handshake::kVerdictBytes)) ==
+         handshake::Verdict::kWrongSecret);
+  accepts<Error>([&] { handshake::make_proof(kSecret, input.substr(0, handshake::kChallengeBytes), {}); });
+}
+
+void as_frames(std::string_view input) {
+  std::array<int, 2> ends{};
+  ensure(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
+  Connection connection(Fd(std::get<0>(ends)), 1);
+  write_all(Fd(std::get<1>(ends)).get(), input);
+  size_t carried = 0;
+  accepts<Error>([&] {
+    while (const std::optional<Frame> frame = connection.read()) carried += frame->payload.size();
+  });
+  ensure(carried <= input.size());
+}
+
+// Both workers say the same, and the watchdog draws every conclusion that it can.
+void as_report(std::string_view input) {
+  Report report;
+  if (!accepts<Error>([&] { report = Report::parse(input, 4); })) return;
+  ensure(Report::parse(report.to_bytes(), 4) == report);
+  if (report.ranks.size() != 2) return;
+  Census census(RankMap({2, 2}));
+  for (const int worker : {0, 1}) census.take(worker, report);
+  const Wait wait{.call = report.ranks[0].last.value_or(CallReport{.members = RankSet({0, 1, 2, 3})})};
+  census.find_exit(wait);
+  census.find_conflict(wait);
+  census.start_of(wait);
+  ensure(census.explain_timeout(wait, 1s, {}).rank < 4);
+  census.explain_delay(wait, 1s, census.workers_in(wait));
+}
+
+}  // namespace
+
+void fuzz(std::string_view input) {
+  as_handshake(input);
+  as_frames(input);
+  as_report(input);
+}
+
+}  // namespace gradkeel

@@ -1,0 +1,5 @@
+# comment
+- name: a
+  shape:
+  - 3
+  dtype: bfloat16

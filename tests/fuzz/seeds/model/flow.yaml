@@ -1,0 +1,2 @@
+- {name: a.weight, shape: [10, 64], dtype: float32}
+- {name: "b", shape: [], dtype: int8}
