@@ -6,10 +6,14 @@ import re
 import faults
 from gpu_jobs import places, places_of
 
+from support.cluster import ALL_REDUCE, BUILT
 from support.jobs import job, shell, wait_for
 
 ON_EACH_NODE = [{"node": "node-0", "cpuRanks": 1}, {"node": "node-1", "cpuRanks": 1}]
 SAVES_ON_SIGTERM = shell("trap 'sleep 1; echo saved; exit 0' TERM; echo up $GRADKEEL_ATTEMPT; sleep 999 & wait")
+KEEPS_SUMMING = shell(
+    f"{ALL_REDUCE} && echo up $GRADKEEL_ATTEMPT; while {ALL_REDUCE} >/dev/null; do sleep 1; done; false"
+)
 
 
 def running(namespace, name, attempt=0):
@@ -84,12 +88,12 @@ def test_two_jobs_that_each_hold_half_of_the_gpus_both_finish_and_the_older_firs
 
 
 def test_a_dropped_link_between_live_nodes_fails_the_attempt(namespace):
-    namespace.apply(job(SAVES_ON_SIGTERM, workers=ON_EACH_NODE, backoffLimit=0))
+    namespace.apply(job(KEEPS_SUMMING, workers=ON_EACH_NODE, hangTimeoutSeconds=5, **BUILT))
     running(namespace, "job")
     with faults.pods_cut_off_from_each_other():
         status = namespace.wait("Failed")
     assert status["lastFailure"]["reason"] == "WorkerLost"
-    assert "saved" in namespace.logs_of("job")
+    assert "or the network is cut" in status["message"]
 
 
 def test_a_lost_node_is_free_and_a_stuck_pod_keeps_only_its_gpus(namespace, gpu_jobs):
@@ -102,7 +106,8 @@ def test_a_lost_node_is_free_and_a_stuck_pod_keeps_only_its_gpus(namespace, gpu_
         "terminationGracePeriodSeconds": 3,
     }
     workers = [{"node": "node-0", "cpuRanks": 1}, {"cpuRanks": 1}]
-    namespace.apply(job(SAVES_ON_SIGTERM, workers=workers, pod=pod, backoffLimit=0))
+    summing = {"trainer": BUILT["trainer"], "pod": pod | BUILT["pod"], "hangTimeoutSeconds": 5}
+    namespace.apply(job(KEEPS_SUMMING, workers=workers, **summing))
     gpu_jobs.apply([{"node": "node-1", "gpus": [4]}], name="named", pod=pod, backoffLimit=0)
     lost = running(namespace, "job")["ranks"][1]
     assert lost["node"] == "node-1"

@@ -4,16 +4,11 @@ import re
 
 import pytest
 
-from support.cluster import Namespace
-from support.jobs import ROOT, job, shell, wait_for
+from support.cluster import ALL_REDUCE, BUILT, Namespace
+from support.jobs import job, shell, wait_for
 
 ON_EACH_NODE = [{"node": "node-0", "cpuRanks": 1}, {"node": "node-1", "cpuRanks": 1}]
 HELPER = {"name": "helper", "image": "gradkeel-example:dev"}
-BUILT = {
-    "trainer": {"volumeMounts": [{"name": "built", "mountPath": "/built"}]},
-    "pod": {"volumes": [{"name": "built", "hostPath": {"path": str(ROOT / "build/release/tests")}}]},
-}
-ALL_REDUCE = "LD_LIBRARY_PATH=/gradkeel/tools/lib /built/allreduce_in_c"
 
 
 def on_the_hosts_network(name, workers):

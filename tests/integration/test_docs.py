@@ -75,6 +75,15 @@ def test_the_reference_is_what_the_crd_says():
     assert page == reference.regenerated(page), "run make generate"
 
 
+def test_every_message_in_the_troubleshooting_page_is_one_that_the_source_has():
+    files = [path for part in ("cli", "common", "operator", "sidecar") for path in (ROOT / part).rglob("*.[cp][cy]")]
+    source = re.sub(r'"\s+f?"', "", "".join(path.read_text() for path in files))
+    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    pieces = [piece.strip() for row in rows for quoted in row.split("`")[1::2] for piece in quoted.split("…")]
+    assert len(rows) > 25
+    assert [piece for piece in pieces if piece not in source] == []
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

@@ -7,6 +7,13 @@ from support.jobs import ROOT, TIMEOUT, wait_for
 
 CLUSTER = ROOT / "scripts/cluster"
 
+# A rank that starts faster than Python, and what a job needs to run it.
+BUILT = {
+    "trainer": {"volumeMounts": [{"name": "built", "mountPath": "/built"}]},
+    "pod": {"volumes": [{"name": "built", "hostPath": {"path": str(ROOT / "build/release/tests")}}]},
+}
+ALL_REDUCE = "LD_LIBRARY_PATH=/gradkeel/tools/lib /built/allreduce_in_c"
+
 
 def in_cluster(*command, stdin=None, check=True):
     """The command's output, and its errors too if `check` is off."""

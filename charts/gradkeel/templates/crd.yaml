@@ -356,7 +356,7 @@ spec:
                 # A new field gets its default from the operator, not from here. During an upgrade the operator
                 # of the release before would find it in every job, and fail them all for an unknown field.
                 backoffLimit:
-                  description: Restarts of the whole job before it fails. Disruptions do not count. By default, 3.
+                  description: Restarts of the whole job before it fails, up to 10,000. Disruptions do not count. By default, 3.
                   type: integer
                   format: int32
                   x-kubernetes-validations:

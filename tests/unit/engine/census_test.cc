@@ -1,5 +1,6 @@
 #include "sidecar/engine/census.h"
 
+#include "common/error.h"
 #include "sidecar/protocol/call.h"
 #include "support/errors.h"
 
