@@ -6,18 +6,18 @@ add_custom_target(installed)
 add_dependencies(installed ${programs} libgradkeel)
 
 # The libraries that the programs bring have a folder of their own, where they hide none of the system's.
-set(run_path $ORIGIN/../lib/gradkeel)
-set_target_properties(gradkeel PROPERTIES INSTALL_RPATH ${run_path})
+set(run_path $ORIGIN/../lib/gradkeel:$ORIGIN/../lib)
 if(SKBUILD)
   # NCCL is not carried, for its size. PyTorch brings one: from PyPI into site-packages, or else into conda's lib/.
-  list(APPEND run_path $ORIGIN/../../../nvidia/nccl/lib $ORIGIN/../../../../..)
-else()
-  list(APPEND run_path $ORIGIN/../lib)
+  string(APPEND run_path :$ORIGIN/../../../nvidia/nccl/lib:$ORIGIN/../../../../..)
 endif()
-set_target_properties(gradkeel-sidecar PROPERTIES INSTALL_RPATH "${run_path}")
+# To make room for another run path, CMake would pad the build's with empty entries, which mean the working folder.
+set_target_properties(gradkeel gradkeel-sidecar PROPERTIES INSTALL_RPATH ${run_path})
+set_target_properties(${programs} libgradkeel PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
 
 install(TARGETS ${programs} DESTINATION bin)
 install(CODE "set(programs \"$<TARGET_FILE:gradkeel>\" \"$<TARGET_FILE:gradkeel-sidecar>\")
+  set(run_path \"${run_path}\")
   set(strip \"${CMAKE_STRIP}\")")
 install(SCRIPT cmake/InstallLibraries.cmake)
 install(DIRECTORY ${GRADKEEL_DIST}/include ${GRADKEEL_DIST}/python DESTINATION . PATTERN __pycache__ EXCLUDE)

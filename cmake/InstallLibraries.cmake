@@ -10,3 +10,9 @@ foreach(library ${libraries})
   file(INSTALL "${contents}" DESTINATION "${folder}" RENAME "${name}" TYPE FILE)
   execute_process(COMMAND "${strip}" --strip-unneeded "$ENV{DESTDIR}${folder}/${name}" COMMAND_ERROR_IS_FATAL ANY)
 endforeach()
+
+# The compiler adds its own folder to the run path, and that is the builder's.
+foreach(program ${programs})
+  cmake_path(GET program FILENAME name)
+  file(RPATH_SET FILE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/bin/${name}" NEW_RPATH "${run_path}")
+endforeach()

@@ -14,6 +14,9 @@ using Presence = RankReport::Presence;
 constexpr size_t kMostCulpritsDescribed = 3;
 constexpr size_t kMostLastCalls = 5;
 
+// A worker may fall silent before its report says that its ranks have connected.
+bool have_met(const Wait& wait) { return wait.call.meeting.number > 0; }
+
 std::string describe_wait(const Wait& wait) {
   if (!wait.is_transfer()) return describe(wait.call.signature);
   return cat(wait.call.signature.op == Op::kSend ? "a send" : "a receive", " with tag ", wait.tag);
@@ -136,6 +139,7 @@ std::vector<int> Census::find_cycle(const MeetingId& start, const CallReport& fr
 
 Census::Start Census::start_of(const Wait& wait) const {
   Start start = Start::kOver;
+  if (have_met(wait)) return start;
   for (const int rank : awaited_in(wait)) {
     const Report* worker = of_worker(ranks_.worker_of(rank));
     if (worker != nullptr && of_rank(rank)->presence != Presence::kAwaited) {
@@ -259,7 +263,8 @@ Cause Census::explain_timeout(const Wait& wait, Milliseconds limit, const std::s
   cause.worker = ranks_.worker_of(cause.rank);
   const Report* worker = of_worker(cause.worker);
   if (silent.contains(cause.worker)) cause.kind = Cause::Kind::kWorkerLost;
-  if (worker == nullptr || (!worker->launched && of_rank(cause.rank)->presence == Presence::kAwaited))
+  if (!have_met(wait) &&
+      (worker == nullptr || (!worker->launched && of_rank(cause.rank)->presence == Presence::kAwaited)))
     cause.kind = Cause::Kind::kNeverArrived;
   return cause;
 }

@@ -50,7 +50,7 @@ def delete_pod(space, status):
 
 def measure(space, name, strike):
     workers = [{"node": f"node-{each}", "cpuRanks": 1} for each in (0, 1)]
-    space.apply(job(["python", "-c", TRAIN], name=name, workers=workers))
+    space.apply(job(["python", "-c", TRAIN], name=name, workers=workers, backoffLimit=1))
     training_since(space, name, 0)
     struck = strike(space, space.wait("Running", name))
     seconds = training_since(space, name, 1) - struck

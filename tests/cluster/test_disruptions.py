@@ -129,7 +129,7 @@ def test_a_lost_node_is_free_and_a_stuck_pod_keeps_only_its_gpus(namespace, gpu_
 
 def test_the_operator_and_the_api_server_die_and_no_job_is_disturbed_or_restarted_twice(namespace):
     for name in ("job", "bystander"):
-        namespace.apply(job(SAVES_ON_SIGTERM, [1], name=name))
+        namespace.apply(job(SAVES_ON_SIGTERM, [1], name=name, backoffLimit=3))
     status = running(namespace, "job")
     running(namespace, "bystander")
     bystander = namespace.get("tj", "bystander")

@@ -40,7 +40,7 @@ def jobs(cluster, tmp_path_factory):
     replace_operator("helm", "upgrade", *RELEASE, *SETTINGS, "--wait")
     jobs = GpuJobs(TEAM, tmp_path_factory.mktemp("gates"))
     workers = [{"node": "node-0", "gpus": [1, 2]}, {"node": "node-1", "gpus": [0]}]
-    jobs.apply(workers, f"[ $GRADKEEL_ATTEMPT$RANK != 00 ] && {ALL_REDUCE}")
+    jobs.apply(workers, f"[ $GRADKEEL_ATTEMPT$RANK != 00 ] && {ALL_REDUCE}", backoffLimit=1)
     jobs.apply([{"node": "node-1", "gpus": [5]}], name="small")
     TEAM.apply(job(["torchrun", "train.py"], name="bad"))
     jobs.wait_until(lambda status: status["phase"] == "Running" and status["restarts"] == 1)

@@ -23,7 +23,7 @@ GPUS = (3, 2, 4)
 RANKS = [f"rank {rank} on {socket.gethostname()} GPU {gpu}" for rank, gpu in enumerate(GPUS)]
 TOTAL_MIB = (1024, 16384, 8192)
 FOREIGN_MIB = (0, 15000, 0)
-CONTEXT_MIB, SLOTS_MIB = 256, 64
+CONTEXT_MIB, SLOTS_MIB = 256, 80
 ON_HOST = os.readlink("/proc/self/ns/pid") == "pid:[4026531836]"
 
 

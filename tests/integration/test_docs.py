@@ -55,7 +55,7 @@ def validate(file):
     return subprocess.run(["gradkeel", "validate", "-"], input=file, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("file", job_files())
+@pytest.mark.parametrize("file", list(job_files()))
 def test_a_job_file_that_is_shown_is_valid(file):
     result = validate(file)
     assert result.returncode == 0, result.stderr

@@ -57,7 +57,9 @@ def test_the_cause_travels_with_its_output_and_every_machine_restarts(worker):
 
 
 def test_a_signal_to_one_machine_reaches_every_rank_and_collectives_go_on(worker):
-    document = job(shell(f"trap '{jobs.C_RANK}; exit' TERM; {jobs.C_RANK}; sleep 999 & wait"), [1, 2], backoffLimit=1)
+    document = job(
+        shell(f"trap '{jobs.C_RANK}; exit $?' TERM; {jobs.C_RANK}; sleep 999 & wait"), [1, 2], backoffLimit=1
+    )
     with worker(document, 0) as first, worker(document, 1) as second:
         assert all(each.stdout.readline() for each in (first, second, second))
         time.sleep(0.5)

@@ -38,6 +38,7 @@ class Team:
         return self.api.operator(self.name, f"--watch-namespace={self.name}", *flags, server=self.proxy.url)
 
     def apply(self, name="job", **spec):
+        spec.setdefault("backoffLimit", 3)
         self.api("POST", jobs_in(self.name), job(["true"], name=name, pod={"nodeName": "node"}, **spec))
 
     def wait(self, name="job", **fields):
@@ -217,6 +218,7 @@ def test_only_suspend_and_the_time_limits_can_change(team):
 def test_the_crd_adds_no_field_that_the_first_releases_operator_would_fail_a_job_for(team):
     """That operator is still running when Helm has upgraded the CRD."""
     document = job(["true"], [1], aggregation={"placement": {}})
+    del document["spec"]["backoffLimit"]
     spec = team.api("POST", f"{jobs_in(team.name)}?dryRun=All", document)["spec"]
     assert spec == {
         "aggregation": {"mode": "sidecar", "placement": {"policy": "balanced"}},

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -31,12 +32,12 @@ def bytes_reduced(result):
     return {op: float(size) for op, size in found if float(size)}
 
 
-def on_both(python, script, folder, ranks):
+def on_both(python, script, folder, ranks, gloo_python=None):
     """Leaves the script's results in gloo/ and sidecar/, and returns the bytes that went through the sidecar."""
     results = {}
-    for name in ["gloo", "sidecar"]:
+    for name, its_python in [("gloo", gloo_python or python), ("sidecar", python)]:
         (folder / name).mkdir()
-        command = [str(python), "-c", WITH_METRICS, str(SCRIPTS / script), str(folder / name)]
+        command = [str(its_python), "-c", WITH_METRICS, str(SCRIPTS / script), str(folder / name)]
         document = jobs.job(command, ranks, aggregation={"intercept": name == "sidecar"}, backoffLimit=0)
         results[name] = jobs.run(jobs.write(folder, document))
         jobs.succeeded(results[name])
@@ -61,7 +62,8 @@ def check_groups(python):
 
 
 def check_fsdp_and_checkpoints(python, folder, ranks):
-    counted = on_both(python, "fsdp.py", folder, ranks)
+    # The Gloo of older releases sums where FSDP2 asks for the average, so the peer is always this PyTorch's.
+    counted = on_both(python, "fsdp.py", folder, ranks, gloo_python=sys.executable)
     # Thirty steps each gather and scatter a layer of 301 x 301 floats, and a checkpoint's plan is gathered.
     assert min(counted["allgather"], counted["reduce_scatter"]) > 30 * 301 * 301 * 4 / sum(ranks)
     assert counted["gather"] > 0

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from support.jobs import DIST, ROOT
 
+READELF = shutil.which("x86_64-conda-linux-gnu-readelf")
+
 
 def outside(**variables):
     """This environment, without what scripts/dev adds to it."""
@@ -48,6 +50,9 @@ def assert_self_contained(prefix):
     """The programs load nothing but the system's libraries and their own."""
     loaded = re.findall(r"=> (\S+)", call("ldd", *(prefix / "bin").iterdir()))
     assert loaded
+    for program in ["gradkeel", "gradkeel-sidecar"]:
+        (run_path,) = re.findall(r"rpath: \[(.*)\]", call(READELF, "--dynamic", prefix / "bin" / program))
+        assert all(folder.startswith("$ORIGIN/") for folder in run_path.split(":")), run_path
     assert [path for path in loaded if not re.match(f"(/usr)?/lib|{re.escape(str(prefix))}/", path)] == []
 
 

@@ -119,5 +119,14 @@ TEST_F(CensusTest, AWorkerThatIsSilentOrUnstartedIsNoRanksFault) {
   EXPECT_EQ(census().explain_timeout(wait, 5s, {}).kind, Cause::Kind::kNeverArrived);
 }
 
+TEST_F(CensusTest, ARankThatHasBeenMetHasStartedWhateverItsLastReportSays) {
+  call(0, {0, 1});
+  const Wait second = call(0, {0, 1});
+  rank(1).presence = Presence::kAwaited;
+  reports[1].launched = false;
+  EXPECT_EQ(census().start_of(second), Census::Start::kOver);
+  EXPECT_EQ(census().explain_timeout(second, 5s, {1}).kind, Cause::Kind::kWorkerLost);
+}
+
 }  // namespace
 }  // namespace gradkeel

@@ -13,13 +13,18 @@ from . import launch, results
 from .launch import BenchError
 from .results import Timing
 
-_UNITS = {"": 1, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
+_EXAMPLES = """Examples:
+  gradkeel bench --cpu-ranks 4
+  gradkeel bench --gpus 2,3 --sizes 1Mi,256Mi --dtype bfloat16
+  gradkeel bench -o json --plot ratios.svg"""
+
+_UNITS = {"": 1, "K": 10**3, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 
 
 def _sizes(text: str) -> list[int]:
     sizes = []
     for word in text.split(","):
-        match = re.fullmatch(r"([0-9]+)(Ki|Mi|Gi|)", word)
+        match = re.fullmatch(r"([0-9]+)(k|[KMG]i?|)B?", word)
         size = int(match[1]) * _UNITS[match[2]] if match else 0
         if size == 0 or size % 4 != 0:
             raise argparse.ArgumentTypeError(f'"{word}" is not a size in whole 4-byte values, such as 4096 or 25Mi')
@@ -40,8 +45,10 @@ def _is_installed(module: str) -> bool:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "gradkeel bench",
-        description="Times torch.distributed.all_reduce on this machine, beside PyTorch's own backend and, where "
-        "mpi4py is installed, Open MPI. Every result is checked.",
+        description="Times torch.distributed.all_reduce on this machine, beside PyTorch's own backend and,\n"
+        "where mpi4py is installed, Open MPI. Every result is checked.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     ranks = parser.add_mutually_exclusive_group()
     ranks.add_argument("--cpu-ranks", type=_count, metavar="N", help="So many ranks without a GPU (default: 2)")
