@@ -48,12 +48,14 @@ void Collectives::drive(std::unique_lock<std::mutex>& lock, Deadline deadline) {
   const std::shared_ptr<Work> work = queue_.front();
   driving_ = true;
   lock.unlock();
+  if (progress_.steps == 0) work->input_copy.fill(work->inputs);
   const Work::State state = work->on_gpu() ? hand_over(*work, deadline) : advance(*work, deadline);
   lock.lock();
   driving_ = false;
   if (state != Work::State::kPending) {
     progress_ = {};
     fused_.reset();
+    work->input_copy = {};
     queue_.pop_front();
     if (!work->on_gpu()) work->state.store(state);
   }

@@ -75,6 +75,23 @@ View View::slice(uint64_t offset, uint64_t bytes) const {
 
 bool View::repeats_items() const { return std::ranges::count(outer_, 0, &Dimension::stride) > 0; }
 
+// Of a strided view, those of the whole buffer that it is a slice of.
+std::pair<uintptr_t, uintptr_t> View::bounds() const {
+  auto low = reinterpret_cast<uintptr_t>(data_);
+  if (!is_strided()) return {low + start_, low + start_ + bytes_};
+  uintptr_t high = low + run_;
+  for (const auto& [size, stride] : outer_) (stride < 0 ? low : high) += (size - 1) * stride;
+  return {low, high};
+}
+
+bool View::may_straddle(const View& other) const {
+  const auto [low, high] = bounds();
+  const auto [other_low, other_high] = other.bounds();
+  if (std::max(low, other_low) >= std::min(high, other_high)) return false;
+  if (!is_strided() && !other.is_strided()) return low != other_low;
+  return data_ != other.data_ || start_ != other.start_ || run_ != other.run_ || outer_ != other.outer_;
+}
+
 void View::for_each_run(uint64_t offset, size_t length, const auto& visit) const {
   if (length == 0) return;
   offset += start_;

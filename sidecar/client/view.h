@@ -29,6 +29,9 @@ class View {
   // Whether a stride of 0 gives several items one address, as in an expanded tensor.
   bool repeats_items() const;
 
+  // Whether the two may share memory without starting alike and going on alike. Neither may be joined.
+  bool may_straddle(const View& other) const;
+
   // Null unless the range is contiguous in memory, and not empty.
   std::byte* as_one_run(uint64_t offset, size_t length) const;
 
@@ -43,10 +46,13 @@ class View {
   struct Dimension {
     uint64_t size;
     int64_t stride;
+
+    bool operator==(const Dimension&) const = default;
   };
 
   struct Parts;
 
+  std::pair<uintptr_t, uintptr_t> bounds() const;
   void walk(uint64_t offset, size_t length, const auto& visit) const;
   void for_each_part(uint64_t offset, size_t length, size_t done, const auto& visit) const;
   void for_each_run(uint64_t offset, size_t length, const auto& visit) const;

@@ -132,6 +132,7 @@ Work::Work(std::shared_ptr<Group> on, const gradkeel_call& call)
       throw InvalidInput(cat("the peer is ", peer, ", but the group's ranks are 0 to ", group->size() - 1));
     }
     take_buffers(*this, call);
+    if (!on_gpu()) input_copy = {inputs, outputs};
   } catch (const InvalidInput& error) {
     throw InvalidInput(cat(name_of(signature.op), ": ", error.what()));
   }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/clock.h"
+#include "sidecar/client/input_copy.h"
 #include "sidecar/client/view.h"
 #include "sidecar/protocol/buffer_table.h"
 #include "sidecar/protocol/call.h"
@@ -51,6 +52,7 @@ struct Work {
   Milliseconds timeout;
   std::vector<View> inputs;  // one per part
   std::vector<View> outputs;
+  InputCopy input_copy;
   std::atomic<State> state = State::kPending;
 
   // Of a send or receive, guarded by Transfers.

@@ -108,6 +108,31 @@ TEST(FusedCopy, LeavesTheSlotsUnusedAndTakesStridedAndUnalignedData) {
   });
 }
 
+TEST(Overlap, AnOutputMayLieAnywhereInTheInputs) {
+  constexpr size_t kPart = 3 * kSlots * kSlotBytes / sizeof(int32_t);
+  for (const char* layout : {"2", "1,1"}) {
+    JobInProcess(layout).on_each_rank([&](const TestRank& me) {
+      std::vector<int32_t> values(2 * kPart);
+      std::vector<int32_t> expected(values.size());
+      const gradkeel_buffer middle{&values[kPart / 2], kPart * sizeof(int32_t)};
+
+      std::iota(values.begin(), values.end(), me.rank);
+      ASSERT_EQ(me.world.run({.op = GRADKEEL_ALLGATHER}, {middle}, {buffer(values)}), "ok");
+      for (size_t i = 0; i < values.size(); ++i)
+        expected[i] = static_cast<int32_t>(kPart / 2 + i % kPart + i / kPart);
+      EXPECT_TRUE(values == expected);
+
+      std::iota(values.begin(), values.end(), me.rank);
+      expected = values;
+      const gradkeel_call scatter{.op = GRADKEEL_REDUCE_SCATTER, .type = GRADKEEL_INT32};
+      ASSERT_EQ(me.world.run(scatter, {buffer(values)}, {middle}), "ok");
+      for (size_t i = 0; i < kPart; ++i)
+        expected[kPart / 2 + i] = static_cast<int32_t>(2 * (me.rank * kPart + i) + 1);
+      EXPECT_TRUE(values == expected);
+    });
+  }
+}
+
 TEST(FusedCopy, ADisagreementChangesNoData) {
   JobInProcess("2").on_each_rank([](const TestRank& me) {
     std::vector<int32_t> ordinary(kLargeCount + 1);

@@ -127,6 +127,19 @@ def test_ddp_trains_to_the_same_bits_with_shared_buckets(on_every_rank, option):
         assert torch.equal(train(rank, shares=False), train(rank, shares=True))
 
 
+def test_a_bucket_that_numpy_views_stays_where_it_is(on_every_rank):
+    @on_every_rank
+    def _(rank, size):
+        model = DistributedDataParallel(nn.Linear(1000, 1000), gradient_as_bucket_view=True)
+        gradkeel.torch.share_buckets(model)
+        for step in range(5):
+            model.zero_grad(set_to_none=False)
+            model(torch.full((1, 1000), float(size * step))).sum().backward()
+            if step == 1:
+                alias = model.module.weight.grad.numpy()
+        assert (alias == size * 4).all()
+
+
 KILLED_IN_THE_MIDDLE = """
 import os, signal, sys, torch, torch.distributed as dist, gradkeel.torch
 signal.signal(signal.SIGTERM, signal.SIG_IGN)

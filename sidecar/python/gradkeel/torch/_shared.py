@@ -38,7 +38,7 @@ def _shared_storage(size: int) -> Any:
 def share_buckets(model: DistributedDataParallel) -> None:
     """Has the model's gradient buckets move into shared memory, each at its second all-reduce.
 
-    Tensors that view a bucket move with it. A pointer or a NumPy array that was taken from one before does not.
+    Tensors that view a bucket move with it. One that a NumPy array views stays where it is, and is copied.
     """
     if not isinstance(model, DistributedDataParallel):
         raise ValueError(f"gradkeel: share_buckets takes a DistributedDataParallel, not {type(model).__name__}")
@@ -67,8 +67,9 @@ class _BucketGroup(ProcessGroupGradkeel):
         if bucket.layout == torch.strided and bucket.numel() > 0:
             storage = bucket.untyped_storage()
             storage.gradkeel_uses = getattr(storage, "gradkeel_uses", 0) + 1
-            # The first step's one bucket holds the whole model, and is then thrown away.
-            if storage.gradkeel_uses == 2:
+            # The first step's one bucket holds the whole model, and is then thrown away. One that a NumPy
+            # array views is no longer resizable, and must stay.
+            if storage.gradkeel_uses == 2 and storage.resizable():
                 storage._swap_data_ptr_(_shared_storage(storage.nbytes()).copy_(storage))
         return super().allreduce(tensors, opts)
 
