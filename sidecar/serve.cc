@@ -46,6 +46,15 @@ void tune_process() {
   }
 }
 
+// Slurm and systemd signal every process of a job, and the ranks still need the sidecar for their checkpoint.
+// So one that a launcher has started stops when that says so.
+void await_stop(const sigset_t& signals, pid_t launcher) {
+  for (siginfo_t info{};;) {
+    if (::sigwaitinfo(&signals, &info) < 0 || info.si_signo == SIGUSR1 || info.si_signo == SIGUSR2) continue;
+    if (launcher == 0 || info.si_pid == launcher || ::getppid() != launcher) return;
+  }
+}
+
 }  // namespace
 
 int serve(const std::vector<std::string>& arguments) {
@@ -114,8 +123,9 @@ int serve(const std::vector<std::string>& arguments) {
   }
 
   tune_process();
-  const sigset_t signals = block_signals({SIGTERM, SIGINT});
-  Metrics metrics(job, node, {gpus, first_rank, parent_launcher()});
+  const sigset_t signals = block_signals({SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2});
+  const pid_t launcher = parent_launcher();
+  Metrics metrics(job, node, {gpus, first_rank, launcher});
   log_gpus(gpus, first_rank);
   const auto scrape = [&] { return http::Response{200, metrics.scrape(), "text/plain; version=0.0.4"}; };
   const auto list = [&] { return http::Response{200, gpus_as_json(gpus, first_rank), "application/json"}; };
@@ -133,8 +143,7 @@ int serve(const std::vector<std::string>& arguments) {
   log::info("serving ", membership.ranks.describe(membership.worker), " of job ", job, ", world size ",
             membership.ranks.world_size(), ", with the cpu backend (", cpu::instruction_sets().front().name,
             "), aggregation ", aggregation, "; metrics on port ", server.port());
-  int signal = 0;
-  ::sigwait(&signals, &signal);
+  await_stop(signals, launcher);
   log::info("stopping");
   return 0;
 }

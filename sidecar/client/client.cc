@@ -13,6 +13,7 @@ namespace gradkeel::client {
 namespace {
 
 constexpr auto kGpuWatchPeriod = 1s;
+constexpr auto kTimeForRetries = 5s;
 
 Admission join_as_rank(const std::string& socket_path, int rank) {
   const Fd status(::open("/proc/self/status", O_RDONLY | O_CLOEXEC));
@@ -62,6 +63,13 @@ void Client::watch_gpu() {
   const Gpu* gpu = opened_gpu();
   if (failure_.tripped() && gpu != nullptr && gpu->awaits_sidecar())
     admission_.channel.send(MessageType::kStop, failure_.message());
+}
+
+// A loop that skips a batch at any exception would otherwise go on for ever, and never train.
+void Client::limit_retries() {
+  Deadline limit = kNever;
+  if (retries_end_.compare_exchange_strong(limit, Clock::now() + kTimeForRetries)) return;
+  if (Clock::now() >= limit) admission_.channel.send(MessageType::kStop, failure_.message(), -1, false);
 }
 
 void Client::take(Message message) try {
@@ -130,6 +138,7 @@ Gpu* Client::opened_gpu() {
 
 void Client::submit(const std::shared_ptr<Work>& work, bool will_wait, void* stream) {
   refuse_if_forked();
+  if (failure_.tripped()) limit_retries();
   failure_.throw_if_tripped();
   try {
     Gpu* gpu = work->on_gpu() ? &open_gpu() : nullptr;

@@ -63,6 +63,7 @@ class Client {
  private:
   void listen();
   void watch_gpu();
+  void limit_retries();
   void take(Message message);
   void fail(const std::string& reason);
   Gpu* opened_gpu();
@@ -77,6 +78,7 @@ class Client {
   const ForkGuard fork_guard_{admission_.channel.fd()};
   const Region region_;
   Failure failure_;
+  std::atomic<Deadline> retries_end_ = kNever;
   Inquiries inquiries_{rank_, admission_.channel, failure_};
 
   std::mutex gpu_mutex_;

@@ -73,6 +73,7 @@ void Attendance::disconnect(int rank) {
   const std::scoped_lock lock(mutex_);
   Rank& own = at(rank);
   own.report.in_call = false;
+  own.unfinished.clear();
   own.region.reset();
   own.status_file = Fd();
   own.transfers.clear();
@@ -95,18 +96,20 @@ void Attendance::arrive(const Participant& participant, const std::shared_ptr<co
   Rank& own = at(participant.rank);
   own.report.calls[group->id] = number + 1;
   own.report.in_call = own.region != nullptr;
-  own.group = group;
-  own.number = number;
-  own.call = participant.call;
-  own.arrived = participant.arrived;
-  ++own.arrivals;
+  own.last = {group, number, participant.call, participant.arrived, own.arrivals++};
+  if (own.region) own.unfinished.push_back(*own.last);
 }
 
 void Attendance::finish(const Collective::Terms& terms) {
   const std::scoped_lock lock(mutex_);
   for (const Participant& participant : terms.local) {
     Rank& own = at(participant.rank);
-    if (own.group == terms.group && own.number == terms.number) own.report.in_call = false;
+    const auto call = std::ranges::find_if(own.unfinished, [&](const Call& each) {
+      return each.group == terms.group && each.number == terms.number;
+    });
+    if (call == own.unfinished.end()) continue;
+    if (call->arrival == own.last->arrival) own.report.in_call = false;
+    own.unfinished.erase(call);
   }
 }
 
@@ -137,8 +140,8 @@ void Attendance::end_transfer(int rank, std::string_view body) {
   at(rank).transfers.erase(decode<uint64_t>(body));
 }
 
-CallReport Attendance::Rank::last_call() const {
-  return {{group->id, number}, call.signature, RankSet(group->members)};
+CallReport Attendance::Call::report() const {
+  return {{group->id, number}, posted.signature, RankSet(group->members)};
 }
 
 std::vector<Attendance::Pending> Attendance::waits(Clock::time_point began_by) {
@@ -146,13 +149,17 @@ std::vector<Attendance::Pending> Attendance::waits(Clock::time_point began_by) {
   std::vector<Pending> found;
   const std::scoped_lock lock(mutex_);
   for (int rank = first_rank_; Rank& own : ranks_) {
-    if (own.report.in_call && own.arrived <= began_by) {
-      found.push_back({{rank, false, own.arrivals},
-                       {rank, own.report.generation, own.last_call(), Milliseconds(own.call.timeout_ms)},
-                       own.arrived,
+    const auto add = [&](const Call& call) {
+      if (call.arrived > began_by) return;
+      found.push_back({{rank, false, call.arrival},
+                       {rank, own.report.generation, call.report(), Milliseconds(call.posted.timeout_ms)},
+                       call.arrived,
                        now,
                        own.region->control().activity()});
-    }
+    };
+    // Those between have been agreed on, and wait only for the oldest.
+    if (!own.unfinished.empty()) add(own.unfinished.front());
+    if (own.unfinished.size() > 1) add(own.unfinished.back());
     std::erase_if(own.transfers,
                   [&](const auto& entry) { return now - entry.second.confirmed > 8 * kWaitingPeriod; });
     for (const auto& [id, pending] : own.transfers) found.push_back(pending);
@@ -166,11 +173,11 @@ Report Attendance::report() const {
   Report report{.node = node_, .launched = launched_};
   for (const Rank& own : ranks_) {
     RankReport& rank = report.ranks.emplace_back(own.report);
-    if (own.group) rank.last = own.last_call();
+    if (own.last) rank.last = own.last->report();
     if (!own.region) continue;
     const Control& control = own.region->control();
     rank.frozen = is_frozen(own.status_file);
-    rank.stream_behind = rank.in_call && own.call.signature.on_gpu != 0 &&
+    rank.stream_behind = !own.unfinished.empty() && own.unfinished.front().posted.signature.on_gpu != 0 &&
                          control.gpu_steps_staged.load() <= control.gpu_steps_done.load();
     for (const auto& [id, pending] : own.transfers) {
       if (!pending.wait.any_source && !pending.wait.call.members.runs.empty())

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -50,20 +51,25 @@ class Attendance {
   uint64_t changes() const;
 
  private:
+  struct Call {
+    CallReport report() const;
+
+    std::shared_ptr<const Group> group;
+    uint64_t number = 0;
+    PostedCall posted;
+    Clock::time_point arrived;
+    uint64_t arrival = 0;  // how many of the rank's came before
+  };
   struct Rank {
     RankReport report;
     std::shared_ptr<const Region> region;
     Fd status_file;
-    std::shared_ptr<const Group> group;  // of its last collective
-    uint64_t number = 0;
-    PostedCall call;
-    Clock::time_point arrived;
+    std::optional<Call> last;
+    std::deque<Call> unfinished;  // several, since a rank goes on while its GPU works
     uint64_t arrivals = 0;
     uint64_t transfer_waits = 0;
     bool exited = false;
     std::map<uint64_t, Pending> transfers;
-
-    CallReport last_call() const;
   };
 
   Rank& at(int rank) { return ranks_.at(rank - first_rank_); }

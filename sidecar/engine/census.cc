@@ -151,9 +151,9 @@ Census::Start Census::start_of(const Wait& wait) const {
   return start;
 }
 
-std::set<int> Census::workers_in(const Wait& wait) const {
+std::set<int> Census::running_workers() const {
   std::set<int> workers;
-  for (const int rank : wait.call.members.list()) {
+  for (int rank = 0; rank < ranks_.world_size(); ++rank) {
     if (of_rank(rank) == nullptr || of_rank(rank)->presence != Presence::kExited)
       workers.insert(ranks_.worker_of(rank));
   }
@@ -208,7 +208,8 @@ std::string Census::condition(int rank, const std::set<int>& silent) const {
   if (report->presence == Presence::kAwaited)
     return of_worker(worker)->launched ? "has started, but has not reached init_process_group"
                                        : "has not started";
-  if (report->presence != Presence::kConnected) return "has exited";
+  if (report->presence == Presence::kDisconnected) return "has ended its program, and not connected again";
+  if (report->presence == Presence::kExited) return "has exited";
   if (report->frozen) return "is frozen by a signal or a debugger";
   if (report->stream_behind) return "has made the call, but its GPU is still at the work ahead of it";
   if (report->in_call) return "is in another collective";

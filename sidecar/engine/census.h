@@ -49,8 +49,8 @@ class Census {
   };
   Start start_of(const Wait& wait) const;
 
-  // The workers that have a part in it and are still running.
-  std::set<int> workers_in(const Wait& wait) const;
+  // Blame may lead to any of them.
+  std::set<int> running_workers() const;
 
   struct Blame {
     std::vector<int> awaited;

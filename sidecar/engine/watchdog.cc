@@ -201,7 +201,7 @@ bool Watchdog::hear(const Attendance::Pending& pending, Clock::time_point now) {
   Hearing& hearing = *hearing_;
   if (hearing.key != pending.key) return false;
   if (!hearing.examined) {
-    hearing.silent = census_.workers_in(pending.wait);
+    hearing.silent = census_.running_workers();
     std::erase_if(hearing.silent,
                   [&](int worker) { return worker == membership_.worker || heard_[worker] > hearing.asked; });
     if (!hearing.silent.empty() && now - hearing.asked < kAnswerTimeout + slack_) return false;

@@ -33,6 +33,7 @@ class Inquest {
   void conclude();
   Deadline due() const { return due_; }
 
+  const std::optional<Cause>& alarm() const { return alarm_; }
   const std::optional<Cause>& cause() const { return cause_; }
   int code() const { return code_; }
 

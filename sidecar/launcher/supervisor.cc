@@ -15,6 +15,7 @@ constexpr auto kSidecarStartTimeout = 30s;
 constexpr auto kSidecarStopTimeout = 15s;
 constexpr auto kLastOutputTimeout = 1s;
 constexpr auto kPauseBeforePrompt = 100ms;
+constexpr auto kTimeToBeFound = 3s;
 constexpr auto kLookUpPeriod = 200ms;
 constexpr auto kPauseBeforeWaitingNotice = 5s;
 constexpr auto kWarningEcho = 2s;  // every sidecar passes on the same one
@@ -49,8 +50,8 @@ void Supervisor::start_sidecar(Child sidecar, int inherited_fd) {
 }
 
 void Supervisor::start_rank(const Child& rank) {
-  if (kill_at_ != kNever) return;
   if (!std::exchange(launched_, true)) tell_sidecars(MessageType::kLaunched, "");
+  if (kill_at_ != kNever) return;
   try {
     ranks_.push_back(start(rank, -1));
   } catch (const InvalidInput& error) {
@@ -89,11 +90,15 @@ void Supervisor::await_name(const std::string& host) {
   }
 }
 
-// Were this worker to go before the others have found it, they would wait for its name, or for its ranks.
+// Were this worker to go before the others have found it, they would wait for its name or for its ranks,
+// and never hear why it failed.
 void Supervisor::await_other_workers() {
   if (options_.workers == 1 || options_.place.empty()) return;
-  const Deadline deadline = began_ + options_.start_timeout;
-  while (!all_launched_ && !inquest_.cause() && Clock::now() < deadline) turn(deadline);
+  for (Deadline deadline = began_ + options_.start_timeout; !all_launched_ && !lines_.empty();
+       turn(deadline)) {
+    if (inquest_.cause()) deadline = std::min(deadline, Clock::now() + kTimeToBeFound);
+    if (Clock::now() >= deadline) return;
+  }
 }
 
 Outcome Supervisor::run() {
@@ -125,6 +130,9 @@ Outcome Supervisor::run() {
     }
   }
   if (!inquest_.cause()) warn_of_bypass(bypass_.after_success());
+  if (!inquest_.cause() && inquest_.alarm())
+    say("warning: every rank has exited with 0, though their collectives had failed: " +
+        inquest_.alarm()->text);
   Outcome outcome{inquest_.code(), inquest_.cause()};
   // Ranks that end well when they are told to stop have done as asked, if the signal came to this launcher.
   if (outcome.cause && outcome.code == 0 && (interruption_ == 0 || ranks_.empty()))

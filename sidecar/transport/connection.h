@@ -28,8 +28,9 @@ enum class FrameKind : uint8_t {
   kNote,    // handed over as it arrives
   kFail,    // this and the next are passed on to every worker
   kStop,
-  kReport,   // likewise; its tag holds its origin and version
-  kGoodbye,  // the connection's end is no crash
+  kReport,     // likewise; its tag holds its origin and version
+  kHeartbeat,  // keeps a proxy or a firewall from dropping an idle connection
+  kGoodbye,    // the connection's end is no crash
 };
 
 struct Frame {

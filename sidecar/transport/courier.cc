@@ -7,7 +7,8 @@ constexpr auto kRetryPeriod = 20ms;
 
 }  // namespace
 
-Courier::Courier() : thread_([this](const std::stop_token& stop) { run(stop); }) {}
+Courier::Courier(Milliseconds heartbeat)
+    : heartbeat_(heartbeat), thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 void Courier::add(std::shared_ptr<Connection> connection) {
   const std::scoped_lock lock(mutex_);
@@ -52,11 +53,17 @@ void Courier::wake() {
 
 void Courier::run(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  while (!stop.stop_requested()) {
+  for (Deadline next_beat = Clock::now() + heartbeat_; !stop.stop_requested();) {
     has_news_ = false;
+    const bool beats = Clock::now() >= next_beat;
+    if (beats) next_beat = Clock::now() + heartbeat_;
     bool done = true;
-    for (Route& route : routes_) done = serve(route, false) && done;
-    woken_.wait_until(lock, stop, done ? kNever : Clock::now() + kRetryPeriod, [this] { return has_news_; });
+    for (Route& route : routes_) {
+      if (beats && route.connection->flush()) route.connection->enqueue(FrameKind::kHeartbeat, {}, "");
+      done = serve(route, false) && done;
+    }
+    woken_.wait_until(lock, stop, done ? next_beat : Clock::now() + kRetryPeriod,
+                      [this] { return has_news_; });
   }
 }
 

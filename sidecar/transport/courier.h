@@ -17,7 +17,7 @@ namespace gradkeel {
 // takes no data holds up no other, and costs a bounded amount. Any thread may call it.
 class Courier {
  public:
-  Courier();
+  explicit Courier(Milliseconds heartbeat = 60s);
 
   void add(std::shared_ptr<Connection> connection);
   void remove(const Connection* connection);
@@ -48,6 +48,7 @@ class Courier {
   bool serve(Route& route, bool all);
   void wake();
 
+  const Milliseconds heartbeat_;
   std::mutex mutex_;
   std::condition_variable_any woken_;
   bool has_news_ = false;

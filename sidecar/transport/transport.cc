@@ -275,7 +275,7 @@ void Transport::dispatch(const Connection& connection, Frame frame) {
     const std::scoped_lock lock(mutex_);
     peers_[worker].said_goodbye = true;
     changed_.notify_all();
-  } else if (!failure_.tripped()) {
+  } else if (frame.kind == FrameKind::kTagged && !failure_.tripped()) {
     {
       const std::scoped_lock lock(mutex_);
       mailbox_[{worker, frame.tag}].push_back(std::move(frame.payload));

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/model/documents.h"
+#include "common/cause.h"
 #include "common/yaml/yaml.h"
 #include "fuzz/fuzz.h"
 #include "support/folder.h"
@@ -17,7 +18,8 @@ void fuzz(std::string_view input) {
     std::ofstream(folder.path + name, std::ios::binary) << input;
     accepts([&] { ensure(!model::read(folder.path + name).empty()); });
   }
-  if (const std::optional<Json> quick = model::read_plain_yaml(input))
+  // The quick reader does not look into comments, where the full one refuses what is not text.
+  if (const std::optional<Json> quick = model::read_plain_yaml(input); quick && printable(input) == input)
     ensure(parse_yaml(std::string(input), "input") == Json::array({*quick}));
 }
 

@@ -46,7 +46,7 @@ void as_report(std::string_view input) {
   census.find_conflict(wait);
   census.start_of(wait);
   ensure(census.explain_timeout(wait, 1s, {}).rank < 4);
-  census.explain_delay(wait, 1s, census.workers_in(wait));
+  census.explain_delay(wait, 1s, census.running_workers());
 }
 
 }  // namespace

@@ -175,6 +175,16 @@ TEST(Admittance, AnOversizedFrameFromAWorkerIsRefusedUnread) {
   EXPECT_THAT(job.connect(0).world.barrier(), HasSubstr("it sent a frame of kind"));
 }
 
+TEST(Heartbeat, AnIdleConnectionCarriesOne) {
+  std::array<int, 2> ends{};
+  ASSERT_EQ(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
+  Connection far_end(Fd(std::get<1>(ends)), 0);
+  Courier courier(10ms);
+  courier.add(std::make_shared<Connection>(Fd(std::get<0>(ends)), 1));
+  ASSERT_TRUE(wait_ready(far_end.fd(), POLLIN, Clock::now() + 60s));
+  EXPECT_EQ(far_end.read().value_or(Frame{}).kind, FrameKind::kHeartbeat);
+}
+
 TEST(BadCall, IsRefusedWithItsCauseAndHarmsNothing) {
   JobInProcess("2").on_each_rank([](const TestRank& me) {
     Ints three(3);

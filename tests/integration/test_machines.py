@@ -47,7 +47,8 @@ def test_a_failure_on_one_machine_stops_the_other(worker):
     assert "rank 1 exited with code 4 on " in result.stderr
 
 
-def test_the_cause_travels_with_its_output_and_every_machine_restarts(worker):
+@pytest.mark.parametrize("repeat", range(5))  # the rank may fail before the sidecars have met
+def test_the_cause_travels_with_its_output_and_every_machine_restarts(worker, repeat):
     script = "test $RANK$GRADKEEL_ATTEMPT = 10 && echo no data && exit 4; test $GRADKEEL_ATTEMPT = 1 || exec sleep 999"
     document = job(shell(script), [1, 1], backoffLimit=1)
     with worker(document, 0) as first, worker(document, 1) as second:
