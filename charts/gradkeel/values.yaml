@@ -2,7 +2,8 @@
 # gpu.nvidia.com exists and devicePlugin elsewhere. direct is only for nodes given over to gradkeel.
 gpuAllocation: auto
 
-# What `make images push REGISTRY=… TAG=…` was given. They apply to an image whose name has no slash.
+# What `make images push REGISTRY=… TAG=…` was given. The registry goes before an image whose name has no
+# slash. The tag replaces that of such an image, and of gradkeel's own two wherever they are.
 registry: ""
 tag: ""
 

@@ -17,6 +17,10 @@ bool Field::present() const { return !value.is_null(); }
 bool Field::is_mapping() const { return has_type(value.is_object(), "a mapping"); }
 
 std::string Field::text() const {
+  if (value.is_number() || value.is_boolean()) {
+    refuse("must be text, in quotes; without them it is read as ", to_text(value));
+    return "";
+  }
   return has_type(value.is_string(), "text, in quotes") ? value.get<std::string>() : "";
 }
 

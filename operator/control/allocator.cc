@@ -21,7 +21,11 @@ Allocator::Allocator(kube::Client& client, std::optional<GpuAllocation> configur
     : configured_(configured),
       pods_(pods),
       queue_(queue),
-      nodes_(summarize_node, [this](const Node&) { wake_waiting_jobs(); }),
+      nodes_(summarize_node,
+             [this](const Node& node) {
+               wake_jobs_on(node.name);
+               wake_waiting_jobs();
+             }),
       classes_(summarize_child, [this](const Child&) { wake_waiting_jobs(); }),
       slices_(summarize_slice, [this](const Slice&) { wake_waiting_jobs(); }),
       claims_(summarize_claim,
@@ -75,6 +79,7 @@ void Allocator::reserve(const render::Blueprint& blueprint, Time created, Observ
   // The administrator may have changed the chart while the job waited.
   if (assignment && assignment->allocation != configured_.value_or(GpuAllocation::kDra)) assignment.reset();
   const Inventory listed = inventory();
+  if (assignment) assignment = refreshed(*assignment, blueprint.job, blueprint.layout, listed);
   if (!assignment) {
     if (configured_ == GpuAllocation::kDra && !has_class) {
       observed.gpus.wait = cat("gpuAllocation is dra, but there is no DeviceClass ", kGpuDriver,
@@ -154,6 +159,12 @@ void Allocator::set_waiting(const std::string& key, bool waiting) {
 void Allocator::wake_waiting_jobs() {
   const std::scoped_lock lock(waiting_mutex_);
   for (const std::string& key : waiting_) queue_.add(key);
+}
+
+void Allocator::wake_jobs_on(const std::string& node) {
+  pods_.for_each("", [&](const Pod& pod) {
+    if (pod.node == node && !pod.ended) queue_.add(pod.owner_key);
+  });
 }
 
 std::set<std::string> Allocator::lost_nodes(const std::vector<Pod>& pods) const {

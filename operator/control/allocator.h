@@ -43,6 +43,7 @@ class Allocator {
  private:
   Inventory inventory() const;
   std::vector<Holding> in_use(const Inventory& inventory) const;
+  void wake_jobs_on(const std::string& node);
   void set_waiting(const std::string& key, bool waiting);
   void reserve(const render::Blueprint& blueprint, Time created, Observed& observed);
   std::string explain_unscheduled(const render::Blueprint& blueprint, int worker) const;

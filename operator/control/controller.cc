@@ -131,7 +131,11 @@ Controller::Outcome Controller::reconcile(const std::string& key) {
   Observed observed{.status = read_status(at(*job, {"status"})), .now = present_time()};
   if (const int64_t seconds = integer_at(*job, {"spec", "ttlSecondsAfterFinished"}, -1); seconds >= 0)
     observed.time_to_live = Seconds(seconds);
+  const kube::Watcher& pod_watcher = watchers_.back();
+  const uint64_t phase = pod_watcher.list_phase();
   children_.observe(*job, observed);
+  // In half a list, the pods that failed would take the blame for one that was deleted.
+  if (phase % 2 == 1 || phase != pod_watcher.list_phase()) return {.look_again = observed.now + 1s};
   observed.lost_nodes = allocator_.lost_nodes(observed.pods);
   std::unique_ptr<render::Blueprint> blueprint;
   std::optional<Time> inquire_again;

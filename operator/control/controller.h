@@ -62,7 +62,7 @@ class Controller {
   Inquiry inquiry_;
   Lateness lateness_;
   std::once_flag restored_;
-  std::list<kube::Watcher> watchers_;
+  std::list<kube::Watcher> watchers_;  // the last is the pods'
   std::vector<std::jthread> workers_;
 };
 

@@ -27,15 +27,16 @@ bool holds_a_part(const Step& step) {
   bool any = false;
   bool scheduled = false;
   bool gated = false;
-  bool stuck = step.observed.refusal.has_value();
+  bool stuck = step.observed.refusal && !step.all_made();
   for (const Pod* pod : step.pods) {
     if (pod == nullptr) continue;
     any = true;
     scheduled = scheduled || !pod->node.empty();
-    gated = gated || pod->gated;
+    gated = gated || (pod->gated && step.all_made());
     stuck = stuck || (pod->node.empty() && !pod->obstacle.empty());
   }
-  // Pods without a node still hold their share of a quota. Those in a queue would lose their place in it.
+  // Pods without a node still hold their share of a quota. Those in a queue would lose their place in it,
+  // which only a whole group has.
   const bool named = step.status.has_gpus() && !step.status.gpus->named.empty();
   return stuck && (scheduled || (!gated && (named || (any && step.observed.refusal))));
 }

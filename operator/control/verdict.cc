@@ -10,6 +10,7 @@ namespace {
 // Kubernetes notices a lost node within 55 s by default.
 constexpr Seconds kLongestDoubt = 90s;
 constexpr Seconds kLongestSpacing = 5min;
+constexpr Seconds kShortestPatience = 1min;  // a rank that fails sooner has a fault of its own
 
 // A pod that the operator has stopped fails in its turn. Only what befell it earlier can be the cause.
 bool follows_from_stop(const Pod& pod, const Status& status) {
@@ -52,12 +53,27 @@ bool every_node_has_answered(const Step& step) {
          nullptr;
 }
 
+// Ranks that meet without the sidecar give up on a missing worker in their framework's own words.
+bool gave_up_waiting(const Step& step, const Failure& cause) {
+  if (cause.kind == Failure::Kind::kNeverArrived) return true;
+  const auto waited = [&](const Pod* pod) {
+    return pod != nullptr && pod->failure == cause && pod->trainer_started &&
+           pod->busy_since.value_or(Time::max()) <= step.observed.now - kShortestPatience;
+  };
+  return cause.kind == Failure::Kind::kRankFailed && std::ranges::any_of(step.pods, waited) &&
+         (!step.all_made() || find_pod(step, std::not_fn(&Pod::trainer_started)) != nullptr);
+}
+
 // Pulling images takes what it takes. The job's own init containers and trainers must meet in time.
 void excuse_slow_start(const Step& step, Failure& cause) {
   const Time long_ago = step.observed.now - Seconds(step.job.start_timeout_seconds) / 2;
   const Pod* slow =
       find_pod(step, [&](const Pod& pod) { return pod.busy_since.value_or(Time::max()) > long_ago; });
-  if (slow == nullptr) return;
+  const Pod* blocked = find_pod(step, [](const Pod& pod) {
+    return !pod.busy_since && !pod.obstacle.empty() && !pod.obstacle.starts_with("Pulling");
+  });
+  if (blocked != nullptr) cause.message += cat("; pod ", blocked->name, " cannot start: ", blocked->obstacle);
+  if (slow == nullptr || blocked != nullptr) return;
   cause.kind = Failure::Kind::kSlowStart;
   cause.message +=
       cat("; pod ", slow->name, " was still starting", slow->obstacle.empty() ? "" : ": ", slow->obstacle);
@@ -100,7 +116,7 @@ bool judge(const Step& step) {
   std::optional<Failure> cause = likeliest_cause(step);
   if (!status.awaits_verdict()) {
     if (!cause) return false;
-    if (cause->kind == Failure::Kind::kNeverArrived) {
+    if (gave_up_waiting(step, *cause)) {
       if (!step.all_made() || find_pod(step, [](const Pod& pod) { return pod.node.empty(); }) != nullptr) {
         give_back(step, cause->message);
         return true;
@@ -114,17 +130,18 @@ bool judge(const Step& step) {
   if (cause && cause->kind < last.kind) last = {last.attempt, last.time, cause->kind, cause->message};
   blame_lost_node(step, last);
 
-  const bool may_restart = status.failures < step.job.backoff_limit;
+  const bool fatal = cause && cause->kind == last.kind && is_fatal(step, *cause);
+  const bool may_restart = !fatal && status.failures < step.job.backoff_limit;
   if (Failure{last.kind}.is_disruption()) {
     restart(step);
   } else if (last.kind == Failure::Kind::kInvalid) {
     status.enter(Phase::kFailed, "Invalid", last.message);
-  } else if (cause && cause->kind == last.kind && is_fatal(step, *cause)) {
-    last.message = cause->message;
-    status.enter(Phase::kFailed, "FatalExitCode", last.message);
   } else if (!every_node_has_answered(step) && step.observed.now < last.time + kLongestDoubt) {
     status.enter(may_restart ? Phase::kRestarting : status.phase, "Stopping", last.message);
     step.decision.look_again_at(step.observed.now + 1s);
+  } else if (fatal) {
+    last.message = cause->message;
+    status.enter(Phase::kFailed, "FatalExitCode", last.message);
   } else {
     ++status.failures;
     may_restart ? restart(step) : status.enter(Phase::kFailed, "BackoffLimitExceeded", last.message);

@@ -136,6 +136,7 @@ Config from_kubeconfig(const std::vector<std::string>& paths, std::string contex
       if (context_name.empty()) context_name = files.back().text("current-context");
     }
   }
+  if (context_name.empty()) throw InvalidInput("kubeconfig: no current context is set; give --context");
   const Entry context = find_entry(files, "context", context_name);
   return make_config(find_entry(files, "cluster", context.text("cluster")),
                      context.text("user").empty() ? Entry{} : find_entry(files, "user", context.text("user")),

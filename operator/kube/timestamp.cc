@@ -1,5 +1,6 @@
 #include "operator/kube/timestamp.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <ctime>
@@ -24,7 +25,9 @@ std::optional<WallClock::time_point> parse_timestamp(const std::string& text) {
   if (rest == nullptr || ::strptime(rest + std::strspn(rest, ".0123456789"), "%z", &parts) == nullptr)
     return std::nullopt;
   const std::chrono::seconds offset(parts.tm_gmtoff);
-  return WallClock::from_time_t(::timegm(&parts)) - offset;
+  // The clock counts nanoseconds, which run out in 2262. A pod's grace period can reach beyond that.
+  constexpr std::time_t kLatest = 7'000'000'000;
+  return WallClock::from_time_t(std::clamp<std::time_t>(::timegm(&parts), 0, kLatest)) - offset;
 }
 
 }  // namespace gradkeel::kube

@@ -18,6 +18,9 @@ class Watcher {
   // Whether the store has held a whole list.
   bool synced() const { return synced_; }
 
+  // Rises as a list begins, and as it ends. While it is odd, the store has yet to hear of some deletions.
+  uint64_t list_phase() const { return list_phase_; }
+
  private:
   void run(const std::stop_token& stop);
   void list();
@@ -30,6 +33,7 @@ class Watcher {
   Store& store_;
   std::string version_;
   std::atomic<bool> synced_ = false;
+  std::atomic<uint64_t> list_phase_ = 0;
   std::jthread thread_;
 };
 

@@ -213,6 +213,21 @@ Assignment assign(const api::TrainingJob& job, const Layout& layout, GpuAllocati
   return assignment;
 }
 
+Assignment refreshed(const Assignment& stored, const api::TrainingJob& job, const Layout& layout,
+                     const Inventory& inventory) try {
+  const auto is_listed = [&](const auto& entry) {
+    const WorkerGpus& named = entry.second;
+    const auto node = inventory.find(named.node);
+    return node != inventory.end() && std::ranges::all_of(named.gpus, [&](const Gpu& gpu) {
+             return std::ranges::count(node->second.listed, gpu.uuid, &Gpu::uuid) > 0;
+           });
+  };
+  if (stored.allocation != GpuAllocation::kDra || std::ranges::all_of(stored.named, is_listed)) return stored;
+  return assign(job, layout, stored.allocation, inventory);
+} catch (const Error&) {
+  return stored;
+}
+
 std::string why_no_node_fits(const api::Worker& worker, GpuAllocation allocation,
                              const Inventory& inventory) {
   if (!worker.node.empty() && !inventory.contains(worker.node)) return unknown_node(worker.node, inventory);

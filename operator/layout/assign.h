@@ -17,6 +17,11 @@ class NotListedYet : public Error {
 Assignment assign(const api::TrainingJob& job, const Layout& layout, GpuAllocation allocation,
                   const Inventory& inventory);
 
+// The same, unless a node no longer lists one of its GPUs and the job's names lead to others, as when a card
+// has been replaced. A GPU that is merely away is waited for.
+Assignment refreshed(const Assignment& stored, const api::TrainingJob& job, const Layout& layout,
+                     const Inventory& inventory);
+
 // Why no node could take a worker even if all were idle. Empty if one could.
 std::string why_no_node_fits(const api::Worker& worker, GpuAllocation allocation, const Inventory& inventory);
 

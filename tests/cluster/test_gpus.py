@@ -140,6 +140,7 @@ def test_a_job_from_before_the_gpu_and_lifecycle_fields_survives_the_upgrade(nam
         return namespace.kubectl("apply", "--dry-run=server", "-o", "yaml", "-f", ROOT / "examples/digits.yaml")
 
     document = job(["true"], [1], pod={"serviceAccountName": "late"})
+    del document["spec"]["backoffLimit"]
     with changed("crd", "trainingjobs.gradkeel.io", remove_gpu_fields):
         wait_for(lambda: "gpuVisibility" not in yaml.safe_load(defaults())["spec"], "the old schema")
         namespace.apply(document)

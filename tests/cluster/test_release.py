@@ -67,7 +67,7 @@ def test_the_logs_are_json_and_pods_get_the_pull_secret(jobs):
     assert pod["spec"]["imagePullSecrets"] == [{"name": "registry"}]
     for log, said in [
         (SYSTEM.kubectl("logs", "-l", "app.kubernetes.io/name=gradkeel", "--tail=-1"), "leading"),
-        (TEAM.kubectl("logs", pod["metadata"]["name"], "-c", "gradkeel-sidecar"), "serving rank 0"),
+        (TEAM.kubectl("logs", pod["metadata"]["name"], "-c", "gradkeel-sidecar"), "serving worker 0"),
     ]:
         assert any(json.loads(line)["message"].startswith(said) for line in log.splitlines())
         assert {json.loads(line)["level"] for line in log.splitlines()} <= {"info", "warning"}
@@ -182,7 +182,7 @@ def test_both_ways_of_scraping_feed_the_cluster_dashboard(server):
         assert {phase: n for phase, n in board.shows(title, "none").items() if n} == {"Running": 2, "Failed": 1}
     assert board.shows("GPUs by job", "none") == board.shows("GPUs over time", "none") == {big: 3, small: 1}
     fullest = board.shows("Fullest GPU by job", "percentunit")
-    assert fullest == {big: pytest.approx(256 / 16384, abs=64 / 16384), small: 0}  # the sidecar's context
+    assert fullest == {big: (256 + 80) / 16384, small: 0}  # the sidecar's context and buffer
     assert board.shows("Restarts by cause", "none") == {"RankFailed": 1}
     assert board.shows("Restarts by job", "none") == {big: 1}
     assert board.shows("Leaders", "none") == board.shows("Standing by", "none") == {"": 1}

@@ -72,7 +72,7 @@ def test_the_first_releases_values_alone_still_do(tmp_path):
     assert "ConfigMap" in kinds(render("--set=dashboards.enabled=true", chart=chart))
 
 
-def test_registry_and_tag_apply_to_bare_names_only():
+def test_registry_and_tag_leave_other_peoples_images_alone():
     def images(**values):
         objects = render(registry="example.com:5000/ml/", **values)
         return operator_pod(objects)["spec"]["containers"][0]["image"], flag(objects, "--sidecar-image")
@@ -81,6 +81,12 @@ def test_registry_and_tag_apply_to_bare_names_only():
     assert images(tag="1.0", sidecar={"image": "example.org/own:2"}) == (
         "example.com:5000/ml/gradkeel-operator:1.0",
         "example.org/own:2",
+    )
+    # As an installation from before those two values has them.
+    whole = {part: {"image": f"example.org:5000/gradkeel-{part}:dev"} for part in ("operator", "sidecar")}
+    assert images(tag="v2", **whole) == (
+        "example.org:5000/gradkeel-operator:v2",
+        "example.org:5000/gradkeel-sidecar:v2",
     )
 
 

@@ -166,6 +166,22 @@ def test_timers_fire_under_an_operator_that_did_not_set_them(team):
         wait_for(lambda: not team.api.serves(f"{jobs_in(team.name)}/job"), "the job to be deleted")
 
 
+def test_a_running_job_hears_that_its_node_is_not_ready_and_that_it_is_back(team):
+    def set_ready(status):
+        conditions = [{"type": "Ready", "status": status}]
+        team.api("PATCH", "/api/v1/nodes/node/status", {"status": {"conditions": conditions}})
+
+    with team.operator():
+        team.apply()
+        team.start(0)
+        try:
+            set_ready("Unknown")
+            wait_for(lambda: "node node is not ready" in team.wait()["message"], "the message")
+        finally:
+            set_ready("True")
+        team.wait(message="every pod is running", attempt=0)
+
+
 def test_it_serves_only_the_namespace_that_it_is_given(team):
     other = Team(team.api, None)
     other.apply()

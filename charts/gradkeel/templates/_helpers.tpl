@@ -27,6 +27,8 @@ absent. Hence (.Values.group).name, and absent means as that release behaved.
 {{- if not (contains "/" $image) }}
 {{- with $values.tag }}{{ $image = printf "%s:%s" (regexFind "^[^:@]+" $image) . }}{{ end }}
 {{- with $values.registry }}{{ $image = printf "%s/%s" (trimSuffix "/" .) $image }}{{ end }}
+{{- else if $values.tag }}
+{{- $image = regexReplaceAll "(/gradkeel-(operator|sidecar))(:[^:/@]+)?$" $image (printf "${1}:%v" $values.tag) }}
 {{- end }}
 {{- $image }}
 {{- end }}

@@ -114,6 +114,19 @@ TEST(Assign, WaitsForAWholeListingOfTheNewestGeneration) {
   EXPECT_THROW(gpus_of("{node: c, gpus: [0]}"), NotListedYet);
 }
 
+TEST(Assign, AReplacedCardIsFoundAgainAndAMissingOneIsWaitedFor) {
+  const render::Blueprint job = assigned("workers: [{node: a, gpus: [3]}]");
+  const auto uuid_with = [&](const std::vector<Json>& slices) {
+    return refreshed(*job.gpus, job.job, job.layout, inventory_of(slices)).named.at(0).gpus.at(0).uuid;
+  };
+  Json slice = slice_json("a");
+  slice["spec"]["devices"][0]["attributes"]["uuid"]["string"] = "GPU-new";
+  EXPECT_EQ(uuid_with({slice}), "GPU-new");
+  slice["spec"]["devices"].erase(0);
+  EXPECT_EQ(uuid_with({slice}), "GPU-a3");
+  EXPECT_EQ(uuid_with({}), "GPU-a3");
+}
+
 TEST(Assign, EachAllocationRefusesWhatItCannotDo) {
   EXPECT_THAT(refusal("[{node: a, gpus: [0]}]", kDevicePlugin), HasSubstr("dra or direct"));
   EXPECT_EQ(refusal("[{gpuCount: 2}]", kDevicePlugin), "no error");

@@ -144,6 +144,8 @@ TEST(Timestamp, ReadsZonesAndFractions) {
   EXPECT_EQ(timestamp(parse_timestamp("2030-01-02T03:04:05Z").value() + 42us, true),
             "2030-01-02T03:04:05.000042Z");
   EXPECT_FALSE(parse_timestamp("soon"));
+  EXPECT_GT(parse_timestamp("9999-01-01T00:00:00Z"), parse_timestamp("2100-01-01T00:00:00Z"));
+  EXPECT_LT(parse_timestamp("0001-01-01T00:00:00Z"), parse_timestamp("2000-01-01T00:00:00Z"));
 }
 
 }  // namespace

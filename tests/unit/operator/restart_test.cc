@@ -73,12 +73,12 @@ TEST_F(Restart, AFatalCodeOrAnInvalidCommandEndsTheJobAtOnce) {
       << "that is the launcher's code, and no rank's";
   EXPECT_EQ(all_fail(kRankFailed, 41).phase, Phase::kRestarting);
   const Json before = stored;
-  EXPECT_EQ(given({failed(kRankFailed, "bad data", 42), kRunning}).reason, "FatalExitCode");
+  EXPECT_EQ(given({failed(kRankFailed, "bad data", 42), kRunning}).reason, "Stopping");
   EXPECT_TRUE(stopped(2, 1));
+  EXPECT_EQ(change(2, 1, failed(kInterrupted, "stopped")).reason, "FatalExitCode");
   stored = before;
-  EXPECT_EQ(
-      given({trainer_ended("exitCode: 42, reason: Error, message: an older launcher"), kRunning}).reason,
-      "FatalExitCode");
+  EXPECT_EQ(given({trainer_ended("exitCode: 42, reason: Error, message: an older launcher"), kEnded}).reason,
+            "FatalExitCode");
   stored = before;
   EXPECT_EQ(given({failed(kInvalid, "no such program"), kRunning}).reason, "Invalid");
 }
@@ -120,7 +120,7 @@ TEST_F(Restart, TheMostSpecificCauseWinsAndThenTheEarliest) {
 }
 
 TEST_F(Restart, SurvivorsAreNotBlamedForANodeThatTurnsOutToBeLost) {
-  run_for_an_hour("backoffLimit: 0");
+  run_for_an_hour("{backoffLimit: 0, fatalExitCodes: [1]}");
   EXPECT_EQ(given({failed(kRankFailed, "connection reset"), kRunning}).reason, "Stopping");
   EXPECT_EQ(stored["conditions"][0]["status"], "False");
   EXPECT_TRUE(stopped(0, 1) && !deleted(0, 1));
@@ -170,6 +170,28 @@ TEST_F(Restart, AWorkerThatNeverArrivedIsExcusedOnlyByItsImagePull) {
   EXPECT_EQ(verdict_on({gave_up, initialising(observed.now - 10s)}), "SlowStart, free");
   EXPECT_EQ(verdict_on({gave_up, initialising(kStart)}), "NeverArrived");
   EXPECT_EQ(verdict_on({gave_up, kRunning}), "NeverArrived");
+  const std::string blocked =
+      "status: {containerStatuses: [{name: main, state: {waiting: {reason: Bad, message: no secret}}}]}";
+  EXPECT_EQ(verdict_on({gave_up, blocked}), "NeverArrived");
+  EXPECT_THAT(status.message, HasSubstr("cannot start: Bad: no secret"));
+}
+
+TEST_F(Restart, RanksThatTimeOutInTheirOwnRendezvousAreExcusedLikewise) {
+  const auto failed_after = [&](Seconds time) {
+    const Cause cause{kRankFailed, "store timed out", 1, -1, -1, 1};
+    return trainer_ended(cat("exitCode: 1, reason: Error, message: ", to_text(cause.to_string()),
+                             ", startedAt: '", kube::timestamp(observed.now - time), "'"));
+  };
+  EXPECT_EQ(verdict_on({failed_after(10min), "{}"}), "SlowStart, free");
+  EXPECT_EQ(verdict_on({failed_after(5s), "{}"}), "RankFailed");
+  EXPECT_EQ(verdict_on({failed_after(10min), kRunning}), "RankFailed");
+}
+
+TEST_F(Restart, ARunningJobIsNotGivenUpOverItsService) {
+  run_for_an_hour("{}");
+  observed.refusal = {false, "over quota"};
+  step();
+  EXPECT_EQ(after(24h).attempt, 0);
 }
 
 TEST_F(Restart, ItWaitsForTheCheckpointsOfTheLastAttemptButNotForEver) {
@@ -234,6 +256,17 @@ TEST_F(AllOrNothing, APartOfAQuotaIsGivenBackToo) {
   observed.refusal = {false, "over quota"};
   given({kUnscheduled});
   EXPECT_THAT(after(10min).message, HasSubstr("will try again: over quota"));
+}
+
+TEST_F(AllOrNothing, AQueueHoldsAWholeGroupForEverButNotAPartOfOne) {
+  const std::string gated = "spec: {nodeName: null, schedulingGates: [{name: queue}]}";
+  observed.refusal = {false, "over quota"};
+  given({gated});
+  EXPECT_EQ(after(10min).reason, "Requeued");
+  observed.refusal.reset();
+  after(1min);
+  given({gated, gated});
+  EXPECT_EQ(after(24h).attempt, 1);
 }
 
 TEST_F(AllOrNothing, RanksThatGiveUpOnAnUnscheduledWorkerAreNotBlamed) {
