@@ -30,7 +30,8 @@ lint: ## Run every linter
 format: ## Rewrite the sources in the project's style
 	scripts/lint --fix
 
-test: test-quick lint test-sanitizers fuzz test-python test-cluster ## Build, lint and run every test
+test: ## Build, lint and run every test
+	@scripts/test
 
 test-quick: ## Build, and run the C++ tests: the edit-and-test loop
 	scripts/build release
