@@ -105,6 +105,7 @@ void check_container(const Field& container, const std::set<std::string>& volume
   for (const Field& mount : container["volumeMounts"].items()) {
     require(mount["name"], "name one of the template's volumes");
     require(mount["mountPath"], "say where the volume goes");
+    mount["readOnly"].flag();
     if (const std::string name = text_at(mount.value, {"name"});
         !name.empty() && !volumes.contains(name) && !name.starts_with("gradkeel-")) {
       mount["name"].refuse("there is no volume ", name, "; add it to spec.template.spec.volumes");
@@ -156,6 +157,9 @@ std::vector<std::string> cluster_problems(const Json& job) {
   }
   if (spec["template"]["metadata"].is_mapping()) check_labels(spec["template"]["metadata"]);
   const Field pod = spec["template"]["spec"];
+  if (const Field selector = pod["nodeSelector"]; selector.is_mapping()) {
+    for (const auto& entry : selector.value.items()) selector[entry.key()].text();
+  }
   std::set<std::string> volumes;
   for (const Field& volume : pod["volumes"].items()) check_name(volume, volumes);
   std::set<std::string> containers;

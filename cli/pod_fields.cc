@@ -22,6 +22,15 @@ constexpr std::string_view kContainerFields =
     "terminationMessagePath terminationMessagePolicy tty volumeDevices volumeMounts workingDir";
 constexpr std::string_view kMountFields =
     "mountPath mountPropagation name readOnly recursiveReadOnly subPath subPathExpr";
+constexpr std::string_view kVolumeFields =
+    "awsElasticBlockStore azureDisk azureFile cephfs cinder configMap csi downwardAPI emptyDir ephemeral fc "
+    "flexVolume flocker gcePersistentDisk gitRepo glusterfs hostPath image iscsi name nfs "
+    "persistentVolumeClaim photonPersistentDisk portworxVolume projected quobyte rbd scaleIO secret "
+    "storageos vsphereVolume";
+constexpr std::string_view kSecurityFields =
+    "allowPrivilegeEscalation appArmorProfile capabilities fsGroup fsGroupChangePolicy privileged procMount "
+    "readOnlyRootFilesystem runAsGroup runAsNonRoot runAsUser seLinuxChangePolicy seLinuxOptions "
+    "seccompProfile supplementalGroups supplementalGroupsPolicy sysctls windowsOptions";
 
 // `nearby` are the fields of a parent or child, which a wrong indentation would bring here.
 void look_at(const api::Field& mapping, std::string_view fields, std::string_view nearby = "",
@@ -45,8 +54,22 @@ std::vector<api::Field> entries_of(const api::Field& list) {
 }
 
 void look_inside(const api::Field& container) {
-  for (const api::Field& variable : entries_of(container["env"])) look_at(variable, "name value valueFrom");
+  for (const api::Field& variable : entries_of(container["env"])) {
+    look_at(variable, "name value valueFrom");
+    look_at(variable["valueFrom"], "configMapKeyRef fieldRef fileKeyRef resourceFieldRef secretKeyRef");
+  }
+  for (const api::Field& source : entries_of(container["envFrom"]))
+    look_at(source, "configMapRef prefix secretRef");
+  look_at(container["securityContext"], kSecurityFields);
   for (const api::Field& mount : entries_of(container["volumeMounts"])) look_at(mount, kMountFields);
+}
+
+// A volume whose source is dropped becomes an emptyDir, and what is saved there is lost with the pod.
+void look_at_volume(const api::Field& volume) {
+  look_at(volume, kVolumeFields, "claimName path medium sizeLimit secretName", "the volume's source");
+  look_at(volume["persistentVolumeClaim"], "claimName readOnly");
+  look_at(volume["emptyDir"], "medium sizeLimit");
+  look_at(volume["hostPath"], "path type");
 }
 
 }  // namespace
@@ -58,6 +81,11 @@ std::vector<std::string> likely_slips(const Json& job) {
   look_at(spec["template"], "metadata spec", kPodFields, "spec.template.spec");
   look_at(spec["template"]["metadata"], "annotations labels");
   look_at(pod, kPodFields, kContainerFields, "a container");
+  look_at(pod["securityContext"], kSecurityFields);
+  look_at(pod["affinity"], "nodeAffinity podAffinity podAntiAffinity");
+  for (const api::Field& volume : entries_of(pod["volumes"])) look_at_volume(volume);
+  for (const api::Field& toleration : entries_of(pod["tolerations"]))
+    look_at(toleration, "effect key operator tolerationSeconds value");
   for (const char* list : {"containers", "initContainers"}) {
     for (const api::Field& container : entries_of(pod[list])) {
       look_at(container, kContainerFields, kPodFields, "the pod");

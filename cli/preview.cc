@@ -25,8 +25,8 @@ api::TrainingJob with_identity(const WrittenJob& written, const std::string& nam
 }
 
 // Nodes that have all that the job asks of them.
-Inventory obliging_nodes(const api::TrainingJob& job) {
-  Inventory inventory;
+gradkeel::Inventory obliging_nodes(const api::TrainingJob& job) {
+  gradkeel::Inventory inventory;
   const auto node_named = [&](const std::string& name) -> NodeGpus& {
     NodeGpus& node = inventory[name];
     node.name = name;

@@ -147,7 +147,7 @@ Wiring wire_across_machines(const LocalJob& job, int worker, const Address& meet
 Roll call_roll(int workers, int worker, int own_ranks, const Address& meeting_point, Milliseconds patience) {
   Roll roll{.reservation = worker == 0 ? reserve_port() : Fd()};
   std::cerr << cat("gradkeel: counting the ranks of ", workers, " workers at ", meeting_point.to_string(),
-                   '\n');
+                   ", one for each of Slurm's tasks; SLURM_STEP_NUM_TASKS=1 runs this one alone\n");
   Alarm failure;
   Transport transport({"roll call", 0, shared_secret(), RankMap(std::vector(workers, 1)), worker,
                        [&](int) { return meeting_point; }},

@@ -306,6 +306,8 @@ int run(const std::vector<std::string>& arguments) {
   log::configure_from_environment();
   const std::optional<SlurmTask> task =
       options.worker < 0 ? slurm_task(current_environment(), ::isatty(STDIN_FILENO) != 0) : std::nullopt;
+  // One script may serve steps of any size.
+  if (!task && options.worker < 0 && get_env("SLURM_STEP_NUM_TASKS") == "1") options.master.clear();
   if (!task && (options.worker >= 0) == options.master.empty())
     throw InvalidInput("--worker and --master go together; give both");
   default_to_slurms_gpus(options, task);

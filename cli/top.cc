@@ -33,8 +33,10 @@ class Watched {
     if (now().ended) return;
     top::Reading next = source_();
     if (next.ended) {
-      next.ranks = now().ranks;
-      next.time = now().time;
+      const auto last = std::ranges::find_if(readings_.rbegin(), std::prev(readings_.rend()),
+                                             [](const top::Reading& each) { return !each.ranks.empty(); });
+      next.ranks = last->ranks;
+      next.time = last->time;
     }
     readings_.push_back(std::move(next));
     while (readings_.size() > 2 && now().time - readings_[1].time >= kRecent) readings_.pop_front();

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include "cli/top/notice.h"
 #include "cli/top/source.h"
 #include "common/error.h"
@@ -15,18 +17,28 @@ std::string fetch_metrics(const std::string& server) {
   return std::move(response.body);
 }
 
+// A zombie has no program.
+bool still_runs(pid_t pid) { return ::access(cat("/proc/", pid, "/exe").c_str(), F_OK) == 0; }
+
+// Each attempt posts a notice of its own, with other ports.
 Reading read_run(const Notice& run) {
-  Reading reading{.name = one_line(run.job), .place = cat("process ", run.pid), .phase = "Running"};
+  Reading reading{.name = one_line(run.job), .place = cat("process ", run.pid), .time = Clock::now()};
+  const std::vector<Notice> notices = find_notices();
+  const auto attempt = std::ranges::find(notices, run.pid, &Notice::pid);
+  if (attempt == notices.end()) {
+    reading.ended = !still_runs(run.pid);
+    reading.phase = reading.ended ? "Ended" : "Restarting";
+    return reading;
+  }
+  reading.phase = "Running";
   std::vector<Target> targets;
-  for (const auto& [worker, port] : run.metrics_ports) {
+  for (const auto& [worker, port] : attempt->metrics_ports) {
     targets.push_back(
         {cat("worker ", worker), [port] { return fetch_metrics(cat("http://", kLoopback, ':', port)); }});
   }
   scrape(targets, reading);
-  if (std::ranges::count(find_notices(), run) == 0)
-    return {
-        .name = reading.name, .place = reading.place, .phase = "Ended", .ended = true, .time = reading.time};
-  return reading;
+  const bool is_outdated = !reading.silent.empty() && std::ranges::count(find_notices(), *attempt) == 0;
+  return is_outdated ? read_run(run) : reading;
 }
 
 }  // namespace

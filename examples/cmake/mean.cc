@@ -35,7 +35,7 @@ void average(gradkeel_group* group, std::vector<double>& values) {
   call.size = sizeof call;
   call.op = GRADKEEL_ALLREDUCE;
   call.type = GRADKEEL_FLOAT64;
-  call.reduction = GRADKEEL_AVG;
+  call.reduction = GRADKEEL_AVERAGE;
   call.input_count = call.output_count = 1;
   call.inputs = call.outputs = &buffer;
   gradkeel_work* started = nullptr;

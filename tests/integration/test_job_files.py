@@ -176,6 +176,19 @@ def test_a_slip_in_the_pod_template_is_only_a_warning(command):
     assert re.match(r"line 19: .* did you mean nodeSelector\?", misspelt)
 
 
+@pytest.mark.parametrize(
+    ("field", "said"),
+    [
+        ("volumes: [{name: a, persistentVolumeclaim: {claimName: b}}]", "did you mean persistentVolumeClaim?"),
+        ("volumes: [{name: a, hostPath: null, path: /b}]", "check the indentation"),
+        ("securityContext: {runAsuser: 1}", "did you mean runAsUser?"),
+        ("nodeSelector: {version: 1.10}", "must be text, in quotes; without them it is read as 1.1"),
+    ],
+)
+def test_slips_deeper_in_the_pod_are_found(field, said):
+    assert said in gradkeel("validate", "-", stdin=f"{JOB}      {field}\n").stderr
+
+
 def laughs(seed, levels):
     return f"a0: &a0 {seed}\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(levels))
 

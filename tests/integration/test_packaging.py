@@ -53,7 +53,7 @@ def test_the_wheels_sidecar_finds_the_nccl_that_pytorch_brings(from_wheel, tmp_p
     shutil.copytree(gpus.SIMULATOR, tmp_path / "driver", ignore=shutil.ignore_patterns("libnccl*"))
     (package.parent / "nvidia/nccl/lib").mkdir(parents=True)
     shutil.copy(gpus.SIMULATOR / "libnccl.so.2", package.parent / "nvidia/nccl/lib")
-    variables = gpus.Machine(tmp_path, 2).env(LD_LIBRARY_PATH=str(tmp_path / "driver"))
+    variables = gpus.Machine(tmp_path, 2).env(LD_LIBRARY_PATH=str(tmp_path / "driver"), PYTHONPATH="")
     output = call(environment / "bin/gradkeel", "run", "--gpus", "0,1", "--", gpus.GPU_RANK, env=variables)
     assert output.count("sum 2 4 on GPU-") == 2
 

@@ -131,6 +131,20 @@ def test_on_a_terminal_it_redraws_until_told_to_stop_or_the_run_ends(tmp_path):
     assert f"you have no run {run.pid} on this machine" in result.stderr
 
 
+def test_it_follows_a_run_through_a_restart(tmp_path):
+    script = f"echo up; while [ ! -e {tmp_path}/$GRADKEEL_ATTEMPT ]; do sleep 0.1; done; false"
+    document = job(["sh", "-c", script], workers=[{"gpus": [0]}], backoffLimit=1)
+    with started(write(tmp_path, document), env=Machine(tmp_path, 1).env()) as run:
+        assert run.stdout.readline()
+        with on_a_terminal(run.pid) as (process, keyboard):
+            next_frame(keyboard)
+            (tmp_path / "0").touch()
+            assert run.stdout.readline()
+            frames = [next_frame(keyboard) for _ in range(3)]
+            assert frames[-1][0].endswith(": Running")
+            assert process.poll() is None
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can start a run as another user")
 def test_another_users_run_is_not_shown():
     with portable_tree() as tree:

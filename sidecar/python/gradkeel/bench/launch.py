@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
+import math
 import os
 import re
 import subprocess
@@ -27,7 +29,12 @@ class BenchError(RuntimeError):
 
 
 def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0))
+    """Within the container's limit, if there is one."""
+    cpus = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cpus = min(cpus, math.ceil(quota / period))
+    return cpus
 
 
 def describe_machine() -> str:

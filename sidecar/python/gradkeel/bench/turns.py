@@ -12,6 +12,8 @@ from .results import Timing, describe_size
 
 # Rank r's item i is (i + r) modulo this, so a piece in the wrong place or from the wrong rank shows.
 PERIOD = 13
+# Roundings mostly cancel, while a rank that is left out of each call soon costs more than this.
+_LOOSEST = 0.2
 
 
 @dataclasses.dataclass
@@ -67,4 +69,4 @@ def sums(ranks: int, calls: int) -> list[float]:
 
 def tolerance(ranks: int, calls: int, epsilon: float) -> float:
     """Relative. With a few ranks, and a power of two of them, no sum is rounded in any type."""
-    return 0.0 if ranks in (1, 2, 4, 8, 16) else ranks * calls * epsilon
+    return 0.0 if ranks in (1, 2, 4, 8, 16) else min(ranks * calls * epsilon, _LOOSEST)
