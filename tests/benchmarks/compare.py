@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import shaped_link
 
 from gradkeel.bench import launch, results
@@ -24,6 +25,7 @@ from support import jobs  # noqa: E402
 
 KIB, MIB = 2**10, 2**20
 ROUNDS = 9
+MOST_STOLEN, TRIES = 0.03, 2
 SIZES = [4 * KIB, MIB, 25 * MIB, 128 * MIB]
 START_UP = "From the command to the first collective"
 
@@ -108,6 +110,17 @@ def start_up():
     return list(timings.values())
 
 
+def undisturbed(part):
+    """Returns its timings, and the share of the CPUs' time that a hypervisor gave to other machines meanwhile."""
+    for _ in range(TRIES):
+        start, before = time.monotonic(), psutil.cpu_times().steal
+        timings = part()
+        stolen = (psutil.cpu_times().steal - before) / (time.monotonic() - start) / os.cpu_count()
+        if stolen <= MOST_STOLEN:
+            break
+    return timings, stolen
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("extras")
@@ -129,9 +142,10 @@ def main():
     print(machine)
     everything, tables = [], []
     for name in options.parts or parts:
-        if comparisons := results.compare(parts[name](), goals()):
+        timings, stolen = undisturbed(parts[name])
+        if comparisons := results.compare(timings, goals()):
             everything += comparisons
-            tables.append(results.as_table(comparisons))
+            tables.append(f"{results.as_table(comparisons)}\n\nStolen CPU time: {stolen:.1%}")
             print(f"\n{tables[-1]}", flush=True)
     options.folder.mkdir(parents=True, exist_ok=True)
     report, plot = options.folder / "results.json", options.folder / "results.svg"

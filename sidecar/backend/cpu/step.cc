@@ -102,6 +102,8 @@ class Step {
       std::swap(outputs.front(), outputs[&holder - local_.data()]);
       return reducer.reduce(inputs(), outputs, length_);
     }
+    if (exchange_->pods == 2 && group_.owners.empty() && reducer.partial_size(length_) == length_)
+      return swap_sums(reducer, holder);
     const size_t item = item_bytes(call_.type);
     std::vector<size_t> bounds = group_.slices_by_pod(length_ / item);
     std::vector<size_t> partial_bounds;
@@ -114,6 +116,19 @@ class Step {
     reduce_scatter(*exchange_, partial, partial_bounds, combine_with(reducer));
     reducer.finish(partial + partial_bounds[own], result + bounds[own], bounds[own + 1] - bounds[own]);
     all_gather(*exchange_, result, bounds);
+    copy_to_other_ranks(holder);
+  }
+
+  // For two pods, one round sends no more than the usual two. Both combine in the same order.
+  void swap_sums(const Reducer& reducer, const Participant& holder) {
+    std::byte* own = output(holder);
+    const int other = 1 - exchange_->own;
+    reducer.start(inputs(), own, length_);
+    exchange_->send(other, std::array{Bytes(own, length_)});
+    const Payload theirs = exchange_->receive(other, length_);
+    std::byte* first = other == 0 ? theirs.data() : own;
+    reducer.combine(first, other == 0 ? own : theirs.data(), length_);
+    reducer.finish(first, own, length_);
     copy_to_other_ranks(holder);
   }
 
