@@ -75,7 +75,7 @@ def test_render_prints_what_the_operator_creates(namespace):
         each["metadata"]["name"] += "x"
     template = "jsonpath={@}{'\\n'}"
     lines = namespace.kubectl("create", "--dry-run=server", "-o", template, "-f", "-", stdin=listed(rendered))
-    for key, line in zip(keys, lines.splitlines()):
+    for key, line in zip(keys, lines.splitlines(), strict=True):
         defaulted = json.loads(line)
         defaulted["metadata"].pop("managedFields", None)
         assert essence(defaulted) == essence(created.pop(key)), key

@@ -51,7 +51,7 @@ def gpu_run(folder):
     script = f"import os, sys, time; sys.argv.append(['1024', '3072'][int(os.environ['RANK'])])\n{HOLD}time.sleep(999)"
     command = ["--gpus", "3,1", "--aggregation", "none", "--", sys.executable, "-c", script]
     with started(*command, env=Machine(folder, 4).env()) as process:
-        process.url = [process.stdout.readline().split()[-1] for _ in range(2)][0]
+        process.url, _ = (process.stdout.readline().split()[-1] for _ in range(2))
         yield process
 
 

@@ -91,7 +91,7 @@ class Client:
         check(self.library.gradkeel_alloc(self.handle, size, address))
         memory = (ctypes.c_char * size).from_address(address.value or 0)
         # Not at exit, when tensors may still be using it.
-        weakref.finalize(memory, self.library.gradkeel_free, self.handle, address).atexit = False
+        weakref.finalize(memory, self.library.gradkeel_free, self.handle, address).atexit = False  # type: ignore[misc]
         return memory
 
     def reserved(self) -> dict[int, int]:

@@ -45,5 +45,5 @@ def meet_first(c10d: Any, is_served: Callable[[str], bool]) -> None:
             _meet(url, rank, world_size, keywords.get("timeout", c10d.default_pg_timeout))
         return rendezvous(url, rank, world_size, **keywords)
 
-    after_meeting_code = after_meeting.__code__
+    after_meeting_code = after_meeting.__code__  # type: ignore[attr-defined]
     c10d.rendezvous = after_meeting

@@ -20,4 +20,4 @@ __all__ = ["BalancedOptimizer", "KVStore", "ProcessGroupGradkeel", "Shard", "emp
 torch.distributed.Backend.register_backend(BACKEND, create_process_group, extended_api=True, devices=["cpu", "cuda"])
 meet_first(torch.distributed.distributed_c10d, lambda backend: BACKEND in backend)
 # Newer releases attach a flight recorder to every backend that is not listed here, which fails for one in Python.
-getattr(torch.distributed.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add(BACKEND)
+getattr(torch.distributed.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add(BACKEND)

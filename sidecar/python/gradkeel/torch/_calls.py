@@ -34,7 +34,7 @@ _REDUCTIONS = {
     for number, name in enumerate(["SUM", "PREMUL_SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"])
 }
 _PREMUL_SUM = 1
-_SUM = ReduceOp.SUM
+_SUM: Any = ReduceOp.SUM
 _CALL_SIZE = ctypes.sizeof(Call)
 _MILLISECOND = timedelta(milliseconds=1)
 

@@ -28,7 +28,9 @@ def empty(*size: Any, dtype: torch.dtype | None = None) -> Tensor:
     form = torch.empty(*size, dtype=dtype, device="meta")
     if form.numel() == 0:
         return torch.empty_like(form, device="cpu")
-    return torch.empty(0, dtype=form.dtype, device="cpu").set_(_shared_storage(form.nbytes), 0, form.shape)
+    return torch.empty(0, dtype=form.dtype, device="cpu").set_(
+        _shared_storage(form.nbytes), 0, form.shape, form.stride()
+    )
 
 
 def _shared_storage(size: int) -> Any:
