@@ -209,7 +209,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["race", "scale"])
     parser.add_argument("--size", type=int, default=1000, help="pods in the race, and jobs of ten pods at scale")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, default=Path("build/bench/operator.json"))
     arguments = parser.parse_args()
     parts = {
