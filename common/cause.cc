@@ -58,7 +58,7 @@ std::string Cause::to_string() const {
 }
 
 Cause Cause::parse(std::string_view written) {
-  const Cause plain{.text = printable(written)};
+  Cause plain{.text = printable(written)};
   const size_t start = written.rfind(kTrailer);
   if (start == std::string_view::npos) return plain;
   const std::vector<std::string> words = split(trim(written.substr(start + kTrailer.size())), ' ');

@@ -31,11 +31,19 @@ CLUSTER = """
 set -e
 hostname localhost
 ip link set lo up
+ip address add 192.0.2.1/32 dev lo  # Slurm resolves no name on a machine that has only 127.0.0.1
 mount --bind hosts /etc/hosts
+# Slurm has its own paths built in, and Debian leaves the daemons' names to a maintainer script.
+mkdir -p links/sbin
+for name in slurmctld slurmd slurmstepd; do ln -s $name-wlm links/sbin/$name; done
+mount -t overlay -o "lowerdir=links:$UNPACKED/usr:/usr" overlay /usr
 slurmctld -D 2>controller.log &
 slurmd -D -N gpu01 2>gpu01.log &
 slurmd -D -N gpu02 2>gpu02.log &
-until [ "$(sinfo --noheader --states idle --format %D)" = 2 ]; do sleep 0.2; done
+until [ "$(sinfo --noheader --states idle --format %D)" = 2 ]; do
+  ! grep -E "fatal|not found" ./*.log >&2 || exit
+  sleep 0.2
+done
 "$@"
 """
 
@@ -50,7 +58,7 @@ def on_slurm(tmp_path):
     (tmp_path / "hosts").write_text("127.0.0.1 localhost gpu01 gpu02\n")
     environment = gpus.Machine(tmp_path, 3).env(
         SLURM_CONF=str(tmp_path / "slurm.conf"),
-        PATH=f"{programs}:{programs}/../sbin:{os.environ['PATH']}",
+        UNPACKED=os.path.dirname(os.path.realpath(programs)),
         XDG_CONFIG_HOME=str(tmp_path),
     )
 
