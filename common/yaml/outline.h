@@ -67,8 +67,8 @@ class OutlineBuilder {
     std::optional<std::string> name;  // none for <<
   };
   struct Open {
-    int line;
-    Anchor anchor;
+    int line = 0;
+    Anchor anchor{};
     Outline outline;
     std::optional<Key> key;
   };

@@ -224,6 +224,7 @@ std::string Census::last_calls() const {
       by_call[report->last ? describe(report->last->signature) : "none"].push_back(rank);
   }
   std::vector<std::pair<std::vector<int>, std::string>> sides;
+  sides.reserve(by_call.size());
   for (const auto& [call, ranks] : by_call) sides.emplace_back(ranks, call);
   // The few that differ are the telling ones.
   std::ranges::stable_sort(sides, {},

@@ -127,7 +127,7 @@ TEST_P(Kernel, EveryHalfPrecisionValueSurvives) {
 
 // A factor of 1 changes no value, but takes the sum through the kernels that work a tile at a time.
 TEST_P(Kernel, ASumInOnePassHasTheBitsOfOneInStages) {
-  std::minstd_rand random(1);
+  std::minstd_rand random(1);  // NOLINT(bugprone-random-generator-seed): a test must repeat
   std::vector<std::vector<uint16_t>> ranks(3, std::vector<uint16_t>(40'004));
   for (auto& values : ranks)
     std::ranges::generate(values, [&] { return static_cast<uint16_t>((random() & 0x83ff) | 0x3c00); });
