@@ -25,7 +25,7 @@ def with_proxy(document):
 
 JOBS = [
     job(
-        shell(f"{ALL_REDUCE}; test $RANK = 1 && kill -STOP $$; {ALL_REDUCE}"),
+        shell(f"{ALL_REDUCE}; test $RANK = 1 && kill -STOP $$$$; {ALL_REDUCE}"),  # the kubelet halves $$
         name="frozen",
         workers=ON_EACH_NODE,
         hangTimeoutSeconds=25,

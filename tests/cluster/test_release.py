@@ -152,6 +152,7 @@ def server(jobs):
     objects = yaml.safe_load_all(in_cluster("helm", "template", *RELEASE, *SETTINGS, *WITH_PROMETHEUS_OPERATOR))
     example = re.search(r"```yaml\n(scrape_configs:.*?)```", (ROOT / "docs/monitoring.md").read_text(), re.S)[1]
     (annotated,) = yaml.safe_load(example)["scrape_configs"]
+    promtool("--version")  # it cannot be installed from the cluster's network
     with on_the_clusters_network() as kubeconfig:
         discovery = {"role": "pod", "kubeconfig_file": kubeconfig}
         monitors = [scrape_job_of(each, discovery) for each in objects if each and each["kind"] == "PodMonitor"]
