@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import torch
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.testing import assert_close
 
 from support import jobs
@@ -74,8 +73,7 @@ def check_fsdp_and_checkpoints(python, folder, ranks):
     assert ours["resumed"] == ours["losses"][10:]
 
     def checkpoint(name):
-        dcp_to_torch_save(folder / name, folder / "whole.pt")
-        whole = torch.load(folder / "whole.pt")
+        whole = torch.load(folder / f"{name}.pt")
         return whole["model"], whole["optimizer"]["state"]
 
     for moment in ["middle", "end"]:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -55,4 +56,6 @@ set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_di
 resumed = train(model, optimizer, range(10, 20))
 if dist.get_rank() == 0:
     torch.save({"losses": losses, "resumed": resumed}, folder / "losses.pt")
+    for name in ["middle", "end"]:  # an older PyTorch cannot read them as they are
+        dcp_to_torch_save(folder / name, folder / f"{name}.pt")
 dist.destroy_process_group()
