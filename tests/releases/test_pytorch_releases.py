@@ -15,9 +15,10 @@ from support.packaging import assert_trains_the_example, call, outside, wheel_in
 SUITES = ["collectives", "training", "work", "kvstore", "optimizer", "split"]
 
 
-def run_suites(python):
+def run_suites(python, without=""):
     paths = [ROOT / f"tests/python/test_{name}.py" for name in SUITES]
-    subprocess.run([python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not three-pods", *paths], check=True)
+    chosen = " and not ".join(["not three-pods", *filter(None, [without])])
+    subprocess.run([python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *paths], check=True)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,9 @@ def test_the_suites_pass_on_the_newest(newest):
 
 
 def test_the_suites_pass_on_the_oldest():
-    run_suites(intercept.python_of("pytorch-oldest"))
+    # Its barrier has no timeout, and its pipelines want a gradient for all that crosses a cut.
+    lacking = "(calls_own_timeout or (cut_may_fall_anywhere and (indices or tuple)))"
+    run_suites(intercept.python_of("pytorch-oldest"), without=lacking)
 
 
 def test_a_first_build_fetches_the_compiler_and_the_libraries(tmp_path):

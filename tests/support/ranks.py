@@ -1,5 +1,6 @@
 """A running job whose ranks call the functions that a test sends them, so that PyTorch is imported only once."""
 
+import builtins
 import contextlib
 import os
 import pickle
@@ -66,6 +67,8 @@ def serve(address):
     # The tests use names that the oldest PyTorch lacks.
     vars(dist).setdefault("all_gather_single", dist.all_gather_into_tensor)
     vars(dist).setdefault("reduce_scatter_single", dist.reduce_scatter_tensor)
+    if sys.version_info < (3, 10):  # noqa: UP036  (and zip's strict, which the oldest Python lacks)
+        builtins.zip = lambda *lists, strict=False, plain=zip: plain(*lists)
     link = Client(address)
     dist.init_process_group("gradkeel")
     rank, size = dist.get_rank(), dist.get_world_size()
