@@ -179,6 +179,13 @@ def test_nothing_outlives_a_run(tmp_path, ending):
         wait_for(lambda: not alive(family) and not os.path.exists(folder), "every process and file to go")
 
 
+def test_a_run_on_one_machine_listens_on_loopback_alone(tmp_path):
+    with started(write(tmp_path, job(shell("echo up; exec sleep 999"), [1, 1]))) as process:
+        sockets = [each for member in family_once_ready(process, 2) for each in member.net_connections()]
+        listening = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert [address.ip for address in listening] == ["127.0.0.1"] * 4  # each sidecar's peers and metrics
+
+
 def test_per_pod_runs_torchrun_across_workers(tmp_path):
     (tmp_path / "train.py").write_text(jobs.ALL_REDUCE)
     lines = succeeded(run(write(tmp_path, job(["torchrun", str(tmp_path / "train.py")], launch="perPod"))))
