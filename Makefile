@@ -68,6 +68,7 @@ gpu-bundle: ## Pack those tests, to run them on another machine
 	scripts/test-gpu bundle
 
 bench: build ## Measure gradkeel beside its peers
+	scripts/setup cluster # for ip and tc
 	extras=$$(scripts/setup extra bench) && scripts/dev python tests/benchmarks/compare.py "$$extras" build/bench $(PARTS)
 	$(if $(PARTS),,scripts/dev gradkeel run --cpu-ranks 3 -- python tests/benchmarks/optimizer_memory.py)
 
