@@ -7,17 +7,6 @@
 #include "common/text.h"
 
 namespace gradkeel::cli {
-namespace {
-
-std::vector<char*> null_terminated(std::vector<std::string>& words) {
-  std::vector<char*> pointers;
-  pointers.reserve(words.size() + 1);
-  for (std::string& word : words) pointers.push_back(word.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
-}  // namespace
 
 int bench(const std::vector<std::string>& arguments) {
   Environment environment = current_environment();
@@ -32,7 +21,7 @@ int bench(const std::vector<std::string>& arguments) {
   const std::string python = get_env("PYTHON").value_or("python3");
   std::vector<std::string> words{python, "-m", "gradkeel.bench"};
   words.insert(words.end(), arguments.begin(), arguments.end());
-  ::execvpe(python.c_str(), null_terminated(words).data(), null_terminated(variables).data());
+  ::execvpe(python.c_str(), c_strings(words).data(), c_strings(variables).data());
   throw InvalidInput(
       cat("bench: cannot run ", python, ": ", errno_text(), "; set PYTHON to a Python that has PyTorch"));
 }

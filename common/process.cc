@@ -15,14 +15,6 @@
 namespace gradkeel {
 namespace {
 
-std::vector<char*> c_strings(const std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  pointers.reserve(strings.size() + 1);
-  for (const std::string& text : strings) pointers.push_back(const_cast<char*>(text.c_str()));
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
 // Returns only on failure. Runs between fork and exec, so it allocates nothing.
 void become(const Command& command, const ChildFiles& files, pid_t parent, char** argv, char** envp) {
   ::setsid();
@@ -43,6 +35,14 @@ void become(const Command& command, const ChildFiles& files, pid_t parent, char*
 }
 
 }  // namespace
+
+std::vector<char*> c_strings(const std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (const std::string& text : strings) pointers.push_back(const_cast<char*>(text.c_str()));
+  pointers.push_back(nullptr);
+  return pointers;
+}
 
 Environment current_environment() {
   Environment environment;

@@ -47,4 +47,7 @@ int exit_code(int wait_status);
 // "exited with code 3", or "was killed by signal 9 (Killed)".
 std::string describe_exit(int wait_status);
 
+// As exec takes them, with a null at the end. They point into `strings`.
+std::vector<char*> c_strings(const std::vector<std::string>& strings);
+
 }  // namespace gradkeel

@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "common/clock.h"
-#include "common/text.h"
+#include "common/net.h"
 
 namespace gradkeel::control {
 namespace {
@@ -15,8 +15,7 @@ constexpr size_t kLongestAnswer = 16384;
 
 http::Response ask_sidecar(const std::string& address, int port, const char* path,
                            const std::stop_token& stop) {
-  const bool ipv6 = address.find(':') != std::string::npos;
-  http::Client client(cat("http://", ipv6 ? cat('[', address, ']') : address, ':', port), {});
+  http::Client client("http://" + Address{address, port}.to_string(), {});
   const std::jthread watchdog([&, deadline = Clock::now() + kPatience](const std::stop_token& answered) {
     while (sleep_for(answered, 100ms)) {
       if (stop.stop_requested() || Clock::now() > deadline) client.interrupt();

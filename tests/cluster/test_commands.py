@@ -3,11 +3,10 @@
 import copy
 import json
 
-import pytest
 from gpu_jobs import ALL_REDUCE, places
 
-from support.bad_jobs import BAD_ON_A_CLUSTER, BAD_PODS, GOOD_JOBS
-from support.cluster import Namespace, in_cluster
+from support.bad_jobs import BAD_PODS, GOOD_JOBS
+from support.cluster import in_cluster
 from support.jobs import gradkeel, wait_for
 
 
@@ -29,14 +28,6 @@ def essence(stored):
     for field in ("name", "uid", "resourceVersion", "creationTimestamp", "generation"):
         stored["metadata"].pop(field, None)
     return {**stored, "status": None, "data": sorted(stored.get("data", ()))}
-
-
-@pytest.mark.parametrize(("document", "path", "remedy"), BAD_ON_A_CLUSTER)
-def test_the_api_server_refuses_what_validate_refuses(cluster, document, path, remedy):
-    output = Namespace("default").apply(document, check=False)
-    assert "created" not in output
-    assert path in output
-    assert remedy in output
 
 
 def test_the_operator_fails_the_rest_of_what_validate_refuses(namespace):

@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 
-from support.bad_jobs import BAD_JOBS
+from support.bad_jobs import BAD_JOBS, BAD_ON_A_CLUSTER
 from support.cluster import CLUSTER, Namespace, in_cluster
 from support.jobs import ROOT, TIMEOUT, job, shell, wait_for
 
@@ -15,7 +15,7 @@ SYSTEM = Namespace("gradkeel-system")
 NOWHERE = [{"cpuRanks": 1, "node": "no-such-node"}]
 
 
-@pytest.mark.parametrize(("document", "path", "remedy"), BAD_JOBS)
+@pytest.mark.parametrize(("document", "path", "remedy"), [*BAD_JOBS, *BAD_ON_A_CLUSTER])
 def test_a_bad_job_is_refused_at_apply_with_its_path_and_remedy(cluster, document, path, remedy):
     output = Namespace("default").apply(document, check=False)
     assert "created" not in output

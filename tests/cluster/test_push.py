@@ -11,8 +11,7 @@ import urllib.request
 
 import pytest
 
-from support.dashboards import extra
-from support.jobs import ROOT, wait_for, write
+from support.jobs import ROOT, extra, wait_for, write
 
 
 def push(*variables, **environment):

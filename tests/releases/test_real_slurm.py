@@ -52,7 +52,7 @@ done
 def on_slurm(tmp_path):
     if os.geteuid() != 0:
         pytest.skip("slurmd needs root")
-    programs = subprocess.check_output([jobs.ROOT / "scripts/setup", "extra", "slurm"], text=True).strip()
+    programs = os.path.dirname(jobs.extra("slurm", "srun"))
     (tmp_path / "slurm.conf").write_text(CONFIGURATION.format(folder=tmp_path))
     (tmp_path / "gres.conf").write_text("Name=gpu File=/dev/null,/dev/zero,/dev/full\n")  # any three devices
     (tmp_path / "hosts").write_text("127.0.0.1 localhost gpu01 gpu02\n")

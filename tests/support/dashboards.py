@@ -9,17 +9,13 @@ import time
 import yaml
 
 from support.chart import CHART
-from support.jobs import ROOT
+from support.jobs import extra
 
 RULES = CHART / "rules/alerts.yaml"
 WINDOW = 4  # seconds, for rates
 
 
 @functools.cache
-def extra(name, program):
-    return f"{subprocess.check_output([ROOT / 'scripts/setup', 'extra', name], text=True).strip()}/{program}"
-
-
 def promtool(*arguments, stdin=None):
     result = subprocess.run([extra("promtool", "promtool"), *arguments], input=stdin, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

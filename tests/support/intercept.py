@@ -1,7 +1,6 @@
 """Runs scripts that know nothing of gradkeel, on Gloo and through the sidecar, with any Python."""
 
 import re
-import subprocess
 import sys
 
 import torch
@@ -22,7 +21,7 @@ print(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(os.envir
 
 
 def python_of(extra):
-    return subprocess.check_output([jobs.ROOT / "scripts/setup", "extra", extra], text=True).strip() + "/python"
+    return jobs.extra(extra, "python")
 
 
 def bytes_reduced(result):

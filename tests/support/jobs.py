@@ -28,6 +28,11 @@ def job(command, ranks=(1, 2), name="job", trainer=None, pod=None, **spec):
     }
 
 
+def extra(name, program):
+    """The path of a program of extras/NAME.*, which is installed first if need be."""
+    return f"{subprocess.check_output([ROOT / 'scripts/setup', 'extra', name], text=True).strip()}/{program}"
+
+
 def shell(script):
     return ["sh", "-c", script]
 
