@@ -21,7 +21,7 @@ gradkeel_tests(operator_tests FILES unit/operator/*.cc LINK operator_control cli
 gradkeel_tests(launcher_tests FILES unit/launcher/*.cc LINK sidecar_launcher sidecar_telemetry cli gpu_sim_support)
 gradkeel_tests(engine_tests FILES unit/engine/*.cc integration/*.cc
   LINK sidecar_engine sidecar_backend_cpu sidecar_client sidecar_arithmetic common_gpu gpu_sim_support
-  sidecar_backend_nccl)
+  sidecar_backend_nccl common_crypto)
 # scripts/test-gpu puts it beside the programs.
 set_target_properties(engine_tests PROPERTIES BUILD_RPATH "$ORIGIN/../lib")
 find_library(NCCL_LIBRARY nccl REQUIRED)
