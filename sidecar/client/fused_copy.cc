@@ -1,7 +1,6 @@
 #include "sidecar/client/fused_copy.h"
 
 #include <algorithm>
-#include <array>
 
 namespace gradkeel::client {
 namespace {
@@ -35,14 +34,13 @@ FusedCopy::FusedCopy(const Work& work, Control& control, const Failure& failure)
     : control_(control),
       failure_(failure),
       op_(work.signature.op),
+      sequence_(work.signature.sequence),
       own_(work.group->position),
       plan_(Op::kAllGather, work.group->size(), Desk::kTrayBytes),
       inputs_(parts_of(work.inputs, work)),
       outputs_(parts_of(work.outputs, work)),
       steps_(plan_.steps(part_bytes(work.signature, work.group->size()))),
       terms_(work.group->size()),
-      staged_(op_ == Op::kAllGather ? steps_ : 0),
-      drained_(op_ == Op::kReduceScatter ? steps_ : 0),
       on_failure_(failure.token(),
                   [&bell = work.commons->desk(work.group->members[own_]).bell] { bell.ring(); }) {
   for (const int rank : work.group->members) desks_.push_back(&work.commons->desk(rank));
@@ -52,54 +50,46 @@ FusedCopy::FusedCopy(const Work& work, Control& control, const Failure& failure)
 
 // The oldest step goes first, while its data is still in the cache.
 bool FusedCopy::advance(Deadline deadline) {
-  while (std::min(reduced_, drained_) < steps_) {
+  const auto may_go_on = [&] { return may_drain() || may_take() || may_stage() || failure_.tripped(); };
+  while (finished() < steps_) {
     if (failure_.tripped()) return false;
     if (may_drain()) {
-      drain(drained_);
-      announce(&Desk::drained, ++drained_);
-    } else if (may_reduce()) {
-      reducer_ ? reduce(reduced_) : offer(reduced_);
-      announce(&Desk::reduced, ++reduced_);
+      copy_out(drained_++);
+      ++control_.steps_elsewhere;
+    } else if (may_take()) {
+      reducer_ ? reduce(taken_) : copy_out(taken_);
+      announce(&Desk::taken, ++taken_);
     } else if (may_stage()) {
-      stage(staged_);
+      reducer_ ? stage(staged_) : offer(staged_);
       announce(&Desk::staged, ++staged_);
-    } else if (Clock::now() >= deadline ||
-               !desks_[own_]->bell.wait(
-                   [&] { return may_drain() || may_reduce() || may_stage() || failure_.tripped(); },
-                   deadline)) {
+    } else if (Clock::now() >= deadline || !desks_[own_]->bell.wait(may_go_on, deadline)) {
       return false;
     }
   }
   return true;
 }
 
-void FusedCopy::clear_desk() {
-  for (const Counter counter : {&Desk::staged, &Desk::reduced, &Desk::drained}) desks_[own_]->*counter = 0;
-}
+void FusedCopy::clear_desk() { desks_[own_]->staged = desks_[own_]->taken = 0; }
 
 bool FusedCopy::others_reached(Counter counter, uint64_t steps) const {
   return std::ranges::all_of(
       desks_, [&](const Desk* desk) { return desk == desks_[own_] || (desk->*counter).load() >= steps; });
 }
 
-bool FusedCopy::tray_is_free(Counter readers, uint64_t step) const {
-  return step < Desk::kTrays || others_reached(readers, step - Desk::kTrays + 1);
-}
-
-bool FusedCopy::may_stage() const { return staged_ < steps_ && tray_is_free(&Desk::reduced, staged_); }
+// A rank that has finished a step has read every piece that it will write on that tray's next turn.
+bool FusedCopy::may_stage() const { return staged_ < std::min(steps_, finished() + Desk::kTrays); }
 
 // An output may be one of the inputs, so nothing of a step is written before all of it has been staged.
-bool FusedCopy::may_reduce() const {
-  return reduced_ < staged_ && (op_ == Op::kAllGather || others_reached(&Desk::staged, reduced_ + 1)) &&
-         (op_ == Op::kReduceScatter || tray_is_free(&Desk::drained, reduced_));
-}
+bool FusedCopy::may_take() const { return taken_ < staged_ && others_reached(&Desk::staged, taken_ + 1); }
 
 bool FusedCopy::may_drain() const {
-  return drained_ < reduced_ && others_reached(&Desk::reduced, drained_ + 1);
+  return op_ == Op::kAllReduce && drained_ < taken_ && others_reached(&Desk::taken, drained_ + 1);
 }
 
-std::byte* FusedCopy::piece(size_t holder, size_t part, uint64_t step) const {
-  return desks_[holder]->tray(step) + part * plan_.piece();
+// Where no result comes back, two ranks trade pieces at each turn of a tray, and from one call to the next.
+std::byte* FusedCopy::piece(size_t from, size_t to, uint64_t step) const {
+  if (op_ != Op::kAllReduce && (sequence_ + step / Desk::kTrays) % 2 != 0) std::swap(from, to);
+  return desks_[from]->tray(step) + to * plan_.piece();
 }
 
 void FusedCopy::stage(uint64_t step) const {
@@ -110,51 +100,54 @@ void FusedCopy::stage(uint64_t step) const {
   }
 }
 
+void FusedCopy::offer(uint64_t step) const {
+  const View& input = inputs_[own_];
+  const View& output = outputs_[own_];
+  const uint64_t offset = step * plan_.piece();
+  const size_t length = plan_.length(input.bytes(), step);
+  if (length == 0) return;
+  const std::byte* source = input.as_one_run(offset, length);
+  if (source == nullptr) {
+    input.read(offset, length, piece(own_, own_, step));
+    source = piece(own_, own_, step);
+  }
+  for (size_t rank = 0; rank < desks_.size(); ++rank) {
+    if (rank != own_) std::copy_n(source, length, piece(own_, rank, step));
+  }
+  const size_t kept = std::min(length, plan_.length(output.bytes(), step));
+  if (source != output.as_one_run(offset, kept)) output.write(offset, kept, source);
+}
+
 void FusedCopy::reduce(uint64_t step) {
   const View& input = inputs_[own_];
   const View& output = outputs_[own_];
   const uint64_t offset = step * plan_.piece();
   const size_t length = plan_.length(std::min(input.bytes(), output.bytes()), step);
   if (length == 0) return;
-  for (size_t rank = 0; rank < terms_.size(); ++rank)
-    terms_[rank] = {piece(rank, own_, step), desks_[rank]->factor};
 
   // What the kernels cannot take where it lies goes by way of the tray.
-  const auto direct = [&](const View& view) {
-    std::byte* run = view.as_one_run(offset, length);
-    return reducer_->can_address(run) ? run : nullptr;
-  };
   std::byte* const on_tray = piece(own_, own_, step);
-  if (const std::byte* in_tensor = direct(input)) {
-    terms_[own_].data = in_tensor;
-  } else {
-    input.read(offset, length, on_tray);
+  const auto within_reach = [&](const View& view) {
+    std::byte* run = view.as_one_run(offset, length);
+    return run != nullptr && reducer_->can_address(run) ? run : on_tray;
+  };
+  targets_ = {within_reach(output)};
+  for (size_t rank = 0; rank < terms_.size(); ++rank) {
+    std::byte* const term = rank == own_ ? within_reach(input) : piece(rank, own_, step);
+    terms_[rank] = {term, desks_[rank]->factor};
+    if (rank != own_ && op_ == Op::kAllReduce) targets_.push_back(term);
   }
-  if (std::byte* in_tensor = direct(output)) {
-    const std::array targets{in_tensor, on_tray};
-    reducer_->reduce(terms_, std::span(targets).first(op_ == Op::kAllReduce ? 2 : 1), length);
-  } else {
-    reducer_->reduce(terms_, std::array{on_tray}, length);
-    output.write(offset, length, on_tray);
-  }
+  if (terms_[own_].data == on_tray) input.read(offset, length, on_tray);
+  reducer_->reduce(terms_, targets_, length);
+  if (targets_.front() == on_tray) output.write(offset, length, on_tray);
 }
 
-void FusedCopy::offer(uint64_t step) const {
-  const View& input = inputs_[own_];
-  const View& output = outputs_[own_];
-  const uint64_t offset = step * plan_.piece();
-  input.read(offset, plan_.length(input.bytes(), step), piece(own_, own_, step));
-  const size_t length = plan_.length(std::min(input.bytes(), output.bytes()), step);
-  const std::byte* source = input.as_one_run(offset, length);
-  if (source == nullptr || source != output.as_one_run(offset, length))
-    output.write(offset, length, piece(own_, own_, step));
-}
-
-void FusedCopy::drain(uint64_t step) const {
+void FusedCopy::copy_out(uint64_t step) const {
   for (size_t part = 0; part < outputs_.size(); ++part) {
     if (part == own_) continue;
     const View& output = outputs_[part];
-    output.write(step * plan_.piece(), plan_.length(output.bytes(), step), piece(part, part, step));
+    const std::byte* source = op_ == Op::kAllGather ? piece(part, own_, step) : piece(own_, part, step);
+    output.write(step * plan_.piece(), plan_.length(output.bytes(), step), source);
   }
 }
 

@@ -12,10 +12,12 @@ namespace gradkeel::client {
 
 // This rank's share of a collective that the ranks of one pod carry out among themselves, once the sidecar
 // has compared their calls. Each rank has one part to finish. In every step it
-//   stages  a piece of each other rank's part on its tray,
-//   reduces its own piece, from its tensor and the others' trays to its tensor and its tray,
-//   drains  the others' results from their trays.
-// A reduce-scatter lacks the last phase, and an all-gather the first.
+//   stages  a piece for each other rank,
+//   takes   the pieces staged for it: it reduces them with its own, or in an all-gather copies them out,
+//   drains  the results of an all-reduce, which the others have left in the pieces that it staged.
+//
+// A rank writes only to pieces that it was the last to read. Between cores that share no cache, as on an AMD
+// EPYC, writing to memory that the other has read and left unchanged makes the whole up to 5 times as slow.
 class FusedCopy {
  public:
   FusedCopy(const Work& work, Control& control, const Failure& failure);
@@ -30,20 +32,21 @@ class FusedCopy {
   using Counter = std::atomic<uint64_t> Desk::*;
 
   bool others_reached(Counter counter, uint64_t steps) const;
-  bool tray_is_free(Counter readers, uint64_t step) const;
+  uint64_t finished() const { return op_ == Op::kAllReduce ? drained_ : taken_; }
   bool may_stage() const;
-  bool may_reduce() const;
+  bool may_take() const;
   bool may_drain() const;
   void stage(uint64_t step) const;
-  void reduce(uint64_t step);
   void offer(uint64_t step) const;
-  void drain(uint64_t step) const;
+  void reduce(uint64_t step);
+  void copy_out(uint64_t step) const;
   void announce(Counter counter, uint64_t steps) const;
-  std::byte* piece(size_t holder, size_t part, uint64_t step) const;
+  std::byte* piece(size_t from, size_t to, uint64_t step) const;
 
   Control& control_;
   const Failure& failure_;
   const Op op_;
+  const uint64_t sequence_;
   const size_t own_;
   const Plan plan_;
   std::vector<Desk*> desks_;  // these three are by position
@@ -52,9 +55,10 @@ class FusedCopy {
   uint64_t steps_ = 0;
   std::optional<cpu::Reducer> reducer_;
   std::vector<cpu::Input> terms_;
+  std::vector<std::byte*> targets_;
 
   uint64_t staged_ = 0;
-  uint64_t reduced_ = 0;
+  uint64_t taken_ = 0;
   uint64_t drained_ = 0;
   std::stop_callback<std::function<void()>> on_failure_;
 };

@@ -13,20 +13,19 @@ namespace gradkeel {
 // collective is over sooner in the slots, which a rank can fill before the others have come.
 bool may_fuse(const Signature& call, int group_size);
 
-// One rank's place in the commons. Apart from the bell, only that rank writes to it.
+// One rank's place in the commons. Only that rank writes its counters and its factor.
 struct Desk {
   static constexpr size_t kTrays = 4;
   static constexpr size_t kTrayBytes = size_t{256} << 10;
 
-  // A tray holds one step: a piece for each other rank to reduce, and the piece that this rank has reduced.
+  // A tray holds one step: a piece shared with each other rank, and one for this rank alone.
   std::byte* tray(uint64_t step) { return trays[step % kTrays].data(); }
 
   Bell bell;
 
   // Steps of the current collective; 0 between collectives.
   alignas(64) std::atomic<uint64_t> staged;
-  std::atomic<uint64_t> reduced;
-  std::atomic<uint64_t> drained;
+  std::atomic<uint64_t> taken;
   double factor;  // of a premul_sum
 
   alignas(4096) std::array<std::array<std::byte, kTrayBytes>, kTrays> trays;

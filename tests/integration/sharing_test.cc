@@ -239,7 +239,7 @@ TEST_F(FaultyRank, ThatEndsInAFusedCopyFailsTheOthers) {
   post({});
   commons.desk(1).staged = 1;
   const Pending sum = start_in_place(honest.world, std::span(ones));
-  await(commons.desk(0).reduced);
+  await(commons.desk(0).taken);
   EXPECT_EQ(sum.wait(20), "pending");
   admission.reset();
   EXPECT_THAT(sum.wait(), HasSubstr("rank 1"));
@@ -249,10 +249,10 @@ TEST_F(FaultyRank, WithWildCountersNeitherCrashesAnotherNorLooksFinished) {
   const Message answer = ask({Request::Kind::kCommons});
   const Commons commons(answer.attachment, decode<uint64_t>(answer.body));
   Desk& desk = commons.desk(1);
-  desk.staged = desk.reduced = desk.drained = UINT64_MAX;
+  desk.staged = desk.taken = UINT64_MAX;
   post({});
   const Pending sum = start_in_place(honest.world, std::span(ones));
-  await(commons.desk(0).drained);
+  await(commons.desk(0).taken);
   EXPECT_EQ(sum.wait(50), "pending");
   admission.reset();
   EXPECT_THAT(sum.wait(), HasSubstr("rank 1"));
