@@ -10,8 +10,6 @@
 namespace gradkeel::top {
 namespace {
 
-constexpr kube::Resource kTrainingJobs{"/apis/gradkeel.io/v1alpha1", "trainingjobs"};
-
 bool has_ended(const Json& object) {
   const std::string phase = text_at(object, {"status", "phase"});
   return phase == "Succeeded" || phase == "Failed";
@@ -50,7 +48,7 @@ Reading read_job(kube::Client& client, const std::string& name_space, const std:
   Reading reading{.name = name, .place = "namespace " + name_space, .time = Clock::now()};
   Json job;
   try {
-    job = client.get(kTrainingJobs.path(name_space, name));
+    job = client.get(kube::kTrainingJobs.path(name_space, name));
   } catch (const kube::ApiError& error) {
     if (error.code != kube::kNotFound) throw;
   }
@@ -86,14 +84,14 @@ Reading read_job(kube::Client& client, const std::string& name_space, const std:
 // Whoever may read one job need not be allowed to list them.
 void require_job(kube::Client& client, const std::string& name_space, const std::string& name) {
   try {
-    client.get(kTrainingJobs.path(name_space, http::encode_query_value(name)));
+    client.get(kube::kTrainingJobs.path(name_space, http::encode_query_value(name)));
     return;
   } catch (const kube::ApiError& error) {
     if (error.code != kube::kNotFound) throw;
   }
   std::vector<std::string> names;
   try {
-    const Json jobs = client.get(kTrainingJobs.path(name_space));
+    const Json jobs = client.get(kube::kTrainingJobs.path(name_space));
     for (const Json& job : at(jobs, {"items"})) names.push_back(text_at(job, {"metadata", "name"}));
   } catch (const kube::ApiError&) {
     names.clear();
@@ -105,7 +103,7 @@ void require_job(kube::Client& client, const std::string& name_space, const std:
 std::vector<std::string> unfinished_jobs(kube::Client& client, const std::string& name_space) {
   std::vector<std::string> names;
   try {
-    const Json jobs = client.get(kTrainingJobs.path(name_space));
+    const Json jobs = client.get(kube::kTrainingJobs.path(name_space));
     for (const Json& job : at(jobs, {"items"})) {
       if (!has_ended(job)) names.push_back(text_at(job, {"metadata", "name"}));
     }

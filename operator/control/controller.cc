@@ -7,7 +7,6 @@
 namespace gradkeel::control {
 namespace {
 
-constexpr kube::Resource kJobs{"/apis/gradkeel.io/v1alpha1", "trainingjobs"};
 constexpr int kWorkers = 8;
 constexpr auto kAskWhoIsLateEvery = 10s;
 
@@ -18,7 +17,8 @@ Time creation_time(const Json& job) {
 }
 
 std::string path_of(const Json& job) {
-  return kJobs.path(text_at(job, {"metadata", "namespace"}), text_at(job, {"metadata", "name"}));
+  return kube::kTrainingJobs.path(text_at(job, {"metadata", "namespace"}),
+                                  text_at(job, {"metadata", "name"}));
 }
 
 Seconds start_timeout_of(const Json& job) {
@@ -58,7 +58,7 @@ Controller::Controller(kube::Client& client, const Settings& settings, kube::Wor
       ports_(settings.host_ports),
       inquiry_(client),
       lateness_(kAskWhoIsLateEvery, [this](const std::string& key) { queue_.add(key); }) {
-  watchers_.emplace_back(client, kJobs, "", jobs_, settings.name_space);
+  watchers_.emplace_back(client, kube::kTrainingJobs, "", jobs_, settings.name_space);
   watchers_.emplace_back(client, kube::kServices, render::kJobLabel, services_, settings.name_space);
   watchers_.emplace_back(client, kube::kPods, render::kJobLabel, pods_, settings.name_space);
   for (int i = 0; i < kWorkers; ++i)

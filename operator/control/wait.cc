@@ -11,10 +11,9 @@
 namespace gradkeel::control {
 
 int wait_for_job(const std::string& name_space, const std::string& name) {
-  constexpr kube::Resource kTrainingJobs{"/apis/gradkeel.io/v1alpha1", "trainingjobs"};
   kube::Client client(kube::load_config("", ""));
   for (std::string shown;; std::this_thread::sleep_for(500ms)) {
-    const Json job = client.get(kTrainingJobs.path(name_space, name));
+    const Json job = client.get(kube::kTrainingJobs.path(name_space, name));
     const std::string phase = text_at(job, {"status", "phase"});
     const std::string state = phase.empty() ? "No operator has taken up the job yet"
                                             : cat(phase, ": ", text_at(job, {"status", "message"}));

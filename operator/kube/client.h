@@ -38,6 +38,7 @@ struct Resource {
 
 inline constexpr Resource kPods{"/api/v1", "pods"};
 inline constexpr Resource kServices{"/api/v1", "services"};
+inline constexpr Resource kTrainingJobs{"/apis/gradkeel.io/v1alpha1", "trainingjobs"};
 inline constexpr Resource kSecrets{"/api/v1", "secrets"};
 inline constexpr Resource kEvents{"/api/v1", "events"};
 
