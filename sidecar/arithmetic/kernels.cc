@@ -1,5 +1,8 @@
 #include "sidecar/arithmetic/kernels.h"
 
+#include <hwy/cache_control.h>
+
+#include <algorithm>
 #include <array>
 #include <type_traits>
 #include <vector>
@@ -285,6 +288,20 @@ Reduction logical(Reduction how) {
   return how == Reduction::kProduct || how == Reduction::kMin ? Reduction::kAnd : how;
 }
 
+void stream(std::byte* out, const std::byte* in, size_t bytes) {
+  constexpr size_t kLine = 64;
+  const size_t head = std::min(bytes, -reinterpret_cast<uintptr_t>(out) % kLine);
+  const size_t tail = bytes - (bytes - head) % kLine;
+  const hn::CappedTag<uint8_t, kLine> tag;
+  std::copy_n(in, head, out);
+  for (size_t i = head; i < tail; i += hn::Lanes(tag)) {
+    __builtin_prefetch(in + std::min(i + kPrefetchBytes, bytes));
+    hn::Stream(hn::LoadU(tag, as<uint8_t>(in + i)), tag, as<uint8_t>(out + i));
+  }
+  hwy::FlushStream();
+  std::copy_n(in + tail, bytes - tail, out + tail);
+}
+
 Kernels select_for_target(DType type, Reduction how) {
   switch (type) {
     case DType::kFloat64:
@@ -328,11 +345,14 @@ std::span<const InstructionSet> instruction_sets() {
   static const std::vector<InstructionSet> sets = [] {
     std::vector<InstructionSet> found;
 #if HWY_ARCH_X86
-    if (__builtin_cpu_supports("x86-64-v4")) found.push_back({"AVX3", HWY_CHOOSE_AVX3(select_for_target)});
-    if (__builtin_cpu_supports("x86-64-v3")) found.push_back({"AVX2", HWY_CHOOSE_AVX2(select_for_target)});
+    if (__builtin_cpu_supports("x86-64-v4"))
+      found.push_back({"AVX3", HWY_CHOOSE_AVX3(select_for_target), HWY_CHOOSE_AVX3(stream)});
+    if (__builtin_cpu_supports("x86-64-v3"))
+      found.push_back({"AVX2", HWY_CHOOSE_AVX2(select_for_target), HWY_CHOOSE_AVX2(stream)});
     std::erase_if(found, [](const InstructionSet& set) { return set.select == nullptr; });
 #endif
-    found.push_back({hwy::TargetName(HWY_STATIC_TARGET), HWY_STATIC_DISPATCH(select_for_target)});
+    found.push_back({hwy::TargetName(HWY_STATIC_TARGET), HWY_STATIC_DISPATCH(select_for_target),
+                     HWY_STATIC_DISPATCH(stream)});
     return found;
   }();
   return sets;

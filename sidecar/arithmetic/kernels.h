@@ -35,6 +35,9 @@ struct Kernels {
 struct InstructionSet {
   const char* name;
   Kernels (*select)(DType type, Reduction reduction);  // which must have a meaning for the type
+
+  // A copy that goes straight to memory. It does not first read what it will overwrite, as others do.
+  void (*stream)(std::byte* out, const std::byte* in, size_t bytes);
 };
 
 // Those that this processor has, the best first.

@@ -6,6 +6,12 @@ namespace gradkeel::client {
 namespace {
 
 constexpr uint64_t kCacheLine = 64;
+constexpr uint64_t kMoreThanACache = uint64_t{16} << 20;
+
+// Whether the output should go past the caches. A reduction's gains nothing by that.
+bool streams(const Signature& call, size_t ranks) {
+  return call.op == Op::kAllGather && call.bytes * ranks >= kMoreThanACache;
+}
 
 uint64_t part_bytes(const Signature& call, size_t ranks) {
   if (call.op != Op::kAllReduce) return call.bytes;
@@ -37,6 +43,7 @@ FusedCopy::FusedCopy(const Work& work, Control& control, const Failure& failure)
       sequence_(work.signature.sequence),
       own_(work.group->position),
       plan_(Op::kAllGather, work.group->size(), Desk::kTrayBytes),
+      streams_(streams(work.signature, work.group->size())),
       inputs_(parts_of(work.inputs, work)),
       outputs_(parts_of(work.outputs, work)),
       steps_(plan_.steps(part_bytes(work.signature, work.group->size()))),
@@ -115,7 +122,7 @@ void FusedCopy::offer(uint64_t step) const {
     if (rank != own_) std::copy_n(source, length, piece(own_, rank, step));
   }
   const size_t kept = std::min(length, plan_.length(output.bytes(), step));
-  if (source != output.as_one_run(offset, kept)) output.write(offset, kept, source);
+  if (source != output.as_one_run(offset, kept)) put(output, offset, kept, source);
 }
 
 void FusedCopy::reduce(uint64_t step) {
@@ -147,8 +154,14 @@ void FusedCopy::copy_out(uint64_t step) const {
     if (part == own_) continue;
     const View& output = outputs_[part];
     const std::byte* source = op_ == Op::kAllGather ? piece(part, own_, step) : piece(own_, part, step);
-    output.write(step * plan_.piece(), plan_.length(output.bytes(), step), source);
+    put(output, step * plan_.piece(), plan_.length(output.bytes(), step), source);
   }
+}
+
+void FusedCopy::put(const View& output, uint64_t offset, size_t length, const std::byte* source) const {
+  if (std::byte* run = streams_ ? output.as_one_run(offset, length) : nullptr)
+    return cpu::instruction_sets().front().stream(run, source, length);
+  output.write(offset, length, source);
 }
 
 void FusedCopy::announce(Counter counter, uint64_t steps) const {

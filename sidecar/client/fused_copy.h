@@ -40,6 +40,7 @@ class FusedCopy {
   void offer(uint64_t step) const;
   void reduce(uint64_t step);
   void copy_out(uint64_t step) const;
+  void put(const View& output, uint64_t offset, size_t length, const std::byte* source) const;
   void announce(Counter counter, uint64_t steps) const;
   std::byte* piece(size_t from, size_t to, uint64_t step) const;
 
@@ -49,6 +50,7 @@ class FusedCopy {
   const uint64_t sequence_;
   const size_t own_;
   const Plan plan_;
+  const bool streams_;
   std::vector<Desk*> desks_;  // these three are by position
   std::vector<View> inputs_;
   std::vector<View> outputs_;

@@ -108,6 +108,30 @@ TEST(FusedCopy, LeavesTheSlotsUnusedAndTakesStridedAndUnalignedData) {
   });
 }
 
+// Each is large enough to go past the caches, and two in a row begin on opposite sides of the trays.
+TEST(FusedCopy, GathersInPlaceAndFromStridedData) {
+  constexpr size_t kPart = 3 * kLargeCount;
+  JobInProcess("3").on_each_rank([&](const TestRank& me) {
+    std::vector<int32_t> expected(3 * kPart);
+    std::iota(expected.begin(), expected.end(), 1);
+    std::vector<int32_t> all(expected.size());
+    const std::span own = std::span(all).subspan(me.rank * kPart, kPart);
+    std::iota(own.begin(), own.end(), me.rank * kPart + 1);
+    ASSERT_EQ(me.world.run({.op = GRADKEEL_ALLGATHER}, {{own.data(), own.size_bytes()}}, {buffer(all)}),
+              "ok");
+    EXPECT_TRUE(all == expected);
+
+    std::vector<int32_t> spaced(2 * kPart);
+    for (size_t i = 0; i < kPart; ++i) spaced[2 * i] = own[i];
+    const std::array<int64_t, 1> shape{kPart};
+    const std::array<int64_t, 1> strides{2 * sizeof(int32_t)};
+    const gradkeel_buffer strided{spaced.data(), own.size_bytes(), 1, shape.data(), strides.data()};
+    std::ranges::fill(all, 0);
+    ASSERT_EQ(me.world.run({.op = GRADKEEL_ALLGATHER}, {strided}, {buffer(all)}), "ok");
+    EXPECT_TRUE(all == expected);
+  });
+}
+
 TEST(Overlap, AnOutputMayLieAnywhereInTheInputs) {
   constexpr size_t kPart = 3 * kSlots * kSlotBytes / sizeof(int32_t);
   for (const char* layout : {"2", "1,1"}) {

@@ -135,6 +135,20 @@ TEST_P(Kernel, ASumInOnePassHasTheBitsOfOneInStages) {
     EXPECT_TRUE(reduce_all(type, Reduction::kSum, ranks) == reduce_all(type, Reduction::kPremulSum, ranks));
 }
 
+TEST_P(Kernel, StreamsExactlyTheBytesAskedForToAnyAddress) {
+  std::vector<std::byte> source(1000);
+  for (size_t i = 0; i < source.size(); ++i) source[i] = static_cast<std::byte>(i % 251 + 1);
+  for (size_t offset = 0; offset < 64; ++offset) {
+    for (const size_t bytes : {0, 1, 63, 64, 65, 128, 999}) {
+      std::vector<std::byte> target(1200);
+      std::vector<std::byte> expected = target;
+      std::copy_n(&source[1], bytes, &expected[offset]);
+      instruction_sets()[GetParam()].stream(&target[offset], &source[1], bytes);
+      ASSERT_EQ(target, expected) << bytes << " bytes at " << offset;
+    }
+  }
+}
+
 TEST_P(Kernel, HalfPrecisionSumsRoundOnceToEven) {
   for (const auto& [type, infinity, one, large] : kHalves) {
     const auto next = static_cast<uint16_t>(large + 1);
