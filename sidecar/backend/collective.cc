@@ -120,7 +120,8 @@ void Collective::finish_step(uint64_t step) {
     }
     const uint64_t own_step = participant.in_place ? 0 : step;
     control.steps_done[own_step % kSlots].store(participant.call.first_step + own_step + 1);
-    control.for_rank.ring();
+    if (participant.in_place || !control.next_step_will_ring(participant.call.first_step, step))
+      control.for_rank.ring();
   }
 }
 

@@ -91,9 +91,10 @@ Work::State Collectives::hand_over(const Work& work, Deadline deadline) {
 }
 
 // False if the deadline or a failure came first; likewise the functions below that wait with it.
-bool Collectives::await(const auto& ready, Deadline deadline) const {
-  if (Clock::now() < deadline)
-    region_.control().for_rank.wait([&] { return ready() || failure_.tripped(); }, deadline);
+bool Collectives::await(const auto& ready, Deadline deadline, bool is_urgent) const {
+  Bell& bell = region_.control().for_rank;
+  const auto over = [&] { return ready() || failure_.tripped(); };
+  if (Clock::now() < deadline) is_urgent ? bell.wait(over, deadline) : bell.wait_asleep(over, deadline);
   return ready();
 }
 
@@ -155,7 +156,7 @@ bool Collectives::pass_through_slots(const Work& work, Deadline deadline) {
       }
       control.steps_staged.store(first_step_ + ++staged);
       control.for_sidecar.ring();
-    } else if (!await(result_ready, deadline)) {
+    } else if (!await(result_ready, deadline, staged == steps)) {  // with full slots, the sidecar has work
       return false;
     }
   }

@@ -40,7 +40,7 @@ class Collectives {
   void run_in_background(const std::stop_token& stop);
   void drive(std::unique_lock<std::mutex>& lock, Deadline deadline);
   Work::State advance(const Work& work, Deadline deadline);
-  bool await(const auto& ready, Deadline deadline) const;
+  bool await(const auto& ready, Deadline deadline, bool is_urgent = true) const;
   bool pass_through_slots(const Work& work, Deadline deadline);
   bool bypass_slots(Deadline deadline);
   Work::State hand_over(const Work& work, Deadline deadline);

@@ -20,6 +20,11 @@ class alignas(64) Bell {
     for (const Deadline patience = Clock::now() + kYieldFor; yield(patience);) {
       if (ready()) return true;
     }
+    return wait_asleep(ready, deadline);
+  }
+
+  // The same without yielding, which leaves more of a crowded CPU to the others.
+  bool wait_asleep(const auto& ready, Deadline deadline) {
     while (true) {
       const uint32_t seen = rings_.load();
       if (ready()) return true;

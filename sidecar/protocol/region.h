@@ -33,6 +33,12 @@ struct Control {
     return sum;
   }
 
+  // Of a call's step that has just been done. A rank that is well ahead is woken for two results at once.
+  bool next_step_will_ring(uint64_t first_step, uint64_t step) const {
+    const uint64_t next = first_step + step + 1;
+    return step % 2 == 0 && steps_staged > next + kSlots / 2 && steps_done[(step + 1) % kSlots] <= next;
+  }
+
   Bell for_sidecar;
   Bell for_rank;
 

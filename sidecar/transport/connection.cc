@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <climits>
+#include <utility>
 #include <vector>
 
 #include "common/error.h"
@@ -83,9 +84,17 @@ std::optional<Frame> Connection::read() {
     }
     payload_ = Payload(header_.bytes);
   }
-  if (!read_some(fd(), payload_.data(), payload_.size(), payload_read_)) return std::nullopt;
+  const bool is_whole = read_some(fd(), payload_.data(), payload_.size(), payload_read_);
+  be_readable_at(is_whole ? 1 : static_cast<int>(payload_.size() - payload_read_));
+  if (!is_whole) return std::nullopt;
   header_read_ = payload_read_ = 0;
   return Frame{static_cast<FrameKind>(header_.kind), header_.tag, std::move(payload_)};
+}
+
+// Spares the reader a wake-up for each packet. The kernel gives one sooner if its buffer runs short.
+void Connection::be_readable_at(int bytes) {
+  if (std::exchange(readable_at_, bytes) != bytes)
+    ::setsockopt(fd(), SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof bytes);
 }
 
 bool read_some(int socket, void* into, size_t size, size_t& done) {

@@ -67,6 +67,8 @@ class Connection {
     uint32_t kind = 0;
   };
 
+  void be_readable_at(int bytes);
+
   Fd socket_;
   int worker_;
   std::timed_mutex write_mutex_;
@@ -77,6 +79,7 @@ class Connection {
   size_t header_read_ = 0;
   Payload payload_;
   size_t payload_read_ = 0;
+  int readable_at_ = 1;
 };
 
 // Reads what has come, up to `size`, and advances `done`. True once all is there. Throws Error at the end.

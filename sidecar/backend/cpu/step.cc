@@ -60,6 +60,15 @@ class Step {
     return all;
   }
 
+  // The holder's comes first.
+  std::vector<std::byte*> outputs(const Participant& holder) const {
+    std::vector<std::byte*> all;
+    all.reserve(local_.size() + 1);
+    for (const Participant& rank : local_) all.push_back(output(rank));
+    std::swap(all.front(), all[&holder - local_.data()]);
+    return all;
+  }
+
   std::byte* scratch(size_t bytes) {
     if (scratch_.size() < bytes) scratch_.resize(bytes);
     return scratch_.data();
@@ -95,13 +104,7 @@ class Step {
   void run_all_reduce() {
     const Reducer reducer = make_reducer();
     const Participant& holder = local_owner();
-    if (exchange_->pods == 1) {
-      std::vector<std::byte*> outputs;
-      outputs.reserve(local_.size());
-      for (const Participant& rank : local_) outputs.push_back(output(rank));
-      std::swap(outputs.front(), outputs[&holder - local_.data()]);
-      return reducer.reduce(inputs(), outputs, length_);
-    }
+    if (exchange_->pods == 1) return reducer.reduce(inputs(), outputs(holder), length_);
     if (exchange_->pods == 2 && group_.owners.empty() && reducer.partial_size(length_) == length_)
       return swap_sums(reducer, holder);
     const size_t item = item_bytes(call_.type);
@@ -126,10 +129,11 @@ class Step {
     reducer.start(inputs(), own, length_);
     exchange_->send(other, std::array{Bytes(own, length_)});
     const Payload theirs = exchange_->receive(other, length_);
-    std::byte* first = other == 0 ? theirs.data() : own;
-    reducer.combine(first, other == 0 ? own : theirs.data(), length_);
-    reducer.finish(first, own, length_);
-    copy_to_other_ranks(holder);
+    std::array sums{Input{own}, Input{theirs.data()}};
+    if (other == 0) std::swap(sums[0], sums[1]);
+    std::vector<std::byte*> targets = outputs(holder);
+    targets.push_back(theirs.data());  // the reader writes here next: see FusedCopy on memory left unchanged
+    reducer.reduce(sums, targets, length_);
   }
 
   void run_reduce() {

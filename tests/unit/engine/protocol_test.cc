@@ -71,6 +71,26 @@ TEST(RegionTest, CannotBeShrunkUnderTheSidecar) {
   EXPECT_NE(::ftruncate(region.fd(), 0), 0);
 }
 
+TEST(RegionTest, InWhateverOrderStepsEndTheLastRings) {
+  constexpr uint64_t kFirstStep = 5;
+  const Region region(1);
+  Control& control = region.control();
+  size_t spared = 0;
+  for (std::vector<uint64_t> order{0}; order.size() <= kSlots; order.push_back(order.size())) {
+    control.steps_staged = kFirstStep + order.size();
+    do {
+      for (auto& done : control.steps_done) done = kFirstStep;
+      for (const uint64_t step : order) {
+        control.steps_done[step] = kFirstStep + step + 1;
+        if (!control.next_step_will_ring(kFirstStep, step)) continue;
+        ASSERT_NE(step, order.back());
+        ++spared;
+      }
+    } while (std::ranges::next_permutation(order).found);
+  }
+  EXPECT_GT(spared, 0);
+}
+
 TEST(ViewTest, ReadsAndWritesAnyRangeOfAStridedArray) {
   std::string memory = "abcdefghijkl";  // 2 x 3 items of 2 bytes, seen transposed and with its rows reversed
   const std::array<int64_t, 2> shape{3, 2};
