@@ -77,6 +77,14 @@ Fd open_door(const Address& meeting_point) try {
   throw Error(cat(error.what(), "; give every worker --master HOST:PORT with a free port"));
 }
 
+// Two machines that both take themselves for worker 0 never hear of each other. This is the only sign of it,
+// and no proof: the address may be forwarded here.
+void warn_unless_here(const std::string& master) try { listen_tcp({master}); } catch (const Error&) {
+  std::cerr << cat(
+      "gradkeel: warning: this is --worker 0, but --master ", master,
+      " is not an address of this machine; unless it is forwarded here, no worker will arrive\n");
+}
+
 // The answer is "RANKS NEXT_PORT".
 std::string host_roll_call(Transport& transport, int workers, int own_ranks, int next_port,
                            Deadline deadline) {
@@ -106,6 +114,7 @@ Wiring wire_across_machines(const LocalJob& job, int worker, const Address& meet
   Fd door;
   if (worker == 0) {
     door = open_door(meeting_point);
+    if (attempt == 0) warn_unless_here(meeting_point.host);
     wiring.master_reservation = reserve_port();
   }
   wiring.listeners[worker] = listen_tcp({any_host()});

@@ -3,6 +3,7 @@
 import itertools
 import os
 import socket
+import subprocess
 import sys
 import time
 
@@ -89,7 +90,22 @@ def test_two_machines_with_one_number_fail_the_meeting(worker):
 
 def test_a_worker_that_never_arrives_is_named(worker):
     with worker(job(["true"], [1, 1], startTimeoutSeconds=1), 0) as first:
-        assert "worker 1 did not arrive in time" in finish(first).stderr
+        errors = finish(first).stderr
+    assert "worker 1 did not arrive in time" in errors
+    assert "warning" not in errors
+
+
+def test_a_worker_0_that_is_not_the_master_is_warned(tmp_path):
+    offline = ["unshare", "--map-root-user", "--net", "sh", "-c", '"$0" -c "$1" && shift && exec "$@"']
+    offline += [sys.executable, jobs.LOOPBACK_UP]
+    if subprocess.run([*offline, "true"]).returncode != 0:
+        pytest.skip("this host allows no user namespaces")
+    path = write(tmp_path, job(["true"], [1, 1], startTimeoutSeconds=1))
+    environment = {**os.environ, "XDG_CONFIG_HOME": str(tmp_path)}
+    for master, is_warned in [("192.0.2.1", True), ("localhost", False)]:
+        errors = jobs.run(path, "--worker", 0, "--master", master, prefix=offline, env=environment).stderr
+        assert "worker 1 did not arrive in time" in errors
+        assert (f"--master {master} is not an address of this machine" in errors) == is_warned
 
 
 def test_a_worker_with_another_secret_or_name_is_refused_and_the_right_one_admitted(worker):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support.jobs import C_RANK, shell
+from support.jobs import C_RANK, LOOPBACK_UP, shell
 
 ISOLATED = ["unshare", "--map-root-user", "--mount", "--net", "--pid", "--mount-proc", "--kill-child"]
 
@@ -23,12 +23,11 @@ def worker(tmp_path):
         sidecar = ["serve", *place, "--job", name, "--job-id", "1", "--node", "node", "--peers", "127.0.0.1:941{}"]
         launcher = ["gradkeel-launcher", *place, "--pod", "pod", "--master", "late-master:29500"]
         launcher += [*(f"--sidecar-arg={word}" for word in sidecar), "--", *command]
-        loopback = (
-            "import fcntl, socket; fcntl.ioctl(socket.socket(), 0x8914, b'lo'.ljust(16, bytes(1)) + b'\\1' + bytes(23))"
-        )
         prepare = 'mount --bind hosts /etc/hosts && "$0" -c "$1" && shift && GRADKEEL_SECRET=secret exec "$@"'
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": tmp_path}
-        started.append(subprocess.Popen([*ISOLATED, *shell(prepare), sys.executable, loopback, *launcher], **options))
+        started.append(
+            subprocess.Popen([*ISOLATED, *shell(prepare), sys.executable, LOOPBACK_UP, *launcher], **options)
+        )
         return started[-1].stdout
 
     yield start

@@ -11,6 +11,10 @@ ROOT = Path(__file__).resolve().parents[2]
 DIST = ROOT / "build/release/dist"
 C_RANK = str(ROOT / "build/release/tests/allreduce_in_c")  # prints "sum 3 6" on three ranks
 TIMEOUT = 240  # only a broken test ever waits this long
+# Python for `ip link set lo up`, in a new network namespace.
+LOOPBACK_UP = (
+    "import fcntl, socket; fcntl.ioctl(socket.socket(), 0x8914, b'lo'.ljust(16, bytes(1)) + b'\\1' + bytes(23))"
+)
 
 
 def job(command, ranks=(1, 2), name="job", trainer=None, pod=None, **spec):
