@@ -10,9 +10,11 @@ import functools
 import os
 import socket
 import sys
+import tempfile
 import time
 from pathlib import Path
 
+import operator_scale
 import psutil
 import shaped_link
 
@@ -21,13 +23,17 @@ from gradkeel.bench.results import OURS, Timing
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent))
+import cpu_quota  # noqa: E402
+
 from support import jobs  # noqa: E402
+from support.api_server import api_server  # noqa: E402
 
 KIB, MIB = 2**10, 2**20
 ROUNDS = 9
 MOST_STOLEN, TRIES = 0.03, 2
 SIZES = [4 * KIB, MIB, 25 * MIB, 128 * MIB]
 START_UP = "From the command to the first collective"
+PODS = "From applying a job until its 1,000 pods exist"
 
 
 def goals():
@@ -39,6 +45,7 @@ def goals():
         ("KVStore.pushpull of GPT-2", "", "Gloo"): 3,
         ("BalancedOptimizer step of VGG-11", "", "ZeRO"): 1.5,
         (START_UP, "", "torchrun"): 1.5,
+        (PODS, "", "Indexed Job"): 1,
     }
     for ranks in ["2 ranks", "4 ranks"]:
         wanted[f"{ranks}, 4 KiB", "", "Gloo"] = 8
@@ -59,11 +66,23 @@ def one_pod(extras):
     return timings
 
 
-def crowded():
-    """Four ranks for each CPU that the run may use."""
+def four_ranks(prefix, setting):
     cases = [("float32", 4 * KIB), ("float32", 25 * MIB)]
-    start = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), "gradkeel", "run", "--cpu-ranks", "4", "--"]
-    return launch.collect(lambda path: [*start, *launch.torch_ranks(path, "4 ranks on 1 CPU", 5, cases)])
+    start = [*prefix, "gradkeel", "run", "--cpu-ranks", "4", "--"]
+    return launch.collect(lambda path: [*start, *launch.torch_ranks(path, setting, 5, cases)])
+
+
+def crowded():
+    return four_ranks(["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))], "4 ranks on 1 CPU")
+
+
+def quota():
+    try:
+        with cpu_quota.limited(0.5) as prefix:
+            return four_ranks(prefix, "4 ranks limited to 0.5 CPU")
+    except cpu_quota.CannotLimit as error:
+        print(f"This host cannot limit CPU time, so that part is left out: {error}", file=sys.stderr)
+        return []
 
 
 def two_pods():
@@ -110,6 +129,13 @@ def start_up():
     return list(timings.values())
 
 
+def pod_creation():
+    with tempfile.TemporaryDirectory() as folder, api_server(Path(folder)) as api:
+        race = operator_scale.Race(api, 1000)
+        ours, theirs = zip(*((race.gradkeel(), race.indexed_job()) for _ in range(5)), strict=True)
+    return [Timing(PODS, OURS, "", list(ours)), Timing(PODS, "Indexed Job", "", list(theirs))]
+
+
 def undisturbed(part):
     """Returns its timings, and the share of the CPUs' time that a hypervisor gave to other machines meanwhile."""
     for _ in range(TRIES):
@@ -130,10 +156,12 @@ def main():
     parts = {
         "one-pod": functools.partial(one_pod, options.extras),
         "crowded": crowded,
+        "quota": quota,
         "two-pods": two_pods,
         "link": link,
         **{work: functools.partial(training, work) for work in ["ddp", "store", "optimizer"]},
         "start-up": start_up,
+        "operator": pod_creation,
     }
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part {', '.join(unknown)}; choose from {', '.join(parts)}")

@@ -1,4 +1,4 @@
-"""The operator against a real API server: creating pods beside the Indexed Job controller, and its cost at scale."""
+"""The operator against a real API server: with a large job, with many, and with a long queue for GPUs."""
 
 import argparse
 import contextlib
@@ -20,28 +20,37 @@ from support.api_server import TOKEN, api_server, jobs_in, pods_in, process
 from support.jobs import job, wait_for
 
 PODS_PER_JOB = 10
+GPUS = 8
 POD_ADDRESS = "127.0.94.10"  # of every pod: the benchmark answers there for the sidecars
 ONLY_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
+ONLY_METADATA_LIST = ONLY_METADATA.replace("Metadata", "MetadataList")
 
 
 def training_job(name, pods, **options):
     return job(["python", "train.py"], name=name, workers=[{"cpuRanks": 1, "replicas": pods}], **options)
 
 
+def pod_events(api, namespace, version):
+    """The API server ends a watch that falls behind, so this takes it up again."""
+    headers = {"Authorization": f"Bearer {TOKEN}", "Accept": ONLY_METADATA}
+    while True:
+        with contextlib.closing(api.connect()) as connection:
+            connection.request("GET", f"{pods_in(namespace)}?watch=true&resourceVersion={version}", headers=headers)
+            for event in map(json.loads, connection.getresponse()):
+                assert event["type"] == "ADDED", event
+                version = event["object"]["metadata"]["resourceVersion"]
+                yield event
+
+
 def time_creation(api, namespace, path, document, pods, midway=lambda: None):
     """Seconds from sending the document until a watch has seen that many pods, each of them once."""
     version = api("GET", pods_in(namespace))["metadata"]["resourceVersion"]
-    with contextlib.closing(api.connect()) as connection:
-        headers = {"Authorization": f"Bearer {TOKEN}", "Accept": ONLY_METADATA}
-        connection.request("GET", f"{pods_in(namespace)}?watch=true&resourceVersion={version}", headers=headers)
-        events = connection.getresponse()
+    with contextlib.closing(pod_events(api, namespace, version)) as events:
         began = time.perf_counter()
         api("POST", path, document)
         indices = []
         while len(indices) < pods:
-            event = json.loads(events.readline())
-            assert event["type"] == "ADDED", event
-            labels = event["object"]["metadata"]["labels"]
+            labels = next(events)["object"]["metadata"]["labels"]
             indices.append(
                 int(labels.get("gradkeel.io/node-rank") or labels["batch.kubernetes.io/job-completion-index"])
             )
@@ -99,22 +108,11 @@ class Race:
             return small[0].result()[1]
 
 
-def summary(samples):
-    return {"median": statistics.median(samples), "min": min(samples), "max": max(samples)}
-
-
-def race(api, pods, rounds):
+def meanwhile(api, pods):
     contest = Race(api, pods)
-    turns = [(contest.gradkeel(), contest.indexed_job()) for _ in range(rounds)]
-    results = {
-        name: summary(each) for name, each in zip(("gradkeel", "indexed_job"), zip(*turns, strict=True), strict=True)
-    }
-    results["small_job_meanwhile"] = summary([contest.small_job_meanwhile() for _ in range(3)])
-    for name, each in results.items():
-        print(f"{name:20} {each['median']:6.2f} s  ({each['min']:.2f} to {each['max']:.2f})")
-    ratio = results["indexed_job"]["median"] / results["gradkeel"]["median"]
-    print(f"gradkeel creates {pods} pods {ratio:.2f} times as fast")
-    return {"pods": pods, "seconds": results, "ratio": ratio}
+    seconds = sorted(contest.small_job_meanwhile() for _ in range(3))
+    print(f"Seconds for a job of 2 pods while one of {pods} is made:", *(f"{each:.2f}" for each in seconds))
+    return {"pods": pods, "seconds": seconds}
 
 
 class NobodyIsLate(BaseHTTPRequestHandler):
@@ -162,7 +160,7 @@ def start_pods(api, space, pool):
         "containerStatuses": [{"name": "trainer", **container}],
         "initContainerStatuses": [{"name": "gradkeel-sidecar", **container}],
     }
-    pods = api("GET", pods_in(space), Accept=ONLY_METADATA.replace("Metadata", "MetadataList"))["items"]
+    pods = api("GET", pods_in(space), Accept=ONLY_METADATA_LIST)["items"]
     paths = [f"{pods_in(space)}/{pod['metadata']['name']}/status" for pod in pods]
     return len(list(pool.map(lambda path: api("PATCH", path, {"status": status}, Accept=ONLY_METADATA) and 0, paths)))
 
@@ -194,32 +192,70 @@ def at_scale(api, jobs):
     return result
 
 
+def side_by_side(results):
+    for name in results[0]:
+        print(f"{name:26}", *(f"{each[name]:9.2f}" for each in results))
+    return results
+
+
 def scale(api, jobs):
     api("POST", "/api/v1/nodes", {"metadata": {"name": "node"}})
     with ThreadingHTTPServer((POD_ADDRESS, 9410), NobodyIsLate) as sidecars:
         threading.Thread(target=sidecars.serve_forever, daemon=True).start()
         results = [at_scale(api, size) for size in (jobs // 10, jobs)]
         sidecars.shutdown()
-    for name in results[0]:
-        print(f"{name:26}", *(f"{each[name]:9.1f}" for each in results))
-    return results
+    return side_by_side(results)
+
+
+def in_a_queue(api, jobs):
+    """Each job names one of a node's GPUs. Those that have theirs are then deleted, one by one."""
+    space = api.add_namespace(f"queue-{jobs}")
+    flags = ("--identity=benchmark", f"--watch-namespace={space}", "--gpu-allocation=direct")
+
+    def pods():
+        return [pod["metadata"] for pod in api("GET", pods_in(space), Accept=ONLY_METADATA_LIST)["items"]]
+
+    def settle(count):
+        wait_for_jobs(operator, space, "Pending", count)
+
+    def hand_over(pod, left):
+        began, cpu, written = time.perf_counter(), cpu_seconds(operator), writes(api)
+        api("DELETE", f"{jobs_in(space)}/{pod['labels']['gradkeel.io/job']}")
+        api("DELETE", f"{pods_in(space)}/{pod['name']}?gracePeriodSeconds=0")
+        while len(pods()) < GPUS:
+            time.sleep(0.01)
+        seconds = time.perf_counter() - began
+        settle(left)
+        return seconds, cpu_seconds(operator) - cpu, writes(api) - written
+
+    with api.operator(space, *flags) as operator:
+        for each in range(jobs):
+            workers = [{"node": "node", "gpus": [each % GPUS]}]
+            api("POST", jobs_in(space), job(["python", "train.py"], name=f"job-{each:04}", workers=workers))
+        settle(jobs)
+        rounds = [hand_over(pod, jobs - 1 - done) for done, pod in enumerate(pods())]
+    names = ("seconds_until_next_pod", "cpu_seconds", "writes")
+    return {"jobs": jobs, **dict(zip(names, map(statistics.median, zip(*rounds, strict=True)), strict=True))}
+
+
+def gpu_queue(api, jobs):
+    api("POST", "/api/v1/nodes", {"metadata": {"name": "node", "labels": {"nvidia.com/gpu.count": str(GPUS)}}})
+    return side_by_side([in_a_queue(api, size) for size in (jobs // 10, jobs)])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["race", "scale"])
-    parser.add_argument("--size", type=int, default=1000, help="pods in the race, and jobs of ten pods at scale")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=["meanwhile", "scale", "queue"])
+    parser.add_argument(
+        "--size", type=int, default=1000, help="pods of the large job, and jobs at scale and in the queue"
+    )
     parser.add_argument("--json", type=Path, default=Path("build/bench/operator.json"))
     arguments = parser.parse_args()
-    parts = {
-        "race": lambda api: race(api, arguments.size, arguments.rounds),
-        "scale": lambda api: scale(api, arguments.size),
-    }
+    parts = {"meanwhile": meanwhile, "scale": scale, "queue": gpu_queue}
     results = {}
     for name in [arguments.only] if arguments.only else parts:
         with tempfile.TemporaryDirectory() as folder, api_server(Path(folder)) as api:
-            results[name] = parts[name](api)
+            results[name] = parts[name](api, arguments.size)
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     arguments.json.write_text(json.dumps(results, indent=2) + "\n")
     print(f"Wrote {arguments.json}")
