@@ -57,7 +57,7 @@ fuzz: ## Run each libFuzzer target for $DURATION (10) seconds
 soak: build ## Do $FAULTS (200) random faults to running jobs, from $SEED (1)
 	PYTHONPATH=tests scripts/dev python tests/soak/soak.py --faults $(or $(FAULTS),200) --seed $(or $(SEED),1)
 
-test-releases: ## Test with the oldest and newest PyTorch, Slurm and a first build. It downloads about 4 GB
+test-releases: ## Test other PyTorch releases, Slurm, a first build and an upgrade. It downloads about 4 GB
 	scripts/build release
 	$(PYTEST) tests/releases
 
@@ -76,7 +76,7 @@ bench-traffic: build ## Count the bytes, messages and connections of 2, 8 and 64
 	scripts/setup cluster
 	scripts/dev python tests/benchmarks/traffic.py
 
-bench-operator: build ## Measure the operator beside the Indexed Job controller, and with 10,000 pods
+bench-operator: build ## Measure the operator with 10,000 pods, and with 1,000 jobs waiting for GPUs
 	scripts/dev python tests/benchmarks/operator_scale.py
 
 bench-restart: ## Measure the time from a fault to training again, on a private cluster

@@ -1,0 +1,110 @@
+"""`helm upgrade` from the last release, built from its own sources, with that release's jobs in every phase."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.cluster import ALL_REDUCE, CLUSTER, Namespace, in_cluster
+from support.jobs import ROOT, TIMEOUT, job, shell, wait_for
+
+RELEASE = "1521a8d"
+SYSTEM = Namespace("gradkeel-system")
+JOBS = Namespace("default")
+ON_GPUS = [{"node": "node-0", "gpus": [2, 3]}]
+GPU_ALL_REDUCE = "LD_LIBRARY_PATH=$LD_LIBRARY_PATH:/gradkeel/tools/lib /built/allreduce_gpu_in_c"
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    """Its checkout, with its cluster up."""
+    check = subprocess.run([CLUSTER, "check"], capture_output=True, text=True)
+    if check.returncode != 0:
+        pytest.skip(f"this host cannot run a cluster: {check.stdout.strip()}")
+    monkeypatch.setenv("GRADKEEL_CLUSTER", f"upgrade-{os.getpid()}")
+    old = tmp_path / "release"
+    subprocess.run(["git", "clone", "--quiet", "--no-checkout", ROOT, old], check=True)
+    subprocess.run(["git", "checkout", "--quiet", RELEASE], cwd=old, check=True)
+    subprocess.run([old / "scripts/build", "release", "allreduce_in_c", "allreduce_gpu_in_c"], check=True)
+    subprocess.run([old / "scripts/cluster", "up", "--sim-gpus", "8"], check=True)
+    yield old
+    print(JOBS.kubectl("get", "trainingjobs,pods,events", "-o", "wide"))
+    print(SYSTEM.kubectl("logs", "deployment/gradkeel-operator", check=False))
+    subprocess.run([CLUSTER, "down"], check=True)
+
+
+def upgrade():
+    """Gives the nodes this checkout's images under a new tag, and follows docs/install.md."""
+    subprocess.run([ROOT / "scripts/images"], check=True)
+    state = Path(in_cluster("printenv", "KUBECONFIG").strip()).parent
+    for node in ("node-0", "node-1"):
+        images = ("ctr", "-a", state / node / "containerd.sock", "-n", "k8s.io", "images")
+        for name in ("operator", "sidecar"):
+            image = f"docker.io/library/gradkeel-{name}"
+            in_cluster(*images, "tag", f"{image}:dev", f"{image}:old")
+            in_cluster(*images, "import", ROOT / f"build/images/{name}.tar")
+            in_cluster(*images, "tag", f"{image}:dev", f"{image}:v2")
+            in_cluster(*images, "tag", "--force", f"{image}:old", f"{image}:dev")
+    old = [pod["metadata"]["name"] for pod in SYSTEM.pods()]
+    options = ("-n", SYSTEM.name, "--reset-then-reuse-values", "--set", "tag=v2", "--wait")
+    in_cluster("helm", "upgrade", "gradkeel", ROOT / "charts/gradkeel", *options)
+    SYSTEM.kubectl("wait", "--for=delete", "pod", *old, f"--timeout={TIMEOUT}s")
+
+
+def pods_of(name):
+    return JOBS.get("pods", "-l", f"gradkeel.io/job={name}")["items"]
+
+
+def sidecar_tags(name):
+    pods = (pod for pod in pods_of(name) if pod["status"]["phase"] != "Failed")
+    return {each["image"].split(":")[-1] for pod in pods for each in pod["spec"]["initContainers"]}
+
+
+def test_jobs_of_the_last_release_carry_on(release, tmp_path):
+    def apply(name, script, **spec):
+        paths = {"gate": tmp_path, "built": release / "build/release/tests"}
+        mounts = {"volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in paths]}
+        volumes = {"volumes": [{"name": name, "hostPath": {"path": str(path)}} for name, path in paths.items()]}
+        document = job(shell(script), name=name, trainer=mounts, pod=volumes, **spec)
+        del document["spec"]["backoffLimit"]  # which the release lacks
+        JOBS.apply(document)
+        return document
+
+    def snapshot():
+        return {name: ({pod["metadata"]["uid"] for pod in pods_of(name)}, JOBS.status(name)["phase"]) for name in files}
+
+    gate = "until [ -e /gate/open ]; do sleep 0.3; done"
+    files = {
+        "succeeded": apply("succeeded", ALL_REDUCE),
+        "failed": apply("failed", "exit 3", ranks=[1]),
+        "running": apply("running", f"{gate}; {ALL_REDUCE}"),
+        "evicted": apply("evicted", f"{gate}; {ALL_REDUCE}"),
+        "holder": apply("holder", f"{gate}; {GPU_ALL_REDUCE}", workers=ON_GPUS),
+    }
+    for name in files:
+        JOBS.wait({"succeeded": "Succeeded", "failed": "Failed"}.get(name, "Running"), name)
+    files["queued"] = apply("queued", GPU_ALL_REDUCE, workers=ON_GPUS)
+    wait_for(lambda: "holder" in JOBS.status("queued").get("message", ""), "the queue")
+    before = snapshot()
+    stored = {name: JOBS.get("trainingjob", name)["spec"] for name in files}
+
+    upgrade()
+    apply("new", ALL_REDUCE)
+    JOBS.wait("Succeeded", "new")
+    assert sidecar_tags("new") == {"v2"}
+    for name, document in files.items():
+        JOBS.apply(document)
+        assert stored[name].items() <= JOBS.get("trainingjob", name)["spec"].items()
+    assert snapshot() == before
+
+    JOBS.kubectl("delete", "pod", pods_of("evicted")[0]["metadata"]["name"], "--wait=false")
+    wait_for(lambda: JOBS.attempts("evicted").count("1") == 2, "the restart")
+    (tmp_path / "open").touch()
+    for name, tag in {"running": "dev", "holder": "dev", "evicted": "v2", "queued": "v2"}.items():
+        JOBS.wait("Succeeded", name)
+        assert sidecar_tags(name) == {tag}
+    for name in ("running", "evicted"):
+        assert JOBS.logs_of(name).count("sum 3 6") == 3
+    assert JOBS.warnings("running") == JOBS.warnings("holder") == []
+    assert [snapshot()[name] for name in ("succeeded", "failed")] == [before["succeeded"], before["failed"]]
