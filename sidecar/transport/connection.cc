@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <climits>
 #include <utility>
 #include <vector>
@@ -15,6 +16,13 @@ namespace {
 
 // The largest step between two pods is half of this.
 constexpr size_t kMaxFrameBytes = size_t{64} << 20;
+
+int receive_buffer_bytes(int socket) {
+  int bytes = 0;
+  socklen_t size = sizeof bytes;
+  ::getsockopt(socket, SOL_SOCKET, SO_RCVBUF, &bytes, &size);
+  return bytes;
+}
 
 }  // namespace
 
@@ -91,8 +99,10 @@ std::optional<Frame> Connection::read() {
   return Frame{static_cast<FrameKind>(header_.kind), header_.tag, std::move(payload_)};
 }
 
-// Spares the reader a wake-up for each packet. The kernel gives one sooner if its buffer runs short.
+// Spares the reader a wake-up for each packet. An old kernel never reports a mark that its window cannot
+// reach, and the window may be as little as half of the buffer.
 void Connection::be_readable_at(int bytes) {
+  if (bytes > 1) bytes = std::min(bytes, std::max(1, receive_buffer_bytes(fd()) / 4));
   if (std::exchange(readable_at_, bytes) != bytes)
     ::setsockopt(fd(), SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof bytes);
 }

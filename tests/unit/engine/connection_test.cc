@@ -1,6 +1,7 @@
 #include "sidecar/transport/connection.h"
 
 #include <poll.h>
+#include <sys/socket.h>
 
 #include <array>
 
@@ -23,8 +24,8 @@ class FrameInPieces : public testing::Test {
   }
 
   // Returns once the receiver has read the first 100 bytes of a frame.
-  void begin_frame() {
-    write_all(sender.get(), header(kBytes) + std::string(100, 'a'));
+  void begin_frame(uint32_t bytes = kBytes) {
+    write_all(sender.get(), header(bytes) + std::string(100, 'a'));
     ASSERT_TRUE(is_readable(10s));
     ASSERT_FALSE(receiver->read());
   }
@@ -50,6 +51,19 @@ TEST_F(FrameInPieces, ArrivesWholeAndDoesNotHideASmallerOne) {
   write_all(sender.get(), cat(header(1), 'b'));
   ASSERT_TRUE(is_readable(10s));
   EXPECT_EQ(receiver->read().value().payload.text(), "b");
+}
+
+TEST_F(FrameInPieces, IsNotAwaitedBeyondWhatTheSocketCanHold) {
+  const auto option = [&](int name) {
+    int value = 0;
+    socklen_t size = sizeof value;
+    ::getsockopt(receiver->fd(), SOL_SOCKET, name, &value, &size);
+    return value;
+  };
+  const int buffer = option(SO_RCVBUF);
+  begin_frame(32 << 20);
+  EXPECT_GT(option(SO_RCVLOWAT), 1);
+  EXPECT_LT(option(SO_RCVLOWAT), buffer / 2);
 }
 
 TEST_F(FrameInPieces, DoesNotHideTheEndOfTheConnection) {
