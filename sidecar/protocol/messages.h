@@ -14,7 +14,7 @@
 namespace gradkeel {
 
 // Raise it with any change to this folder's structures. All parts of a pod come from one image.
-inline constexpr uint32_t kProtocolVersion = 4;
+inline constexpr uint32_t kProtocolVersion = 5;
 
 inline constexpr const char* kSocketVariable = "GRADKEEL_SOCKET";
 
