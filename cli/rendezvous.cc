@@ -80,9 +80,8 @@ Fd open_door(const Address& meeting_point) try {
 // Two machines that both take themselves for worker 0 never hear of each other. This is the only sign of it,
 // and no proof: the address may be forwarded here.
 void warn_unless_here(const std::string& master) try { listen_tcp({master}); } catch (const Error&) {
-  std::cerr << cat(
-      "gradkeel: warning: this is --worker 0, but --master ", master,
-      " is not an address of this machine; unless it is forwarded here, no worker will arrive\n");
+  std::cerr << cat("gradkeel: warning: this is --worker 0, but --master ", master,
+                   " does not seem to be this machine; unless it leads here, no worker will arrive\n");
 }
 
 // The answer is "RANKS NEXT_PORT".

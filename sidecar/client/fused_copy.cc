@@ -93,7 +93,8 @@ bool FusedCopy::may_drain() const {
   return op_ == Op::kAllReduce && drained_ < taken_ && others_reached(&Desk::taken, drained_ + 1);
 }
 
-// Where no result comes back, two ranks trade pieces at each turn of a tray, and from one call to the next.
+// Where no result comes back, two ranks trade pieces at each turn of a tray, and calls start on alternate
+// sides.
 std::byte* FusedCopy::piece(size_t from, size_t to, uint64_t step) const {
   if (op_ != Op::kAllReduce && (sequence_ + step / Desk::kTrays) % 2 != 0) std::swap(from, to);
   return desks_[from]->tray(step) + to * plan_.piece();

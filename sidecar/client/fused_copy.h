@@ -16,8 +16,9 @@ namespace gradkeel::client {
 //   takes   the pieces staged for it: it reduces them with its own, or in an all-gather copies them out,
 //   drains  the results of an all-reduce, which the others have left in the pieces that it staged.
 //
-// A rank writes only to pieces that it was the last to read. Between cores that share no cache, as on an AMD
-// EPYC, writing to memory that the other has read and left unchanged makes the whole up to 5 times as slow.
+// A rank writes where it was the last to read, but for a call's first turn. Between cores that share no
+// cache, as on an AMD EPYC, writing to memory that the other has read and left unchanged makes the whole up
+// to 5 times as slow.
 class FusedCopy {
  public:
   FusedCopy(const Work& work, Control& control, const Failure& failure);

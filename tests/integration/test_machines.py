@@ -105,7 +105,7 @@ def test_a_worker_0_that_is_not_the_master_is_warned(tmp_path):
     for master, is_warned in [("192.0.2.1", True), ("localhost", False)]:
         errors = jobs.run(path, "--worker", 0, "--master", master, prefix=offline, env=environment).stderr
         assert "worker 1 did not arrive in time" in errors
-        assert (f"--master {master} is not an address of this machine" in errors) == is_warned
+        assert (f"--master {master} does not seem to be this machine" in errors) == is_warned
 
 
 def test_a_worker_with_another_secret_or_name_is_refused_and_the_right_one_admitted(worker):
