@@ -22,7 +22,7 @@ def test_fsdp2_and_distributed_checkpoints_match_gloo(tmp_path):
 
 
 def test_hugging_faces_trainer_matches_gloo(tmp_path):
-    counted = intercept.on_both(intercept.python_of("huggingface"), "trainer.py", tmp_path, ranks=(2,))
+    counted = intercept.on_both(intercept.python_of("frameworks"), "trainer.py", tmp_path, ranks=(2,))
     ours, theirs = (torch.load(tmp_path / name / "result.pt") for name in ["sidecar", "gloo"])
     assert counted["allreduce"] >= 4 * sum(weight.nbytes for weight in ours["weights"].values())
     assert ours["ranks"] == 2
