@@ -15,6 +15,7 @@
 #include "common/text/text.h"
 #include "sidecar/telemetry/gpu_memory.h"
 #include "sidecar/telemetry/restart_metrics.h"
+#include "sidecar/telemetry/snapshot_metrics.h"
 
 namespace gradkeel {
 namespace {
@@ -198,6 +199,7 @@ struct Metrics::Impl {
   const std::string node;
   WorkerGpus gpus;  // its first_rank changes under both locks
   RestartMetrics restarts{{{"training_job", training_job}, {"node", node}}};
+  SnapshotMetrics snapshots{{{"training_job", training_job}, {"node", node}}};
   std::optional<GpuMemorySampler> gpu_sampler;
   std::map<Pair, gpu::Link> hardware_links;  // by local ranks
 
@@ -265,6 +267,8 @@ void Metrics::set_restarts(const std::map<std::string, int>& by_cause) {
 }
 
 void Metrics::set_standby_memory(uint64_t bytes) { impl_->restarts.set_standby_memory(bytes); }
+
+SnapshotMetrics& Metrics::snapshots() { return impl_->snapshots; }
 
 void Metrics::watch_rank(int rank, Fd status_file, uint64_t memory_limit,
                          std::shared_ptr<const Region> region) {
@@ -350,7 +354,8 @@ std::string Metrics::scrape() {
   const std::vector<GpuMemorySampler::Reading> readings = impl_->read_gpus();
   const std::scoped_lock lock(impl_->ranks_mutex);
   return serializer.Serialize(impl_->collect_gauges(readings)) +
-         serializer.Serialize(impl_->registry.Collect()) + serializer.Serialize(impl_->restarts.collect());
+         serializer.Serialize(impl_->registry.Collect()) + serializer.Serialize(impl_->restarts.collect()) +
+         serializer.Serialize(impl_->snapshots.collect());
 }
 
 }  // namespace gradkeel

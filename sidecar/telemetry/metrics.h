@@ -20,6 +20,8 @@
 
 namespace gradkeel {
 
+class SnapshotMetrics;
+
 struct WorkerGpus {
   std::vector<gpu::Device> devices;  // in rank order; none for CPU ranks
   int first_rank = 0;
@@ -50,6 +52,9 @@ class Metrics {
   void set_restarts(const std::map<std::string, int>& by_cause);
 
   void set_standby_memory(uint64_t bytes);
+
+  // It lasts as long as this object, across attempts.
+  SnapshotMetrics& snapshots();
 
   // `status_file` is the process's /proc/self/status, which is read at each scrape.
   void watch_rank(int rank, Fd status_file, uint64_t memory_limit, std::shared_ptr<const Region> region);
