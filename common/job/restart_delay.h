@@ -2,6 +2,8 @@
 // loop slows down alike under every restart strategy. Any thread may call these.
 #pragma once
 
+#include <algorithm>
+
 #include "common/os/clock.h"
 
 namespace gradkeel {
@@ -13,7 +15,7 @@ inline constexpr std::chrono::seconds kLongestRestartDelay = 5min;
 // once, and one that keeps failing as it starts is retried ever more slowly.
 inline std::chrono::seconds restart_delay(int earlier_restarts,
                                           std::chrono::seconds first = kFirstRestartDelay) {
-  return std::min(first * (1 << std::min(earlier_restarts, 16)), kLongestRestartDelay);
+  return std::min(first * (1 << std::clamp(earlier_restarts, 0, 16)), kLongestRestartDelay);
 }
 
 // `first`, for the restarts that this process decides: GRADKEEL_BACKOFF_SECONDS, if it is set. Throws

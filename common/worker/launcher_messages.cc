@@ -21,9 +21,9 @@ std::optional<Cause> cause_in(const Fields& field) {
   return field.is_null() ? std::nullopt : std::optional(Cause::parse(field.get<std::string>()));
 }
 
-Fields fields_of(const RestartCounts& counts) { return Fields::array({counts.failures, counts.by_cause}); }
+Fields fields_of(const RestartCounts& counts) { return to_document(counts); }
 
-RestartCounts counts_in(const Fields& field) { return {field.at(0), field.at(1)}; }
+RestartCounts counts_in(const Fields& field) { return read_restart_counts(field.get<std::string>()); }
 
 Fields fields_of(const AttemptResult& result) {
   return Fields::array(

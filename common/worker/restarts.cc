@@ -58,7 +58,10 @@ Enum named(const auto& names, const Document& value) {
 }
 
 Document write(const RestartCounts& counts) {
-  return {{"failures", counts.failures}, {"byCause", counts.by_cause}};
+  Document document{{"failures", counts.failures}, {"byCause", counts.by_cause}};
+  if (counts.saved_version > 0) document["savedVersion"] = counts.saved_version;
+  if (counts.failures_before_save > 0) document["failuresBeforeSave"] = counts.failures_before_save;
+  return document;
 }
 
 RestartCounts read_counts(const Document& document) {
@@ -70,6 +73,9 @@ RestartCounts read_counts(const Document& document) {
     counts.by_cause[cause] = number(count, cause, 0);
     if (counts.by_cause.size() > kMostCauses) throw InvalidInput("it has too many causes");
   }
+  if (document.contains("savedVersion")) counts.saved_version = number_at(document, "savedVersion", 0);
+  if (document.contains("failuresBeforeSave"))
+    counts.failures_before_save = number_at(document, "failuresBeforeSave", 0);
   return counts;
 }
 
@@ -102,6 +108,8 @@ int RestartCounts::restarts() const {
 void RestartCounts::merge(const RestartCounts& other) {
   failures = std::max(failures, other.failures);
   for (const auto& [cause, count] : other.by_cause) by_cause[cause] = std::max(by_cause[cause], count);
+  saved_version = std::max(saved_version, other.saved_version);
+  failures_before_save = std::max(failures_before_save, other.failures_before_save);
 }
 
 std::string to_document(const RestartCounts& counts) { return dump(write(counts)); }
@@ -179,6 +187,7 @@ RestartStatus read_restart_status(std::string_view json) {
 std::string termination_message(const Cause& cause, const PodExit& exit) {
   Document document{{"attempt", exit.attempt}, {"counts", write(exit.counts)}};
   if (exit.end) document["end"] = kEndNames.at(static_cast<size_t>(*exit.end));
+  if (exit.has_exit_program) document["exitProgram"] = true;
   const std::string line = cat(kExitLinePrefix, dump(document), '\n');
   return line + cause.to_string(Cause::kMaxBytes - line.size());
 }
@@ -189,6 +198,7 @@ std::optional<PodExit> read_pod_exit(std::string_view termination_message) try {
   return read_document(line.substr(kExitLinePrefix.size()), "it", [](const Document& document) {
     PodExit exit{std::nullopt, number_at(document, "attempt", -1), read_counts(document.at("counts"))};
     if (document.contains("end")) exit.end = named<JobEnd>(kEndNames, document["end"]);
+    exit.has_exit_program = document.value("exitProgram", false);
     return exit;
   });
 } catch (const InvalidInput&) {

@@ -28,6 +28,9 @@ inline constexpr int kMaxMembers = 2048;
 // A pod that has heard nothing of the coordinator for this long stops its ranks, and the other way round.
 inline constexpr std::chrono::seconds kLongestMemberSilence = 20s;
 
+// How long a launcher waits for its exit program, unless a signal has asked it to stop.
+inline constexpr std::chrono::seconds kLongestExitProgram = 30min;
+
 // A restart is counted either by the sidecars or by the operator, never by both. The job's are the sum.
 struct RestartCounts {
   int restarts() const;
@@ -37,6 +40,11 @@ struct RestartCounts {
 
   int failures = 0;                     // those that count towards backoffLimit
   std::map<std::string, int> by_cause;  // restarts, by a word such as "RankFailed"
+
+  // Only the sidecars have these. They are about the latest attempt in which a Checkpointer has made a whole
+  // save, and are 0 until there is one.
+  int saved_version = 0;         // of that attempt's list
+  int failures_before_save = 0;  // the whole job's. The back-off leaves them out
 
   bool operator==(const RestartCounts&) const = default;
 };
@@ -119,6 +127,8 @@ struct PodExit {
   std::optional<JobEnd> end;
   int attempt = -1;      // the latest that has begun
   RestartCounts counts;  // the sidecars'
+  // The ranks had a Checkpointer. So the other pods may still be writing their parts of its last save.
+  bool has_exit_program = false;
 
   bool operator==(const PodExit&) const = default;
 };

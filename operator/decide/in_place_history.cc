@@ -10,9 +10,10 @@ namespace {
 constexpr size_t kMostSidecarCauses = 32;  // all that a MemberList can carry
 
 // The counts come from a user's pod, and each cause becomes a series of the operator's metrics.
-void merge_sidecar_counts(RestartCounts& known, const RestartCounts& heard) {
-  known.failures = std::max(known.failures, heard.failures);
-  for (const auto& [cause, count] : heard.by_cause) {
+void merge_sidecar_counts(RestartCounts& known, RestartCounts heard) {
+  const std::map<std::string, int> causes = std::exchange(heard.by_cause, {});
+  known.merge(heard);
+  for (const auto& [cause, count] : causes) {
     if (known.by_cause.size() < kMostSidecarCauses || known.by_cause.contains(cause))
       known.by_cause[cause] = std::max(known.by_cause[cause], count);
   }
@@ -90,7 +91,8 @@ void finish_as(const InPlaceStep& step, JobEnd end, const Pod& pod) {
     status.attempt = std::max(pod.exit->attempt, 0);
     // A job that has succeeded tells of its last failure, and not of which attempt that was. It is news only
     // if the counts are.
-    const bool is_news = succeeded ? step.state.by_sidecars != step.observed.status.in_place->by_sidecars &&
+    const bool is_news = succeeded ? step.state.by_sidecars.restarts() >
+                                             step.observed.status.in_place->by_sidecars.restarts() &&
                                          step.state.recorded_attempt < status.attempt - 1
                                    : step.state.recorded_attempt < status.attempt;
     if (is_news && !pod.exit_cause.text.empty())

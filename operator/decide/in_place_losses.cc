@@ -7,8 +7,6 @@
 namespace gradkeel::control {
 namespace {
 
-using FailureKind = Failure::Kind;
-
 // Longer than Kubernetes takes to notice a lost node, so that the job is not blamed for one.
 constexpr Seconds kLongestAbsence = 1min;
 

@@ -7,7 +7,7 @@
 namespace gradkeel::control {
 namespace {
 
-// A pod that has lasted this long was not part of a crash loop.
+// A pod that has lasted this long was not part of a crash loop. Nor was one that took part in a whole save.
 constexpr Seconds kSteadyAfter = 2 * kLongestRestartDelay;
 
 // All the pods that one decision plans share a serial. Where it can be, that is the attempt they are for.
@@ -108,7 +108,9 @@ void plan_replacement(const InPlaceStep& step, PlannedPod& planned, Failure::Kin
   PlannedPod next{{take_serial(step), planned.id.number}, planned.entry};
   // Somebody has deleted a pod that worked, so there is no crash loop to slow down.
   if (why != Failure::Kind::kPodDeleted || !planned.is_member()) {
-    const int earlier = now - made >= kSteadyAfter ? 0 : planned.replacements;
+    const bool has_saved =
+        planned.is_member() && planned.first_version <= step.state.by_sidecars.saved_version;
+    const int earlier = has_saved || now - made >= kSteadyAfter ? 0 : planned.replacements;
     next.replacements = earlier + 1;
     if (const Time time = made + restart_delay(earlier); time > now) next.not_before = time;
   }

@@ -21,36 +21,6 @@ constexpr std::array<std::string_view, 21> kFailureNames{
     "NeverArrived", "WorkerLost",    "PodStopped"};
 static_assert(kFailureNames.size() == static_cast<size_t>(Kind::kPodStopped) + 1);
 
-Kind kind_of(Cause::Kind cause) {
-  switch (cause) {
-    case Cause::Kind::kRankFailed:
-      return Kind::kRankFailed;
-    case Cause::Kind::kRankLeft:
-      return Kind::kRankLeft;
-    case Cause::Kind::kHang:
-      return Kind::kHang;
-    case Cause::Kind::kSidecarDied:
-      return Kind::kSidecarDied;
-    case Cause::Kind::kWorkerLost:
-      return Kind::kWorkerLost;
-    case Cause::Kind::kNeverArrived:
-      return Kind::kNeverArrived;
-    case Cause::Kind::kInterrupted:
-      return Kind::kInterrupted;
-    case Cause::Kind::kInvalid:
-      return Kind::kInvalid;
-    case Cause::Kind::kStall:
-      return Kind::kStall;
-    case Cause::Kind::kCleanupFailed:
-      return Kind::kCleanupFailed;
-    case Cause::Kind::kGpuUnhealthy:
-      return Kind::kGpuUnhealthy;
-    case Cause::Kind::kError:
-      break;
-  }
-  return Kind::kError;
-}
-
 Failure container_failure(Kind kind, const Pod& pod, const Json& container, const Json& ended) {
   const std::string reason = text_at(ended, {"reason"});
   const std::string message = Cause::parse(trim(text_at(ended, {"message"}))).text;
@@ -133,7 +103,7 @@ Kind failure_named(std::string_view name) {
 }
 
 Failure failure_of(const Cause& cause) {
-  return {kind_of(cause.kind), cause.time_ms, cause.text,
+  return {failure_kind_of(cause.kind), cause.time_ms, cause.text,
           cause.kind == Cause::Kind::kRankFailed ? cause.code : 0};
 }
 

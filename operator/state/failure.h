@@ -7,36 +7,13 @@
 #include <optional>
 #include <string>
 
-#include "common/job/cause.h"
+#include "common/job/failure_kind.h"
 #include "common/yaml/json.h"
 
 namespace gradkeel::control {
 
 struct Failure {
-  // From the likeliest cause to the likeliest consequence.
-  enum class Kind : uint8_t {
-    kNodeLost,
-    kEvicted,  // or preempted
-    kPodDeleted,
-    kGpuUnhealthy,
-    kSlowStart,  // a worker was still pulling images when the others gave up on it
-    kInvalid,
-    kPodFailed,  // its kubelet has failed it, as for a storage limit
-    kOutOfMemory,
-    kCleanupFailed,  // a process would not die, so its pod cannot be used again
-    kRankFailed,
-    kHang,
-    kStall,
-    kError,
-    kSidecarFailed,
-    kSidecarDied,  // as the launcher reports it, with less detail than the kubelet
-    kContainerFailed,
-    kInterrupted,
-    kRankLeft,
-    kNeverArrived,
-    kWorkerLost,
-    kPodStopped,  // and nothing says why
-  };
+  using Kind = FailureKind;
 
   // No fault of the job's, so it does not count towards backoffLimit.
   bool is_disruption() const { return kind <= Kind::kSlowStart; }

@@ -13,12 +13,16 @@ RestartCounts read_counts(const Json& stored) {
   RestartCounts counts{int_at(stored, {"failures"})};
   for (const auto& cause : at(stored, {"restartsByCause"}).items())
     counts.by_cause[cause.key()] = int_at(cause.value(), {});
+  counts.saved_version = int_at(stored, {"savedVersion"});
+  counts.failures_before_save = int_at(stored, {"failuresBeforeSave"});
   return counts;
 }
 
 Json write_counts(const RestartCounts& counts) {
   Json stored = {{"failures", counts.failures}};
   if (!counts.by_cause.empty()) stored["restartsByCause"] = counts.by_cause;
+  if (counts.saved_version > 0) stored["savedVersion"] = counts.saved_version;
+  if (counts.failures_before_save > 0) stored["failuresBeforeSave"] = counts.failures_before_save;
   return stored;
 }
 
@@ -54,7 +58,8 @@ std::optional<InPlaceStatus> read_in_place_status(const Json& stored) {
                        .failed_version = int_at(stored, {"failedVersion"}, -1),
                        .gathering_since = time_at(stored, {"gatheringSince"}),
                        .missing_since = time_at(stored, {"missingSince"}),
-                       .starting_since = time_at(stored, {"startingSince"})};
+                       .starting_since = time_at(stored, {"startingSince"}),
+                       .ending_since = time_at(stored, {"endingSince"})};
   for (const Json& pod : at(stored, {"pods"})) {
     status.pods.push_back({{int_at(pod, {"serial"}), int_at(pod, {"number"})},
                            int_at(pod, {"entry"}),
@@ -89,7 +94,8 @@ Json write_in_place_status(const InPlaceStatus& status) {
   for (const auto& [name, time] : {std::pair{"gatheringSince", status.gathering_since},
                                    {"keptPodOverdue", status.kept_pod_overdue},
                                    {"missingSince", status.missing_since},
-                                   {"startingSince", status.starting_since}}) {
+                                   {"startingSince", status.starting_since},
+                                   {"endingSince", status.ending_since}}) {
     if (time) stored[name] = kube::timestamp(*time);
   }
   for (const PlannedPod& pod : status.pods) stored["pods"].push_back(write_planned_pod(pod));

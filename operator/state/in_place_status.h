@@ -61,6 +61,7 @@ struct InPlaceStatus {
   std::optional<Time> gathering_since;  // a new list is possible, and more pods may join it
   std::optional<Time> missing_since;    // the coordinator waits for a member, or is cut off
   std::optional<Time> starting_since;   // pods wait for one that has a node and has not started
+  std::optional<Time> ending_since;     // the job has ended, and pods are still writing its last checkpoint
 };
 
 // Empty for a job under Recreate.

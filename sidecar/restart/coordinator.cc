@@ -1,21 +1,12 @@
 #include "sidecar/restart/coordinator.h"
 
-#include <array>
-
+#include "common/job/failure_kind.h"
 #include "common/text/text.h"
 
 namespace gradkeel {
 namespace {
 
-// From the likeliest cause to the likeliest consequence, as the operator orders pods' failures.
-constexpr std::array kKindsByLikelihood{
-    Cause::Kind::kInvalid,      Cause::Kind::kRankFailed,  Cause::Kind::kHang,        Cause::Kind::kStall,
-    Cause::Kind::kError,        Cause::Kind::kSidecarDied, Cause::Kind::kInterrupted, Cause::Kind::kRankLeft,
-    Cause::Kind::kNeverArrived, Cause::Kind::kWorkerLost};
-
-auto order_of(const Cause& cause) {
-  return std::pair(std::ranges::find(kKindsByLikelihood, cause.kind), cause.time_ms);
-}
+auto order_of(const Cause& cause) { return std::pair(failure_kind_of(cause.kind), cause.time_ms); }
 
 }  // namespace
 
@@ -70,6 +61,11 @@ void Coordinator::on_state(int worker, MemberState state) {
   const bool is_current = state.attempt == status_.attempt || state.phase == MemberState::Phase::kLeft;
   if (is_in_attempt_ && is_current && !status_.stop_cause) status_.stop_cause = state.cause;
   peers_.at(worker).state = std::move(state);
+}
+
+void Coordinator::on_saved(int attempt) {
+  if (!is_in_attempt_ || attempt != status_.attempt) return;
+  status_.counts.merge({.saved_version = list_.version, .failures_before_save = job_failures()});
 }
 
 Coordinator::Outbox Coordinator::tick(Clock::time_point now) {
@@ -154,8 +150,9 @@ void Coordinator::conclude(Clock::time_point now) {
   if (how.value_or(JobEnd::kBackoffLimitExceeded) == JobEnd::kBackoffLimitExceeded) ++status_.counts.failures;
   if (how) return end(how, cause);
 
-  const int failures = status_.counts.failures + list_.by_operator.failures;
-  earliest_start_ = attempt_began_ + restart_delay(failures - 1, policy_.first_delay);
+  const int failures = job_failures();
+  const int since_save = failures - status_.counts.failures_before_save;
+  earliest_start_ = attempt_began_ + restart_delay(since_save - 1, policy_.first_delay);
   ++status_.counts.by_cause[std::string(name_of(cause.kind))];
   status_.phase = RestartStatus::Phase::kBackingOff;
   send_to_all(RestartNotice{status_.counts, failures,
@@ -181,8 +178,7 @@ std::optional<JobEnd> Coordinator::end_after(const Cause& cause) const {
   if (cause.kind == Cause::Kind::kInvalid) return JobEnd::kInvalid;
   if (cause.kind == Cause::Kind::kRankFailed && std::ranges::count(policy_.fatal_exit_codes, cause.code) > 0)
     return JobEnd::kFatalExitCode;
-  if (status_.counts.failures + list_.by_operator.failures >= policy_.backoff_limit)
-    return JobEnd::kBackoffLimitExceeded;
+  if (job_failures() >= policy_.backoff_limit) return JobEnd::kBackoffLimitExceeded;
   return std::nullopt;
 }
 

@@ -43,6 +43,10 @@ class Coordinator {
   void on_lost(int worker, const std::string& why);
   void on_state(int worker, MemberState state);
 
+  // A save that was made in that attempt has become whole on all ranks. So the job is in no crash loop, and
+  // the back-off starts anew. It does nothing unless that attempt is the one under way.
+  void on_saved(int attempt);
+
   Outbox tick(Clock::time_point now);
 
   // When tick() is due even if nothing happens.
@@ -63,6 +67,7 @@ class Coordinator {
   };
 
   bool are_all_ready() const;
+  int job_failures() const { return status_.counts.failures + list_.by_operator.failures; }
   void start(Clock::time_point now);
   void stop_running_members();
   void conclude(Clock::time_point now);

@@ -73,6 +73,15 @@ TEST(PodExits, ShareTheTerminationMessageWithALongCause) {
   EXPECT_EQ(Cause::parse(message).code, 42);
 }
 
+TEST(PodExits, TellOfSavesAndOfTheExitProgram) {
+  const PodExit exit{std::nullopt, 7, {.failures = 5, .saved_version = 2, .failures_before_save = 4}, true};
+  const std::string message = termination_message({}, exit);
+  EXPECT_THAT(message,
+              testing::StartsWith(R"(gradkeel-exit {"attempt":7,"counts":{"byCause":{},"failures":5,)"
+                                  R"("failuresBeforeSave":4,"savedVersion":2},"exitProgram":true})"));
+  EXPECT_EQ(read_pod_exit(message), exit);
+}
+
 TEST(PodExits, CannotBeImitatedByARanksOutput) {
   const std::string imitation = termination_message({}, {JobEnd::kSucceeded});
   EXPECT_EQ(read_pod_exit(Cause{.text = imitation}.to_string()), std::nullopt);

@@ -97,6 +97,60 @@ TEST_F(Restarts, ACrashLoopBacksOffFromEachAttemptsStart) {
   }
 }
 
+class RestartsWithSaves : public testing::Test, protected VirtualRestarts {
+ protected:
+  RestartsWithSaves() : VirtualRestarts({.backoff_limit = 8, .is_replaceable = true}) {
+    set_list({0, 1, 2});
+    pass(0s);
+  }
+
+  void save(int coordinator = 0) {
+    pod(coordinator).coordinator.value().on_saved(status(coordinator).attempt);
+  }
+
+  // Fails the attempt that has just begun, and waits for the next. Returns the back-off.
+  Milliseconds fail() {
+    end_ranks(1, rank_failure(1));
+    settle();
+    const Milliseconds delay = pod(2).notice.value().delay;
+    pass(delay);
+    return delay;
+  }
+};
+
+TEST_F(RestartsWithSaves, TheBackOffCountsOnlyFailuresSinceTheLastSaveAndTheLimitCountsAll) {
+  for (const auto delay : {1s, 2s, 4s}) EXPECT_EQ(fail(), delay);
+  save();
+  for (const auto delay : {1s, 2s, 4s}) EXPECT_EQ(fail(), delay);
+  for (int attempt = 6; attempt < 8; ++attempt) {
+    save();
+    EXPECT_EQ(fail(), 1s);
+  }
+  save();
+  fail();
+  EXPECT_EQ(pod(2).exit.value().end, JobEnd::kBackoffLimitExceeded);
+}
+
+TEST_F(RestartsWithSaves, ASaveOfAnEarlierAttemptChangesNothing) {
+  fail();
+  pod(0).coordinator.value().on_saved(0);
+  EXPECT_EQ(fail(), 2s);
+}
+
+TEST_F(RestartsWithSaves, ANewCoordinatorKnowsOfTheSaveAndCountsTheOperatorsFailuresSince) {
+  for (int attempt = 0; attempt < 4; ++attempt) fail();
+  save();
+  fail();
+  remove(0);
+  set_list({3, 1, 2}, {.by_operator = {1, {{"OutOfMemory", 1}}}});
+  pass(0s);
+  EXPECT_EQ(status(3).counts.saved_version, 1);
+  EXPECT_EQ(fail(), 4s);
+  save(3);
+  EXPECT_EQ(status(3).counts.saved_version, 2);
+  EXPECT_EQ(fail(), 1s);
+}
+
 TEST_F(Restarts, TheLimitCountsTheOperatorsFailuresToo) {
   set_list({0, 1, 2}, {.by_operator = {2, {{"OutOfMemory", 2}}}});
   settle();
