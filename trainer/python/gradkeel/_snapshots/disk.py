@@ -43,6 +43,7 @@ __all__ = [
     "StoredSave",
     "check_claim",
     "finish_saves",
+    "folder_of",
     "has_part",
     "has_save_as_new",
     "is_complete",
@@ -105,12 +106,14 @@ def has_part(part: Part) -> bool:
         return receipt is not None and status is not None and status.st_size == receipt[1].size
 
 
-def progress_of(path: str, save: Save) -> dict[str, int]:
-    """The sizes of the save's files, temporary ones included. They change for as long as somebody is writing it."""
-    folder = folder_of(path, save)
+def progress_of(path: str, save: Save, ranks: Iterable[int]) -> dict[str, int]:
+    """Something that changes for as long as those ranks' parts are being written: the sizes of their temporary files,
+    and 0 for each finished one."""
+    folder, wanted = folder_of(path, save), set(map(part_file, ranks))
     with files.explained("read", folder):
-        found = {name: _status(os.path.join(folder, name)) for name in _own_names(folder)}
-    return {name: status.st_size for name, status in found.items() if status}
+        names = [name for name in files.names_in(folder) if files.final_name(name) in wanted]
+        found = {name: None if name in wanted else _status(os.path.join(folder, name)) for name in names}
+    return {name: status.st_size if status else 0 for name, status in found.items()}
 
 
 def finish_saves(settings: DiskSettings) -> None:
