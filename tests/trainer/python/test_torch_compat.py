@@ -220,6 +220,49 @@ def _():
     assert attention.in_proj_weight.any()
 
 
+@probe("OptimizedModule._orig_mod")
+def _():
+    layer = nn.ReLU()
+    assert compat.compiled_module(torch.compile(layer, backend="eager")) is layer
+    assert compat.compiled_module(layer) is None
+
+
+class WithExtraState(nn.Module):
+    def get_extra_state(self):
+        return 1
+
+    def set_extra_state(self, state):
+        pass
+
+
+@probe("state_dict()._extra_state")
+def _():
+    state = nn.Sequential(WithExtraState(), nn.Linear(1, 1, bias=False)).state_dict()
+    assert [compat.is_extra_state(key) for key in state] == [True, False]
+
+
+@probe("Module._load_from_state_dict", "Module._load_state_dict_pre_hooks", "Module._load_state_dict_post_hooks")
+def _():
+    class Converting(nn.Module):
+        def _load_from_state_dict(self, *arguments):
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        Converting().load_state_dict({})
+    before, after = nn.ReLU(), nn.ReLU()
+    before.register_load_state_dict_pre_hook(lambda *_: None)
+    after.register_load_state_dict_post_hook(lambda *_: None)
+    layers = [nn.BatchNorm1d(1), Converting(), WithExtraState(), before, after]
+    assert [compat.has_own_loading(nn.Sequential(each)) for each in layers] == [False, True, True, True, True]
+
+
+@probe("torch.distributed.tensor._utils")
+def _():
+    from torch.distributed.tensor import Shard, init_device_mesh
+
+    assert compat.offsets_of_shard(torch.Size([3, 2]), init_device_mesh("cpu", (1,)), [Shard(0)]) == (0, 0)
+
+
 @probe("state_dict()._metadata")
 def _():
     state = nn.BatchNorm1d(1).state_dict()
@@ -309,6 +352,7 @@ def test_every_private_name_in_the_compatibility_module_has_a_probe():
 
 def test_no_other_module_uses_a_private_name_or_patches_a_function():
     own = {"_dist", "_intercept"}  # a folder and a module of gradkeel's, which are named in strings
+    own |= {"_asdict", "_fields", "_replace"}  # a named tuple's, which are public
     uses = [
         f"{path}:{line}: {name}"
         for path, source in sources().items()
@@ -364,7 +408,7 @@ def shadowed_members(source, namespace):
 
 def test_no_class_overrides_a_private_member_of_its_pytorch_base():
     in_torch = {path: source for path, source in sources().items() if path.startswith("torch/")}
-    modules = {path: importlib.import_module(f"gradkeel.torch.{Path(path).stem}") for path in in_torch}
+    modules = {path: importlib.import_module("gradkeel." + path[:-3].replace("/", ".")) for path in in_torch}
     assert [name for path, source in in_torch.items() for name in shadowed_members(source, vars(modules[path]))] == []
 
 

@@ -27,7 +27,14 @@ class Members(NamedTuple):
 class Plan:
     """Owns a plan's handle. `number` tells a group's plans apart. Making one waits for no other rank."""
 
-    def __init__(self, members: Members, name: str, number: int = 0, placement: _abi.Placement | None = None) -> None:
+    def __init__(
+        self,
+        members: Members,
+        name: str,
+        number: int = 0,
+        placement: _abi.Placement | None = None,
+        follows_job: bool = True,  # or else it has the default placement, and the sidecar never hears of it
+    ) -> None:
         self._library = _abi.library()
         self._handle = ctypes.c_void_p()
         # An exception cannot pass through C, so it is kept here and raised once the library has returned.
@@ -51,6 +58,7 @@ class Plan:
             name=name.encode(),
             number=number,
             placement=placement or _abi.Placement(),
+            socket_path=None if follows_job else b"",
             all_gather=_abi.AllGather(all_gather),
         )
         check(self._library.gradkeel_plan_create(self._options, self._handle))

@@ -248,6 +248,13 @@ def swap_storage_memory(storage: Any, other: Any) -> None:
     storage._swap_data_ptr_(other)
 
 
+def offsets_of_shard(shape: Any, mesh: Any, placements: Any) -> tuple[int, ...]:
+    """Where this rank's shard of such a DTensor begins in the whole."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return tuple(map(int, compute_local_shape_and_global_offset(shape, mesh, placements)[1]))
+
+
 @contextlib.contextmanager
 def fake_tensor_mode(made: list[weakref.ref[Tensor]]) -> Iterator[Any]:
     """Yields a mode, not yet entered, whose tensors have shapes but no memory. It adds each to `made`.
@@ -296,6 +303,31 @@ def reset_parameters(module: nn.Module) -> None:
     reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
     if reset is not None:
         reset()
+
+
+def compiled_module(module: nn.Module) -> nn.Module | None:
+    """The module that torch.compile has wrapped in this one, if it has."""
+    return module._modules.get("_orig_mod")
+
+
+def is_extra_state(key: str) -> bool:
+    """Whether that key of a state dict holds what a module's get_extra_state() returned."""
+    return key.endswith("_extra_state")
+
+
+def has_own_loading(model: nn.Module) -> bool:
+    """Whether its load_state_dict runs code that is not PyTorch's own layers', and so may refuse a state that fits."""
+
+    def is_own(function: Any) -> bool:
+        return not str(getattr(function, "__module__", "")).startswith(("torch.nn.modules.", "torch.distributed."))
+
+    for module in model.modules():
+        kind = type(module)
+        hooks = [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
+        hooks += module._load_state_dict_post_hooks.values()
+        if any(map(is_own, [kind.load_state_dict, kind._load_from_state_dict, kind.set_extra_state, *hooks])):
+            return True
+    return False
 
 
 def copy_format_versions(source: Any, target: Any) -> None:

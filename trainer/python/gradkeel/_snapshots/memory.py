@@ -66,7 +66,7 @@ class SidecarMemory:
         hello = self._ask("hello")
         if hello["protocol"] != _PROTOCOL:
             raise CheckpointError("gradkeel: this Python package and the job's sidecar are of different releases")
-        self.place = Place(*(hello[field] for field in Place._fields))
+        self.place = Place(**{field: hello[field] for field in Place.__annotations__})
 
     def ask_for_exit_program(self) -> None:
         """Has the launcher run this package, with this interpreter, before it exits."""

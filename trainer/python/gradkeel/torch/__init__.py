@@ -13,14 +13,28 @@ from .. import _torch_compat
 _torch_compat.warn_if_unsupported(torch.__version__)
 
 from .._rendezvous import add_startup_barrier
+from .._snapshots.parts import CheckpointError
 from .._store import Shard
+from ._checkpoint.checkpointer import Checkpointer
+from ._checkpoint.export import load_checkpoint
 from ._kvstore import KVStore
 from ._optimizer import BalancedOptimizer
 from ._process_group import BACKEND, ProcessGroupGradkeel, create_process_group
 from ._shared import empty, share_buckets
 from ._split import split_model
 
-__all__ = ["BalancedOptimizer", "KVStore", "ProcessGroupGradkeel", "Shard", "empty", "share_buckets", "split_model"]
+__all__ = [
+    "BalancedOptimizer",
+    "CheckpointError",
+    "Checkpointer",
+    "KVStore",
+    "ProcessGroupGradkeel",
+    "Shard",
+    "empty",
+    "load_checkpoint",
+    "share_buckets",
+    "split_model",
+]
 
 torch.distributed.Backend.register_backend(BACKEND, create_process_group, extended_api=True, devices=["cpu", "cuda"])
 add_startup_barrier(torch.distributed.distributed_c10d, lambda backend: BACKEND in backend)

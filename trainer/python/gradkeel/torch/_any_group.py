@@ -1,4 +1,4 @@
-"""The collectives that BalancedOptimizer and split_model make, in forms that every backend takes.
+"""The collectives that BalancedOptimizer, split_model and Checkpointer make, in forms that every backend takes.
 
 They run on the caller's thread. NCCL takes only contiguous tensors on the rank's GPU, and Gloo lacks all-gathers of
 unequal parts, so data travels as equal runs of bytes on a device that the group serves. Nothing here uses a send, a
@@ -115,7 +115,12 @@ class AnyGroup:
         return _CPU if self.serves_cpu else self.gpu
 
     def members(self) -> Members:
-        return Members(dist.get_rank(), dist.get_world_size(), self.ranks, self._all_gather_bytes)
+        return Members(dist.get_rank(), dist.get_world_size(), self.ranks, self.all_gather_bytes)
+
+    def all_gather_bytes(self, own: bytes) -> bytes:
+        gathered = bytearray(self.size * len(own))
+        _view(gathered).copy_(self._all_gather(_view(bytearray(own)).to(self.device_for())).flatten())
+        return bytes(gathered)
 
     def maxima(self, values: Sequence[float]) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device_for())
@@ -210,8 +215,3 @@ class AnyGroup:
         rows = [torch.empty_like(own) for _ in range(self.size)] if self.rank == root else []
         dist.gather(own, rows or None, self.ranks[root], self.group)
         return rows
-
-    def _all_gather_bytes(self, own: bytes) -> bytes:
-        gathered = bytearray(self.size * len(own))
-        _view(gathered).copy_(self._all_gather(_view(bytearray(own)).to(self.device_for())).flatten())
-        return bytes(gathered)

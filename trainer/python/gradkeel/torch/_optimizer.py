@@ -211,18 +211,40 @@ class BalancedOptimizer(optim.Optimizer, Joinable):
                         f"gradkeel: {name} of parameter {index} has the shape {list(value.shape)}, "
                         f"but the parameter has {list(parameters[index].shape)}"
                     )
+        own = {
+            index: shard.state_from(states[index])
+            if (shard := self._local_shards.get(index))
+            else copy.deepcopy(_on_cpu(states[index]))
+            for index in self.local_indices()
+            if index in states
+        }
+        self.load_local_states({**state_dict, "state": own})
+
+    # Checkpointer uses the next four, so that no rank ever has more than its share. They are keyed by a parameter's
+    # index in the state dict, and none is a collective.
+
+    def local_shards(self) -> Mapping[int, LocalShard]:
+        return self._local_shards
+
+    def local_indices(self) -> list[int]:
+        """The parameters whose state this rank keeps: those that it has a shard of, and those that have no owner."""
+        # A tied parameter may be listed twice, and its state is its first listing's.
+        first = {id(each): index for index, (_, each) in reversed(list(enumerate(self._parameters())))}
+        return sorted(index for index in first.values() if index in self._local_shards or not self._shards.get(index))
+
+    def local_states(self) -> dict[int, dict[str, Any]]:
+        states = {index: self.optim.state.get(local.tensor) for index, local in self._local_shards.items()}
+        return {index: state for index, state in sorted({**self._unplaced_state, **states}.items()) if state}
+
+    def load_local_states(self, state_dict: dict[str, Any]) -> None:
+        """Its "state" is as `local_states` gives it, and is not copied."""
         super().load_state_dict({**state_dict, "state": {}})
         for group in self.param_groups:
             group.update({**self.defaults, **group})
         self._consolidated = None
-        # A tied parameter may be listed twice, and its state is its first listing's.
-        first = {id(each): index for index, each in reversed(list(enumerate(parameters)))}
-        unowned = [index for index in first.values() if index in states and not self._shards.get(index)]
-        self._unplaced_state = {index: copy.deepcopy(_on_cpu(states[index])) for index in unowned}
-        _load(
-            self.optim,
-            {each.tensor: each.state_from(states[i]) for i, each in self._local_shards.items() if i in states},
-        )
+        states = state_dict["state"]
+        self._unplaced_state = {index: _on_cpu(states[index]) for index in states.keys() - self._local_shards.keys()}
+        _load(self.optim, {each.tensor: states[i] for i, each in self._local_shards.items() if i in states})
         self._report_state_bytes()
 
     def join_hook(self, **kwargs: Any) -> JoinHook:

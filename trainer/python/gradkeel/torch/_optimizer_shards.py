@@ -17,8 +17,12 @@ from torch import Tensor
 _SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
 
 
+def is_single_value(name: str) -> bool:
+    return name in _SCALARS
+
+
 def is_per_element(name: str, value: Any) -> bool:
-    return isinstance(value, Tensor) and name not in _SCALARS
+    return isinstance(value, Tensor) and not is_single_value(name)
 
 
 def memory_order(tensor: Tensor) -> list[int]:
@@ -36,15 +40,15 @@ class LocalShard:
     """What this rank's optimizer updates: `tensor` is a flat view of `span` or, without one, the whole parameter."""
 
     def __init__(self, parameter: Tensor, order: list[int], span: slice | None) -> None:
-        self.parameter, self._order, self._span = parameter, order, span
+        self.parameter, self.order, self.span = parameter, order, span
         self.tensor = parameter if span is None else self._slice(parameter.detach()).requires_grad_()
 
     def _slice(self, whole: Tensor) -> Tensor:
-        return whole.permute(self._order).reshape(-1)[self._span]
+        return whole.permute(self.order).reshape(-1)[self.span]
 
     def attach(self) -> None:
         """Points at the parameter's present memory and gradient."""
-        if self._span is None:
+        if self.span is None:
             return
         self.tensor.data = self._slice(self.parameter.detach())
         gradient = self.parameter.grad
@@ -52,12 +56,12 @@ class LocalShard:
 
     def detach(self) -> None:
         """Drops the view of the gradient, which would keep all of the gradient alive."""
-        if self._span is not None:
+        if self.span is not None:
             self.tensor.grad = None
 
     def state_from(self, state: dict[str, Any]) -> dict[str, Any]:
         """A copy of its part of the plain optimizer's state."""
-        if self._span is None:
+        if self.span is None:
             return copy.deepcopy(state)
         return {
             name: self._slice(value).clone() if is_per_element(name, value) else copy.deepcopy(value)

@@ -1,0 +1,391 @@
+"""`Checkpointer`: saves the training state at every step, and restores it after a restart. See docs/checkpoints.md.
+
+The training script calls it, from one thread, and every call is a collective. A rank has two slots. A save begins
+with one small all-gather, which shows that every rank has finished the save before. That one is kept, and the other
+slot is overwritten, so a kill at any instant leaves a save that is whole on all ranks.
+"""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import functools
+import hashlib
+import operator
+import os
+import time
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from ..._snapshots import disk
+from ..._snapshots.memory import SidecarMemory
+from ..._snapshots.parts import CheckpointError, DiskSettings, Part, Save, tell
+from .._any_group import AnyGroup, member_group
+from .capture import Capture
+from .copier import Copier, Copy
+from .disk_writer import DiskWriter
+from .part_format import Layout, Saved
+from .ranks import Ranks, cause_of, describe_ranks
+from .reader import Source
+from .replicas import Replicas
+from .snapshots import Snapshots
+from .sources import find_in_memory, find_on_disk, refuse_to_overwrite
+from .state import TrainingState
+
+_LARGEST_STEP = 2**53
+_LONGEST_NAME = 64
+_made: dict[str, int] = collections.Counter()  # by group
+_closers: dict[str, weakref.WeakMethod[Callable[[], None]]] = {}  # by name
+
+
+class _Status(NamedTuple):
+    """What a rank tells the others at the start of a save."""
+
+    has_failed: int = 0
+    step: int = 0
+    persists: int = 0
+    is_copying: int = 0  # the last save, to its partner
+    is_writing: int = 0  # an earlier one, to disk
+    write_has_failed: int = 0
+    needs_plan: int = 0
+    needs_room: int = 0
+    sample: int = 0
+
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or not least <= number <= _LARGEST_STEP:
+        raise ValueError(f"gradkeel: {name} must be a whole number of at least {least}, not {value!r}")
+    return number
+
+
+def _ranks_of(process_group: Any) -> Ranks:
+    if process_group is None and not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") == "1":
+        return Ranks()
+    return Ranks(AnyGroup(member_group(process_group, "Checkpointer")))
+
+
+def _name_for(name: str | None, ranks: Ranks) -> str:
+    """The same in every attempt, and for the whole job at every size."""
+    if name is not None and not (
+        isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= _LONGEST_NAME
+    ):
+        raise ValueError(f"gradkeel: name must be a printable string of 1 to {_LONGEST_NAME} bytes, not {name!r}")
+    is_world = not dist.is_initialized() or ranks.size == dist.get_world_size()
+    group = "" if is_world else "@" + hashlib.blake2b(repr(ranks.in_job).encode(), digest_size=4).hexdigest()
+    if name is None:
+        name = f"default-{_made[group] + 1}" if _made[group] else "default"
+        _made[group] += 1
+    return name + group
+
+
+class Checkpointer:
+    """Keeps `objects`, which are anything with state_dict() and load_state_dict(), and each rank's random state.
+
+    With `path`, a folder that all ranks share, saves also go to disk: every `persist_every` steps, and when the job
+    stops. The newest `keep` stay there. `replicated` names modules whose parameters are equal on all ranks, though no
+    DistributedDataParallel says so. `name` tells a script's Checkpointers apart, if their order does not.
+    """
+
+    def __init__(
+        self,
+        objects: Mapping[str, Any],
+        path: str | os.PathLike[str] | None = None,
+        persist_every: int | None = None,
+        *,
+        keep: int = 2,
+        process_group: Any = None,
+        replicated: Collection[str] = (),
+        name: str | None = None,
+    ) -> None:
+        if path is None and persist_every is not None:
+            raise ValueError("gradkeel: persist_every needs a path")
+        if path is not None and not os.fspath(path):
+            raise ValueError("gradkeel: path is empty; name a folder, or pass None")
+        if path is not None and "://" in os.fspath(path):
+            raise ValueError(f"gradkeel: path must be a folder and not a URL, so mount {os.fspath(path)!r} as a volume")
+        self._persist_every = None if persist_every is None else _whole_number("persist_every", persist_every, 1)
+        keep = _whole_number("keep", keep, 1)
+        self._ranks = ranks = _ranks_of(process_group)
+        self._state = TrainingState(objects, ranks, replicated)
+        self._name = _name_for(name, ranks)
+        path = None if path is None else os.path.abspath(os.path.expanduser(path))
+        self._run = self._agree_on({"name": self._name, "path": path is not None, "persist_every": self._persist_every})
+
+        # As when a notebook's cell is run again.
+        if self._name in _closers and (close_earlier := _closers[self._name]()):
+            close_earlier()
+        self._snapshots = Snapshots(self._name, ranks)
+        self._replicas, self._copier = Replicas(ranks), Copier()
+        self._layout: Layout | None = None
+        self._has_looked = False  # for an earlier save, which `save` must not replace unasked
+        self._last: Save | None = None  # saved or restored
+        self._last_part: Part | None = None  # only if this process saved it
+        self._on_disk: Save | None = None  # the last that has been, or is being, written
+        self._has_skipped = False
+        self._writer = None if path is None else self._open_folder(path, keep)
+        if path is None and not self._snapshots.outlives_attempt and ranks.rank == 0:
+            tell(
+                "warning: this Checkpointer's saves will not outlive a fault; give it a path, or restart in place "
+                "(restartStrategy: InPlace, or gradkeel run --max-restarts N)"
+            )
+        self._is_closed = False
+        _closers[self._name] = weakref.WeakMethod(self._release)
+
+    def _agree_on(self, settings: dict[str, Any]) -> str:
+        """Returns a random text that is the same on all ranks."""
+        gathered = self._ranks.gather((settings, os.urandom(4).hex()))
+        for rank, (other, _) in enumerate(gathered):
+            for key, first in gathered[0][0].items():
+                if other[key] != first:
+                    raise CheckpointError(
+                        f"gradkeel: the ranks' Checkpointers differ in {key}: "
+                        f"{first!r} on rank 0, and {other[key]!r} on rank {rank}"
+                    )
+        return gathered[0][1]
+
+    def _open_folder(self, path: str, keep: int) -> DiskWriter:
+        place, memory = self._snapshots.place, self._snapshots.memory
+        owner = self._ranks.gather(f"{'job ' + place.job if place else 'run ' + self._run} ({self._name})")[0]
+        writer = DiskWriter(DiskSettings(path, keep, owner), self._ranks, self._snapshots.report)
+        if isinstance(memory, SidecarMemory):
+            memory.ask_for_exit_program()
+        else:
+            atexit.register(self._write_at_exit, os.getpid())
+        return writer
+
+    def restore(self) -> int:
+        """Loads the newest whole save into the objects, and returns its step. Returns 0 if there is none."""
+        self._refuse_if_closed()
+        began = time.monotonic()
+        self._ranks.each(self._finish_background_work)
+        in_memory, lost = find_in_memory(self._ranks, self._snapshots.parts(), self._snapshots.memory.open)
+        stored = self._writer.saves() if self._writer else []
+        newer = [each for each in stored if in_memory is None or each.save > in_memory.save]
+        try:
+            source = find_on_disk(self._ranks, newer, disk.set_aside) or in_memory
+        except disk.Damaged as error:
+            if in_memory is None:
+                raise
+            source = in_memory
+            self._tell(f"warning: {cause_of(error)}")
+        if lost:
+            self._tell(f"warning: the state in memory is lost: {lost}")
+        if source is None:
+            self._tell("nothing to restore")
+        else:
+            self._load(source, began)
+            self._on_disk = next((each.save for each in stored if each.save <= source.save), None)
+        self._has_looked = True
+        return 0 if source is None else source.save.step
+
+    def _load(self, source: Source, began: float) -> None:
+        self._state.restore(source)
+        if self._last is not None:  # going back within one process: its later saves must not be taken for new ones
+            self._run = self._agree_on({})
+        self._last, self._last_part = source.save, None
+        self._snapshots.report(f"restored_{source.origin}", source.save.step, time.monotonic() - began)
+        self._tell(f"restored step {source.save.step} from {source.description}")
+
+    def save(self, step: int, *, persist: bool = False) -> bool:
+        """Saves the state as that after `step` steps, and returns once it may change again.
+
+        Returns False if it has skipped this step, because the last one is still on its way to a partner. With
+        `persist` it never skips, and also starts writing this step to disk.
+        """
+        self._refuse_if_closed()
+        began = time.monotonic()
+        if not self._has_looked:
+            self._refuse_to_overwrite()
+        try:
+            (status, capture, header), failure = self._prepare(step, persist), None
+        except Exception as error:
+            status, failure = _Status(has_failed=True), error
+        statuses = [_Status(*each) for each in self._ranks.gather_numbers(status)]
+        anyone = _Status(*map(max, zip(*statuses)))
+        if anyone.has_failed:
+            self._ranks.raise_together(failure)
+        _refuse_different_steps(statuses)
+        if anyone.is_copying:
+            self._skip(status.step)
+            return False
+
+        if anyone.needs_plan or sum(each.sample for each in statuses) % 2**64 != 0:
+            self._replicas.plan(capture)
+            header, anyone = self._lay_out(capture), _Status(*anyone[:-2], needs_room=True)
+        assert self._layout is not None
+        if anyone.needs_room:
+            self._snapshots.check_room(len(header) + self._layout.data_bytes)
+        self._copy(status, capture, header, keep=self._on_disk if anyone.is_writing else self._last)
+        self._snapshots.report("saved", status.step, time.monotonic() - began)
+        if anyone.write_has_failed:
+            self._raise_write_failure()
+        return True
+
+    def _prepare(self, step: int, persist: bool) -> tuple[_Status, Capture, bytes]:
+        """All that needs no other rank. The header is empty if the ranks must first plan again."""
+        step = _whole_number("step", step, 0)
+        if self._last is not None and step < self._last.step:
+            raise CheckpointError(
+                f"gradkeel: cannot save step {step} after step {self._last.step}; steps must not go back"
+            )
+        self._copier.finish()
+        writer, every = self._writer, self._persist_every
+        is_due = every is not None and step // every > (self._on_disk.step if self._on_disk else 0) // every
+        must_save = bool(persist) or is_due
+        if writer and must_save:
+            writer.wait()
+        is_copying = self._last_part is not None and self._snapshots.is_still_copying(self._last_part, must_save)
+        capture = self._state.capture()
+        is_planned = self._replicas.is_planned_for(capture)
+        header = self._lay_out(capture) if is_planned else b""
+        status = _Status(
+            step=step,
+            persists=must_save,
+            is_copying=is_copying,
+            is_writing=writer is not None and writer.is_writing,
+            write_has_failed=writer is not None and writer.has_failed,
+            needs_plan=not is_planned,
+            needs_room=self._layout is None or self._snapshots.has_outgrown(len(header) + self._layout.data_bytes),
+            sample=self._replicas.sample(capture, self._last.serial if self._last else 0),
+        )
+        return status, capture, header
+
+    def _lay_out(self, capture: Capture) -> bytes:
+        tensors = [Saved(each, *self._replicas.saved_by_this_rank(each)) for each in capture.tensors]
+        if self._layout is None or self._layout.tensors != tensors:
+            self._layout = Layout(tensors)
+        return self._layout.header(capture.state, capture.scattered, capture.has_subgroups)
+
+    def _copy(self, status: _Status, capture: Capture, header: bytes, keep: Save | None) -> None:
+        assert self._layout is not None
+        save = Save(status.step, self._last.serial + 1 if self._last else 1, self._run)
+        size, settings = len(header) + self._layout.data_bytes, self._writer and self._writer.settings
+        part = Part(
+            self._name, save, self._ranks.rank, self._ranks.size, size, settings, partner=self._snapshots.partner
+        )
+        memory = self._snapshots.memory.begin(part, keep)
+        memory[: len(header)] = header
+        copies = [
+            Copy(capture.data[place][span], len(header) + position, capture.optimizers[place])
+            for place, span, position in self._layout.copies
+        ]
+
+        def commit() -> None:
+            self._snapshots.memory.commit(part)
+            if self._writer and status.persists:
+                self._writer.start(part, memory)
+
+        self._copier.copy(copies, memory, commit)
+        self._last, self._last_part = save, part
+        if self._writer and status.persists:
+            self._on_disk = save
+
+    def _skip(self, step: int) -> None:
+        self._snapshots.report("skipped", step)
+        if not self._has_skipped:
+            self._has_skipped = True
+            self._tell(
+                f"step {step} is not saved: copying a save to a partner takes longer than a step, so some are skipped"
+            )
+
+    def _refuse_to_overwrite(self) -> None:
+        in_memory, _ = find_in_memory(self._ranks, self._snapshots.parts(), self._snapshots.memory.open)
+        if in_memory is not None:
+            raise refuse_to_overwrite(in_memory.save, "the sidecar")
+        if self._writer and (stored := self._writer.saves()):
+            raise refuse_to_overwrite(stored[0].save, self._writer.settings.path)
+        self._has_looked = True
+
+    def close(self) -> None:
+        """Writes the last save to disk, if there is a path, and waits for that. Raises if it cannot be written."""
+        if self._is_closed:
+            return
+        try:
+            self._ranks.each(self._write_last)
+            if self._writer:
+                self._raise_write_failure()
+                self._writer.saves()  # completes a save whose ranks did not see each other's files in time
+        finally:
+            self._release()
+
+    def __enter__(self) -> Checkpointer:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        """After an exception the other ranks may not come here, so the last save is left to the job's end."""
+        if kind is None:
+            self.close()
+
+    def _release(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        with contextlib.suppress(CheckpointError):
+            self._finish_background_work()
+        atexit.unregister(self._write_at_exit)
+        self._copier.close()
+        self._snapshots.memory.close()
+        if self._writer:
+            self._writer.release()
+
+    def _finish_background_work(self) -> None:
+        self._copier.finish()
+        if self._last_part is not None:
+            self._snapshots.is_still_copying(self._last_part, must_wait=True)
+        if self._writer:
+            self._writer.wait()
+
+    def _write_last(self) -> None:
+        self._finish_background_work()
+        if self._writer and self._last_part is not None:
+            self._writer.take_failure()  # of an older save, or of this one, which is tried again
+            self._writer.start(self._last_part, self._snapshots.memory.open(self._last_part))
+            self._writer.wait()
+
+    def _write_at_exit(self, process: int) -> None:
+        """Outside a job. Other ranks may have got one save further, or not as far, so both slots are written."""
+        if os.getpid() != process or self._writer is None:
+            return
+        try:
+            self._finish_background_work()
+            for part in sorted(self._snapshots.parts(), reverse=True):
+                is_needless = functools.partial(disk.has_save_as_new, self._writer.settings.path, part.save)
+                if not is_needless():
+                    disk.write_part(part, memoryview(self._snapshots.memory.open(part))[: part.size], is_needless)
+        except CheckpointError as error:
+            tell(f"the last save is not on disk: {cause_of(error)}")
+
+    def _raise_write_failure(self) -> None:
+        assert self._writer is not None
+        self._ranks.raise_together(self._writer.take_failure())
+
+    def _refuse_if_closed(self) -> None:
+        if self._is_closed:
+            raise CheckpointError("gradkeel: this Checkpointer has been closed, or replaced by one of the same name")
+
+    def _tell(self, text: str) -> None:
+        if self._ranks.rank == 0:
+            tell(text)
+
+
+def _refuse_different_steps(statuses: list[_Status]) -> None:
+    by_call = collections.defaultdict(list)
+    for rank, each in enumerate(statuses):
+        by_call[each.step, each.persists].append(rank)
+    if len(by_call) > 1:
+        is_same_step = len({step for step, _ in by_call}) == 1
+        calls = [
+            f"{describe_ranks(ranks)}: step {step}" + (f" with persist={bool(persists)}" if is_same_step else "")
+            for (step, persists), ranks in list(by_call.items())[:4]
+        ]
+        raise CheckpointError(
+            f"gradkeel: the ranks must all save the same step, but {'; '.join(calls)}. Nothing was saved"
+        )

@@ -1,0 +1,146 @@
+"""Copies a rank's share into a part's memory. A GPU's copies run beside the next forward pass.
+
+The thread that calls `save` calls it. When `copy` returns, the script may queue any work on its current stream:
+
+- An optimizer's state goes to the host on a stream of its own, and the optimizer's next step waits for that.
+- All else might change sooner, so it is first copied within the GPU, on the current stream. Without room for that, it
+  goes to the host on the current stream.
+
+A thread then waits for the GPU, and commits the part.
+"""
+
+from __future__ import annotations
+
+import collections
+import mmap
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ... import _torch_compat as compat
+from ..._snapshots.parts import CheckpointError, describe_bytes
+
+_SLOTS = 2
+
+
+class Copy(NamedTuple):
+    source: Tensor  # flat bytes
+    position: int  # in the part
+    optimizer: Any  # the one whose step alone changes it, or None
+
+
+@compat.hidden_from_compiler
+class _StepGuard:
+    """Holds optimizers' steps back until the copies have finished."""
+
+    def __init__(self) -> None:
+        self.events: dict[torch.device, Any] = {}
+        self.stepped: set[int] = set()  # a step that a CUDA graph replays calls no hook, so only these are held back
+        self.handle = register_optimizer_step_pre_hook(self.before_step)
+
+    def before_step(self, optimizer: Any, *_: Any) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            self.stepped.discard(id(optimizer))
+            return
+        self.stepped.add(id(optimizer))
+        for device, event in self.events.items():
+            torch.cuda.current_stream(device).wait_event(event)
+
+
+class Copier:
+    def __init__(self) -> None:
+        self._pinned: list[tuple[mmap.mmap, int]] = []  # with their addresses, the latest last
+        self._streams: dict[torch.device, Any] = {}
+        self._guard: _StepGuard | None = None
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+
+    def copy(self, copies: Sequence[Copy], memory: mmap.mmap, commit: Callable[[], None]) -> None:
+        """`commit` is called once all have been made, perhaps later and on another thread."""
+        part = torch.frombuffer(memory, dtype=torch.uint8)
+        on_gpus = collections.defaultdict(list)
+        for each in copies:
+            if each.source.is_cuda:
+                on_gpus[each.source.device].append(each)
+            else:
+                part[each.position : each.position + len(each.source)].copy_(each.source)
+        if not on_gpus:
+            commit()
+            return
+        with torch.cuda.device(next(iter(on_gpus))):  # so that no other GPU gets a context
+            self._pin(memory, part.data_ptr())
+        guard = self._guard = self._guard or _StepGuard()
+        stepped, guard.stepped = guard.stepped, set()
+        sources: list[Tensor] = []
+        guard.events = {device: self._queue(device, own, part, stepped, sources) for device, own in on_gpus.items()}
+        self._thread = threading.Thread(target=self._commit_later, args=(guard, sources, commit), name="gradkeel-save")
+        self._thread.start()
+
+    def finish(self) -> None:
+        """Waits until the last part has been committed."""
+        if self._thread is not None:
+            self._thread.join()
+        failure, self._thread, self._failure = self._failure, None, None
+        if failure is not None:
+            raise failure
+
+    def close(self) -> None:
+        if self._guard is not None:
+            self._guard.handle.remove()
+        while self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop()[1])  # type: ignore[no-untyped-call]
+
+    def _queue(
+        self, device: torch.device, copies: Sequence[Copy], part: Tensor, stepped: set[int], sources: list[Tensor]
+    ) -> Any:
+        """Returns an event that follows the copies. `sources` gets the tensors that must live until then."""
+        background, has_room = [], True
+        for source, position, optimizer in copies:
+            target = part[position : position + len(source)]
+            is_still = id(optimizer) in stepped
+            if has_room and not is_still:
+                try:
+                    source, is_still = source.clone(), True
+                except torch.OutOfMemoryError:
+                    has_room = False
+            if is_still:
+                background.append((target, source))
+            else:
+                target.copy_(source, non_blocking=True)
+            sources.append(source)
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        stream = self._streams[device]
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            for target, source in background:
+                target.copy_(source, non_blocking=True)
+            return stream.record_event(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
+
+    def _commit_later(self, guard: _StepGuard, sources: list[Tensor], commit: Callable[[], None]) -> None:
+        try:
+            for device, event in guard.events.items():
+                torch.cuda.set_device(device)
+                event.synchronize()
+            guard.events = {}
+            sources.clear()
+            commit()
+        except Exception as error:
+            self._failure = error
+
+    def _pin(self, memory: mmap.mmap, address: int) -> None:
+        """A GPU copies in the background only into pinned memory."""
+        known = [each for each in self._pinned if each[0] is memory]
+        others = [each for each in self._pinned if each[0] is not memory]
+        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        while len(others) >= _SLOTS:
+            runtime.cudaHostUnregister(others.pop(0)[1])
+        self._pinned = others
+        portable = 1  # pinned for every GPU
+        if not known and (status := int(runtime.cudaHostRegister(address, len(memory), portable))) != 0:
+            raise CheckpointError(f"gradkeel: CUDA cannot pin {describe_bytes(len(memory))} for a save: error {status}")
+        self._pinned.append((memory, address))
