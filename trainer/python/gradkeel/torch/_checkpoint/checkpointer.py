@@ -267,7 +267,7 @@ class Checkpointer:
     def _copy(self, status: _Status, capture: Capture, header: bytes, keep: Save | None) -> None:
         assert self._layout is not None
         save = Save(status.step, self._last.serial + 1 if self._last else 1, self._run)
-        size, settings = len(header) + self._layout.data_bytes, self._writer and self._writer.settings
+        size, settings = len(header) + self._layout.data_bytes, self._writer.settings if self._writer else None
         part = Part(
             self._name, save, self._ranks.rank, self._ranks.size, size, settings, partner=self._snapshots.partner
         )

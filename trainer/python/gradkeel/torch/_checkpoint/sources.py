@@ -26,9 +26,9 @@ def find_in_memory(ranks: Ranks, held: Sequence[Part], open_part: Callable[[Part
     found: dict[Save, dict[int, list[tuple[bool, int]]]] = collections.defaultdict(dict)
     sizes = {}
     for rank, parts in enumerate(ranks.gather([(each.save, each.rank, each.ranks, each.role) for each in held])):
-        for save, number, size, role in parts:
-            found[save].setdefault(number, []).append((role != "own", rank))
-            sizes[save] = size
+        for part_of, number, size, role in parts:
+            found[part_of].setdefault(number, []).append((role != "own", rank))
+            sizes[part_of] = size
     newest_first = sorted(found, reverse=True)
     save = next((each for each in newest_first if len(found[each]) == sizes[each]), None)
     # A save begins only once the one before it is whole. So one that is not the first proves that there was another.
