@@ -84,22 +84,52 @@ Reason reason_for(JobEnd end) {
   return Reason::kInvalid;
 }
 
-void finish_as(const InPlaceStep& step, JobEnd end, const Pod& pod) {
-  Status& status = step.status;
+void record_last_failure(const InPlaceStep& step, JobEnd end, const Pod& pod) {
   const bool succeeded = end == JobEnd::kSucceeded;
-  if (pod.exit) {
-    status.attempt = std::max(pod.exit->attempt, 0);
-    // A job that has succeeded tells of its last failure, and not of which attempt that was. It is news only
-    // if the counts are.
-    const bool is_news = succeeded ? step.state.by_sidecars.restarts() >
-                                             step.observed.status.in_place->by_sidecars.restarts() &&
-                                         step.state.recorded_attempt < status.attempt - 1
-                                   : step.state.recorded_attempt < status.attempt;
-    if (is_news && !pod.exit_cause.text.empty())
-      record_failure(step, status.attempt - (succeeded ? 1 : 0), failure_of(pod.exit_cause));
-  }
-  status.enter(succeeded ? Phase::kSucceeded : Phase::kFailed, reason_for(end),
-               succeeded ? "every rank has finished" : pod.exit_cause.text);
+  const int attempt = step.status.attempt - (succeeded ? 1 : 0);
+  // A job that has succeeded tells of its last failure, and not of which attempt that was. It is news only
+  // if the counts are.
+  const bool has_more_restarts =
+      step.state.by_sidecars.restarts() > step.observed.status.in_place->by_sidecars.restarts();
+  if (step.state.recorded_attempt < attempt && (has_more_restarts || !succeeded) &&
+      !pod.exit_cause.text.empty())
+    record_failure(step, attempt, failure_of(pod.exit_cause));
+}
+
+// The pods of a finished job are stopped or deleted, and its user takes its checkpoint to be complete. So it
+// finishes only once every member's exit program has ended, unless it has been suspended or is out of time.
+bool wait_for_exit_programs(const InPlaceStep& step) {
+  InPlaceStatus& state = step.state;
+  Time until = state.ending_since.value_or(step.observed.now) + kLongestExitProgram + kKubeletDelay;
+  if (step.job.active_deadline_seconds && step.status.start_time)
+    until = std::min(until, *step.status.start_time + Seconds(*step.job.active_deadline_seconds));
+  const auto writing = std::ranges::find_if(state.pods, [&](const PlannedPod& planned) {
+    const Pod* pod = step.pod_of(planned);
+    return planned.is_member() && pod != nullptr && !pod->ended && !pod->trainer_ended &&
+           !step.observed.lost_nodes.contains(pod->node);
+  });
+  if (writing == state.pods.end() || step.job.suspend || step.observed.now >= until) return false;
+  state.ending_since = state.ending_since.value_or(step.observed.now);
+  step.decision.reconcile_by(until);
+  step.status.enter(
+      step.status.phase, Reason::kWaitingForPods,
+      cat("the job has ended; waiting for pod ", step.name_of(*writing), " to write its last checkpoint"));
+  return true;
+}
+
+bool has_checkpointer(const InPlaceStep& step) {
+  return step.state.ending_since || step.state.by_sidecars.saved_version > 0 ||
+         std::ranges::any_of(step.observed.pods,
+                             [](const Pod& pod) { return pod.exit && pod.exit->has_exit_program; });
+}
+
+void finish_as(const InPlaceStep& step, JobEnd end, const Pod& pod) {
+  if (pod.exit) step.status.attempt = std::max(pod.exit->attempt, 0);
+  if (pod.exit && !step.state.ending_since) record_last_failure(step, end, pod);
+  if (has_checkpointer(step) && wait_for_exit_programs(step)) return;
+  const bool succeeded = end == JobEnd::kSucceeded;
+  step.status.enter(succeeded ? Phase::kSucceeded : Phase::kFailed, reason_for(end),
+                    succeeded ? "every rank has finished" : pod.exit_cause.text);
 }
 
 }  // namespace
@@ -130,6 +160,9 @@ bool finish_if_ended(const InPlaceStep& step) {
       return true;
     }
   }
+  // The pod that told of the end has been deleted since, and the next to exit will tell again.
+  if (step.state.ending_since && wait_for_exit_programs(step)) return true;
+  step.state.ending_since.reset();
   // The operator allowed a restart before it had heard of all the sidecars' failures.
   Status& status = step.status;
   const std::optional<RestartStatus>& report = step.observed.coordinator.report;

@@ -142,6 +142,90 @@ TEST_F(InPlace, PodsThatAreStillExitingAfterTheEndGetAMoment) {
   EXPECT_EQ(run_until([&] { return pod("0-2").summary.stopped; }), 5s);
 }
 
+class InPlaceWithCheckpointer : public InPlace {
+ protected:
+  // The job ends, and its last pod takes that long to write its part.
+  void end_slowly(JobEnd end, Seconds time) {
+    for (auto& [name, each] : cluster.pods) each.has_exit_program = true;
+    pod("0-2").writes_until = cluster.now + time;
+    cluster.end_job(end, cause("it broke"));
+  }
+
+  Seconds time_to_finish() {
+    return run_until([&] { return status.finished(); });
+  }
+};
+
+TEST_F(InPlaceWithCheckpointer, AJobSucceedsOnlyOnceEveryPodHasWrittenItsPart) {
+  train_for_an_hour();
+  given.time_to_live = 0s;
+  cluster.fail_rank(kRankFailed, "it broke");
+  end_slowly(JobEnd::kSucceeded, 10min);
+  run_for(9min);
+  EXPECT_EQ(status.phase, Phase::kRunning);
+  EXPECT_THAT(status.message, HasSubstr(cat("waiting for pod ", name("0-2"), " to write")));
+  EXPECT_FALSE(pod("0-2").summary.stopped || deleted_job);
+  EXPECT_THAT(pod_names(), ElementsAre("0-0", "0-1", "0-2"));
+  EXPECT_EQ(time_to_finish(), 1min);
+  EXPECT_EQ(status.phase, Phase::kSucceeded);
+  EXPECT_EQ(count_events("RankFailed"), 1);
+}
+
+TEST_F(InPlaceWithCheckpointer, AFailedJobWaitsTooAndReplacesNoPodThatIsDeletedMeanwhile) {
+  train_for_an_hour();
+  end_slowly(JobEnd::kFatalExitCode, 10min);
+  run_for(1min);
+  cluster.remove(name("0-0"));
+  cluster.remove(name("0-1"));
+  EXPECT_EQ(time_to_finish(), 9min);
+  EXPECT_EQ(status.reason, Reason::kFatalExitCode);
+  EXPECT_EQ(status.message, "it broke");
+  EXPECT_EQ(count_events("RankFailed"), 1);
+  EXPECT_THAT(pod_names(), ElementsAre("0-2"));
+}
+
+TEST_F(InPlaceWithCheckpointer, ASaveIsReasonToWaitWhereThePodsThatHaveEndedHadNoCheckpointer) {
+  train_for_an_hour();
+  pod("0-0").counts.saved_version = 1;
+  pod("0-2").writes_until = cluster.now + 10min;
+  cluster.end_job(JobEnd::kSucceeded, {});
+  EXPECT_EQ(time_to_finish(), 10min);
+}
+
+TEST_F(InPlaceWithCheckpointer, TheWaitEndsAtTheLaunchersLimit) {
+  train_for_an_hour();
+  end_slowly(JobEnd::kSucceeded, 24h);
+  EXPECT_EQ(time_to_finish(), 30min + 11s);
+  EXPECT_EQ(status.phase, Phase::kSucceeded);
+}
+
+TEST_F(InPlaceWithCheckpointer, TheWaitEndsAtTheJobsDeadline) {
+  train_for_an_hour("activeDeadlineSeconds: 3900");
+  end_slowly(JobEnd::kSucceeded, 24h);
+  time_to_finish();
+  EXPECT_EQ(cluster.now, status.start_time.value() + 3900s);
+  EXPECT_EQ(status.phase, Phase::kSucceeded);
+}
+
+TEST_F(InPlaceWithCheckpointer, AReplacementHasNoBackOffIfItsPodTookPartInASave) {
+  train_for_an_hour("backoffLimit: 100");
+  const auto lose_first_pod = [&] {
+    cluster.run_out_of_memory(name(members().at(0)));
+    return run_until_training();
+  };
+  const Seconds at_first = lose_first_pod();
+  for (int round = 0; round < 6; ++round) lose_first_pod();
+  ASSERT_GE(lose_first_pod(), 128s);
+  SimulatedPod& coordinator = pod(members().at(0));
+  coordinator.counts.merge({.saved_version = coordinator.version, .failures_before_save = status.failures});
+  run_for(5s);
+  EXPECT_EQ(lose_first_pod(), at_first);
+  EXPECT_EQ(cluster.training().at(0).by_sidecars.failures_before_save, 8) << "for the new coordinator";
+  for (int round = 0; round < 5; ++round) lose_first_pod();
+  EXPECT_GE(lose_first_pod(), 64s) << "that save says nothing of later pods";
+  EXPECT_EQ(status.failures, 15);
+}
+
 TEST_F(InPlace, ADeletedPodIsReplacedAloneAndInItsPlace) {
   train_for_an_hour("backoffLimit: 0");
   cluster.stop_time = 20s;

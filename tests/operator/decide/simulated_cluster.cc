@@ -58,7 +58,7 @@ void SimulatedCluster::run_kubelet(SimulatedPod& pod) {
   if (pod.exits && now >= *pod.exits && !pod.exit_state && !pod.never_ends)
     leave(pod, {Cause::Kind::kInterrupted, "told to stop", 143, -1, -1, now.time_since_epoch() / 1ms});
   if (pod.exit_state) {
-    if (seen.ended) return;
+    if (seen.ended || (pod.writes_until > now && !(pod.exits && now >= *pod.exits))) return;
     Json status = pod.started ? trainer_in({{"terminated", *pod.exit_state}}) : Json::object();
     if (!pod.sidecar_hangs) status["phase"] = pod.exit_state->at("exitCode") == 0 ? "Succeeded" : "Failed";
     return patch(seen.name, {{"status", status}});
@@ -163,9 +163,10 @@ bool SimulatedCluster::fail_rank(Cause::Kind kind, const std::string& text, cons
 void SimulatedCluster::leave(SimulatedPod& pod, const Cause& cause, std::optional<JobEnd> end) {
   const bool succeeded = end == JobEnd::kSucceeded;
   pod.trains = false;
-  pod.exit_state = {{"exitCode", succeeded ? 0 : cause.code},
-                    {"reason", succeeded ? "Completed" : "Error"},
-                    {"message", termination_message(cause, {end, pod.attempt, pod.counts})}};
+  pod.exit_state = {
+      {"exitCode", succeeded ? 0 : cause.code},
+      {"reason", succeeded ? "Completed" : "Error"},
+      {"message", termination_message(cause, {end, pod.attempt, pod.counts, pod.has_exit_program})}};
 }
 
 void SimulatedCluster::exit_alone(const std::string& name, Cause::Kind kind, const std::string& text) {

@@ -20,14 +20,16 @@ struct SimulatedPod {
   Json object;
   Pod summary;  // of the object
   std::optional<Time> scheduled;
-  bool is_cut_off = false;         // its node reaches only the other nodes that are, and not the API server
-  bool is_isolated = false;        // it reaches no other pod, although its kubelet is well
-  bool never_ends = false;         // as with a process that cannot be killed
-  bool is_wedged = false;          // its kubelet does nothing, although its node is ready
-  bool sidecar_hangs = false;      // the pod does not end when its trainer has
-  std::optional<Cause> departure;  // what its launcher has said as it began to leave
-  bool started = false;            // what follows is known on its node alone
-  std::optional<Time> exits;       // its launcher is leaving
+  bool is_cut_off = false;     // its node reaches only the other nodes that are, and not the API server
+  bool is_isolated = false;    // it reaches no other pod, although its kubelet is well
+  bool never_ends = false;     // as with a process that cannot be killed
+  bool is_wedged = false;      // its kubelet does nothing, although its node is ready
+  bool sidecar_hangs = false;  // the pod does not end when its trainer has
+  bool has_exit_program = false;
+  std::optional<Time> writes_until;  // its exit program keeps the trainer running
+  std::optional<Cause> departure;    // what its launcher has said as it began to leave
+  bool started = false;              // what follows is known on its node alone
+  std::optional<Time> exits;         // its launcher is leaving
   std::optional<Json> exit_state;
   std::optional<MemberList> file;
 
