@@ -56,7 +56,8 @@ sidecar:
   imagePullSecrets: []
   # json or text. In the trainer's container, as under devicePlugin, it is always text.
   logFormat: text
-  # The sidecar sums the gradients, so a low CPU limit slows training.
+  # The sidecar sums the gradients, so a low CPU limit slows training. A Checkpointer's snapshots are charged to
+  # the sidecar's memory, so request that for a job that has one: see docs/checkpoints.md#memory.
   resources:
     requests:
       cpu: 100m

@@ -373,7 +373,9 @@ spec:
                       type: array
                       items: *variable
                     resources:
-                      description: The sidecar's requests and limits.
+                      description: >-
+                        The sidecar's requests and limits. A Checkpointer's snapshots are charged to the sidecar's
+                        memory: see docs/checkpoints.md#memory.
                       type: object
                       properties: *resources
                     volumeMounts:
