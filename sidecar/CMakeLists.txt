@@ -8,12 +8,14 @@ gradkeel_module(sidecar/monitor PUBLIC sidecar_peer_messages)
 
 gradkeel_module(sidecar/restart PUBLIC sidecar_peer_messages)
 
+gradkeel_module(sidecar/snapshot PUBLIC sidecar_peer sidecar_telemetry PRIVATE common_log nlohmann_json::nlohmann_json)
+
 gradkeel_module(sidecar/backend PUBLIC common_placement common_ipc PRIVATE sidecar_peer)
 gradkeel_module(sidecar/backend/cpu PUBLIC sidecar_backend PRIVATE common_arithmetic)
 gradkeel_module(sidecar/backend/nccl PUBLIC sidecar_backend common_cuda PRIVATE common_log)
 
-gradkeel_module(sidecar/server PUBLIC sidecar_backend sidecar_monitor sidecar_restart sidecar_telemetry sidecar_peer
-  PRIVATE common_log)
+gradkeel_module(sidecar/server PUBLIC sidecar_backend sidecar_monitor sidecar_restart sidecar_snapshot sidecar_telemetry
+  sidecar_peer PRIVATE common_log)
 
 gradkeel_forbid_link(sidecar_monitor "^sidecar_(backend.*|server|peer)$")
 

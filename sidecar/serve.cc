@@ -17,6 +17,7 @@
 #include "sidecar/gpus.h"
 #include "sidecar/nccl_setup.h"
 #include "sidecar/server/restart_thread.h"
+#include "sidecar/snapshot/service.h"
 
 namespace gradkeel {
 namespace {
@@ -81,6 +82,18 @@ RestartThread::Config restart_config(const WorkerConfig& worker) {
             log::error(what);
             ::_exit(1);
           }};
+}
+
+snapshot::Config snapshot_config(const WorkerConfig& worker, const Server::Config& server, pid_t launcher) {
+  return {.socket_path = worker.socket_path + snapshot::kSocketSuffix,
+          .job_id = worker.job_id,
+          .secret = server.membership.secret,
+          .node = server.node,
+          .worker = worker.worker,
+          .workers = worker.ranks.workers(),
+          .in_place = worker.restarts_in_place,
+          .on_cluster = worker.is_on_cluster(),
+          .own_container = worker.is_on_cluster() && launcher == 0};
 }
 
 // For the mode none, in which a job runs even on a GPU whose memory the driver does not tell.
@@ -171,10 +184,12 @@ int serve(const std::vector<std::string>& arguments) {
       nccl_log ? reduce_on_gpus(gpus, *nccl_log, metrics, config) : std::jthread();
   if (!config.aggregates && !gpus.empty()) describe_gpus(gpus, config);
   cpu::CpuBackend backend;
+  // Before the server, so that its socket is there once the sidecar answers on the other.
+  snapshot::Service snapshots(snapshot_config(worker, config, launcher), metrics.snapshots());
   Server server(config, worker.restarts_in_place ? Fd() : std::exchange(listener, {}), backend, metrics);
   std::optional<RestartThread> restart_thread;
   if (worker.restarts_in_place)
-    restart_thread.emplace(restart_config(worker), config, std::move(listener), server, metrics,
+    restart_thread.emplace(restart_config(worker), config, std::move(listener), server, snapshots, metrics,
                            restart_status);
   log::info("serving ", membership.ranks.describe(membership.worker), " of job ", worker.job_name,
             ", world size ", membership.ranks.world_size(), ", with the cpu backend (",

@@ -45,7 +45,7 @@ endif()
 # The sidecar, with the client and all else that a collective passes through.
 gradkeel_tests(sidecar_tests
   FILES sidecar/*.cc sidecar/backend/*.cc sidecar/backend/*/*.cc sidecar/peer/*.cc sidecar/server/*.cc
-    trainer/client/*.cc common/arithmetic/*.cc common/ipc/*.cc
+    sidecar/snapshot/*.cc trainer/client/*.cc common/arithmetic/*.cc common/ipc/*.cc
   LINK sidecar_server sidecar_backend_cpu sidecar_backend_nccl trainer_client common_arithmetic common_crypto
   gpu_sim_support)
 # scripts/test-gpu puts it beside the programs.

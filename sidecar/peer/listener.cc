@@ -8,7 +8,6 @@ namespace gradkeel {
 namespace {
 
 constexpr auto kConnectTimeout = 2s;
-constexpr auto kHandshakeTimeout = 10s;
 constexpr size_t kMaxPendingHandshakes = 128;
 
 std::string read_exactly(ByteStream& stream, size_t size, Deadline deadline) {
@@ -27,9 +26,10 @@ void send_small(ByteStream& stream, std::string_view bytes) try {
 
 }  // namespace
 
-std::unique_ptr<ByteStream> dial(const Credentials& credentials, int worker, const Address& address) {
+std::unique_ptr<ByteStream> dial(const Credentials& credentials, int worker, const Address& address,
+                                 Milliseconds handshake_timeout) {
   auto stream = std::make_unique<SocketStream>(connect_tcp(address, Clock::now() + kConnectTimeout));
-  const Deadline deadline = Clock::now() + kHandshakeTimeout;
+  const Deadline deadline = Clock::now() + handshake_timeout;
   HandshakeClaim claim = credentials.claim;
   claim.to = worker;
   const std::string challenge = read_exactly(*stream, handshake::kChallengeBytes, deadline);

@@ -19,6 +19,8 @@
 
 namespace gradkeel {
 
+inline constexpr auto kHandshakeTimeout = 10s;
+
 // The other side answered the handshake, and did not accept this one.
 class Refused : public Error {
  public:
@@ -33,7 +35,8 @@ struct Credentials {
 };
 
 // One try at connecting to a worker and making the handshake. Throws Refused or Error.
-std::unique_ptr<ByteStream> dial(const Credentials& credentials, int worker, const Address& address);
+std::unique_ptr<ByteStream> dial(const Credentials& credentials, int worker, const Address& address,
+                                 Milliseconds handshake_timeout = kHandshakeTimeout);
 
 class PeerListener {
  public:

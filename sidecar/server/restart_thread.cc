@@ -19,10 +19,12 @@ Welcome launchers_welcome(const ServerConfig& config) {
 }  // namespace
 
 RestartThread::RestartThread(Config config, const ServerConfig& server_config, Fd peer_listener,
-                             Server& server, Metrics& metrics, RestartStatusSlot& status)
+                             Server& server, snapshot::Service& snapshots, Metrics& metrics,
+                             RestartStatusSlot& status)
     : config_(std::move(config)),
       first_membership_(server_config.membership),
       server_(server),
+      snapshots_(snapshots),
       metrics_(metrics),
       status_(status),
       follower_(config_.policy.is_replaceable),
@@ -80,10 +82,14 @@ void RestartThread::poll_once(Deadline deadline) {
                        coordinator_ ? coordinator_->next_tick() : kNever});
   ::poll(entries.data(), entries.size(), poll_timeout(deadline));
 
+  // First, so that the coordinator knows of a save before it counts a failure that came after it.
+  if (const auto saved = snapshots_.attempt_with_whole_save(); saved && coordinator_)
+    coordinator_->on_saved(*saved);
   members_.process(std::span(entries).first(own_entries));
   wakeup_.clear();
   launcher_.process();
   listener_.accept([this](std::unique_ptr<ByteStream> stream, int worker, int64_t attempt) {
+    if (attempt == kSnapshotStream) return snapshots_.adopt(std::move(stream));
     if (attempt != kEveryAttempt) return server_.adopt(attempt, std::move(stream), worker);
     callers_.push_back(std::make_unique<RestartLink>(std::move(stream), config_.longest_silence));
   });
@@ -145,6 +151,7 @@ void RestartThread::on_member_message(int worker, RestartMessage message) {
 
 // A worker that has started its attempt a moment sooner is let in, and the Server keeps its connection.
 Credentials RestartThread::credentials_for(int64_t attempt) const {
+  if (attempt == kSnapshotStream) return snapshots_.credentials(config_.member);
   if (attempt <= INT32_MAX && follower_.expects_attempt(attempt))
     return credentials_of(membership_for(static_cast<int>(attempt)));
   return RestartLink::credentials(first_membership_.secret, first_membership_.job_id, config_.member,
@@ -224,9 +231,11 @@ void RestartThread::carry_out(Follower::Actions actions) {
     post([this] { server_.end_attempt(); });
   }
   if (actions.start_attempt) {
-    post([this, start = *actions.start_attempt, next = membership_for(actions.start_attempt->attempt)] {
+    post([this, start = *actions.start_attempt, next = membership_for(actions.start_attempt->attempt),
+          members = follower_.invitation().value().list.members] {
       log::info("attempt ", start.attempt, ": serving ", start.ranks.describe(start.worker), ", world size ",
                 start.ranks.world_size());
+      snapshots_.start_attempt({next.attempt, next.worker, members});
       server_.restart(next);
       launcher_.send(start);
     });

@@ -2,8 +2,8 @@
 //
 // Its thread does all the I/O for the Follower, and for the Coordinator if the members' file makes this
 // sidecar that. It also accepts the other pods' connections, and hands the Server those that are for an
-// attempt. Making and freeing an attempt can take seconds, in which the heartbeats must go on, so a second
-// thread does that, in the order decided.
+// attempt, and the snapshot service those for copies. Making and freeing an attempt can take seconds, in
+// which the heartbeats must go on, so a second thread does that, in the order decided.
 #pragma once
 
 #include <condition_variable>
@@ -15,6 +15,7 @@
 #include "sidecar/restart/follower.h"
 #include "sidecar/server/launcher_socket.h"
 #include "sidecar/server/server.h"
+#include "sidecar/snapshot/service.h"
 
 namespace gradkeel {
 
@@ -53,7 +54,7 @@ class RestartThread {
 
   // `server_config` is the one that `server` was made with.
   RestartThread(Config config, const ServerConfig& server_config, Fd peer_listener, Server& server,
-                Metrics& metrics, RestartStatusSlot& status);
+                snapshot::Service& snapshots, Metrics& metrics, RestartStatusSlot& status);
 
  private:
   void run(const std::stop_token& stop);
@@ -78,6 +79,7 @@ class RestartThread {
   const Config config_;
   const Membership first_membership_;  // of which only the job's id, its secret and these ranks' number hold
   Server& server_;
+  snapshot::Service& snapshots_;
   Metrics& metrics_;
   RestartStatusSlot& status_;
   Wakeup wakeup_;

@@ -29,7 +29,9 @@ SharedBlock allocate_on_host(uint64_t least_bytes) {
   const uint64_t used = kibibyte_field(status, "RssAnon:").value_or(0) +
                         kibibyte_field(status, "RssFile:").value_or(0) + claimed_bytes;
   const uint64_t limit = memory_limit();
-  const uint64_t room = std::min(memory_available(), limit - std::min(limit, used));
+  uint64_t room = limit - std::min(limit, used);
+  // These count what the process's own figures leave out, such as snapshots.
+  for (const MemoryRoom& each : memory_rooms()) room = std::min(room, each.free);
   if (bytes > room) {
     throw Error(cat("out of memory: its share needs ", bytes, " bytes, and the sidecar has room for ", room,
                     " of its ", limit));

@@ -6,6 +6,7 @@
 
 #include "common/text/text.h"
 #include "sidecar/peer/messages/restart_messages.h"
+#include "sidecar/peer/messages/snapshot_messages.h"
 
 namespace gradkeel {
 namespace {
@@ -245,18 +246,46 @@ void fields(auto& io, Is<JobEnd> auto& end) { io.enumeration(end, JobEnd::kInval
 
 void fields(auto& io, Is<ExitOrder> auto& order) { io(order.end, order.cause, order.counts); }
 
-template <size_t kKind = 0>
-RestartMessage restart_message_of_kind(uint64_t kind, std::string_view body) {
-  if constexpr (kKind == std::variant_size_v<RestartMessage>) {
+void fields(auto& io, Is<PartLabel> auto& label) {
+  io(label.id.name, label.id.save, label.id.rank, label.step, label.ranks, label.bytes, label.note);
+}
+
+void fields(auto& io, Is<PartOffer> auto& offer) {
+  io.enumeration(offer.kind, PartOffer::Kind::kHandOverIfHeld);
+  io(offer.label, offer.keep, offer.attempt, offer.worker);
+}
+
+void fields(auto& io, Is<PartAnswer> auto& answer) {
+  io.enumeration(answer.kind, PartAnswer::Kind::kLeaving);
+  io(answer.why);
+}
+
+void fields(auto& /*io*/, Is<PartConfirmation> auto& /*empty*/) {}
+
+template <typename Variant, size_t kKind = 0>
+Variant message_of_kind(uint64_t kind, std::string_view body) {
+  if constexpr (kKind == std::variant_size_v<Variant>) {
     throw Error(cat("it sent a message of the unknown kind ", kind));
   } else {
-    if (kind == kKind) return from_wire<std::variant_alternative_t<kKind, RestartMessage>>(body);
-    return restart_message_of_kind<kKind + 1>(kind, body);
+    if (kind == kKind) return from_wire<std::variant_alternative_t<kKind, Variant>>(body);
+    return message_of_kind<Variant, kKind + 1>(kind, body);
   }
 }
 
 std::string make_frame(FrameKind kind, const Tag& tag = {}, const std::string& body = "") {
   return to_wire(FrameHeader{tag, static_cast<uint32_t>(body.size()), kind}) + body;
+}
+
+// The first number of the tag is the message's place in its variant.
+std::string variant_frame(const auto& message) {
+  return make_frame(FrameKind::kTagged, {message.index()},
+                    std::visit([](const auto& each) { return to_wire(each); }, message));
+}
+
+template <typename Variant>
+Variant read_variant_frame(const FrameHeader& header, std::string_view body) {
+  if (header.kind != FrameKind::kTagged) throw Error("it sent a frame that belongs to an attempt");
+  return message_of_kind<Variant>(header.tag.group, body);
 }
 
 struct FrameWriter {
@@ -297,15 +326,16 @@ ControlMessage from_frame(const FrameHeader& header, std::string_view body) {
   throw Error("a frame of data is no control message");
 }
 
-// The first number of the tag is the message's place in RestartMessage.
-std::string restart_frame(const RestartMessage& message) {
-  return make_frame(FrameKind::kTagged, {message.index()},
-                    std::visit([](const auto& each) { return to_wire(each); }, message));
-}
+std::string restart_frame(const RestartMessage& message) { return variant_frame(message); }
 
 RestartMessage read_restart_frame(const FrameHeader& header, std::string_view body) {
-  if (header.kind != FrameKind::kTagged) throw Error("it sent a frame that belongs to an attempt");
-  return restart_message_of_kind(header.tag.group, body);
+  return read_variant_frame<RestartMessage>(header, body);
+}
+
+std::string snapshot_frame(const SnapshotMessage& message) { return variant_frame(message); }
+
+SnapshotMessage read_snapshot_frame(const FrameHeader& header, std::string_view body) {
+  return read_variant_frame<SnapshotMessage>(header, body);
 }
 
 template <typename T>

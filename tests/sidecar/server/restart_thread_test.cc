@@ -18,12 +18,14 @@ class InPlacePod {
     const ServerConfig config{
         .membership = {"job-id", 0, secret}, .socket_path = socket_, .restarts_in_place = true};
     server_.emplace(config, Fd(), backend_, metrics_);
+    snapshots_.emplace(snapshot::Config{socket_ + snapshot::kSocketSuffix, "job-id", secret},
+                       metrics_.snapshots());
     thread_.emplace(
         RestartThread::Config{.member = name,
                               .members_file = members_file_,
                               .policy = {.backoff_limit = 9, .first_delay = 0s, .is_replaceable = true},
                               .on_fatal_error = [](const std::string& what) { ADD_FAILURE() << what; }},
-        config, std::move(listener), *server_, metrics_, status);
+        config, std::move(listener), *server_, *snapshots_, metrics_, status);
     launcher = join_sidecar(restart_socket_path(socket_), {}).channel;
     report({});
   }
@@ -61,6 +63,7 @@ class InPlacePod {
   cpu::CpuBackend backend_;
   Metrics metrics_{"job", "node"};
   std::optional<Server> server_;
+  std::optional<snapshot::Service> snapshots_;
   std::optional<RestartThread> thread_;
 
  public:

@@ -1,0 +1,28 @@
+// What the snapshot service is told about its sidecar. A plain value, for any thread.
+#pragma once
+
+#include <string>
+
+#include "sidecar/snapshot/buffer.h"
+
+namespace gradkeel::snapshot {
+
+// After the path of the sidecar's usual socket.
+inline constexpr const char* kSocketSuffix = ".snapshots";
+
+struct Config {
+  std::string socket_path;
+  std::string job_id;
+  std::string secret;
+  std::string node;
+  int worker = 0;  // in a job that restarts in place, each attempt replaces these two
+  int workers = 1;
+  bool in_place = false;
+  bool on_cluster = false;
+  bool own_container = false;        // the sidecar is on a cluster, and not in the trainer's container
+  Milliseconds longest_stall = 20s;  // of a copy
+  Milliseconds longest_hand_over_stall = 5s;  // shorter, since the pod's grace period is running
+  ReadRooms read_rooms = [] { return memory_rooms(); };
+};
+
+}  // namespace gradkeel::snapshot
