@@ -11,6 +11,7 @@
 #include "cli/top/run_info.h"
 #include "common/job/restart_delay.h"
 #include "common/text/text.h"
+#include "trainer/launcher/exit_program.h"
 #include "trainer/launcher/process_tree.h"
 #include "trainer/launcher/restart_loop.h"
 
@@ -34,6 +35,7 @@ std::string make_socket_folder() {
 struct LocalRound {
   int first_attempt = 0;
   int earlier_failures = 0;
+  int failures_before_save = 0;  // of those, as in RestartCounts
   bool spans_machines = false;
   Endpoints endpoints;
   std::string socket_folder;
@@ -92,6 +94,7 @@ void write_member_list(const WorkerConfig& first, const LocalRound& round) {
   MemberList list{.version = 1,
                   .master_port = first.master.port,
                   .next_attempt = round.first_attempt,
+                  .by_sidecars = {.failures_before_save = round.failures_before_save},
                   .by_operator = {round.earlier_failures}};
   for (int worker = 0; const Address& sidecar : round.endpoints.sidecars) {
     list.members.push_back({member_name(worker), sidecar.host, sidecar.port, first.ranks.ranks_of(worker)});
@@ -149,6 +152,14 @@ RestartOutcome supervise_round(const LocalJob& job, const ClaimedGpus& claimed, 
     }
     ended.outcome = supervisor.run();
   }
+  // The sidecars' memory ends with the round, even if the job then restarts.
+  std::vector<ExitProgram> programs;
+  for (const auto& [config, runtime] : workers) {
+    if (std::optional<ExitProgram> program = find_exit_program(config, runtime, job.command, false))
+      programs.push_back(*std::move(program));
+  }
+  ended.exit.has_exit_program = !programs.empty();
+  run_exit_programs(children, programs, job.config.grace);
   children.finish(ended.outcome.code == 0 ? "" : ended.outcome.summary);
   return ended;
 }
@@ -190,13 +201,18 @@ int run_job(const LocalJob& job, const ClaimedGpus& claimed, const WorkerSelecti
   const bool spans_machines = selection.worker >= 0;
   const Deadline deadline = deadline_after(job.active_deadline);
   const std::chrono::seconds first_delay = first_restart_delay();
-  for (int number = 0, attempt = 0, failures = 0;; ++number) {
-    const LocalRound round{attempt, failures, spans_machines,
-                           spans_machines
-                               ? exchange_endpoints(job, selection.worker,
-                                                    Address::parse(selection.master, job.master_port), number)
-                               : local_endpoints(job),
-                           make_socket_folder()};
+  bool had_exit_program = false;
+  for (int number = 0, attempt = 0, failures = 0, failures_before_save = 0;; ++number) {
+    const LocalRound round{
+        attempt,
+        failures,
+        failures_before_save,
+        spans_machines,
+        spans_machines
+            ? exchange_endpoints(job, selection.worker, Address::parse(selection.master, job.master_port),
+                                 number, had_exit_program)
+            : local_endpoints(job),
+        make_socket_folder()};
     const Clock::time_point began = Clock::now();
     const RestartOutcome ended = run_round([&] { return supervise_round(job, claimed, round, deadline); },
                                            [&] {
@@ -204,8 +220,11 @@ int run_job(const LocalJob& job, const ClaimedGpus& claimed, const WorkerSelecti
                                              std::filesystem::remove_all(round.socket_folder, ignored);
                                            });
     failures += ended.exit.counts.failures;
+    failures_before_save = std::max(failures_before_save, ended.exit.counts.failures_before_save);
+    had_exit_program = ended.exit.has_exit_program;
     if (!should_restart(job, failures, ended)) return ended.outcome.code;
-    const Deadline restart_at = std::min(began + restart_delay(failures++, first_delay), deadline);
+    const Deadline restart_at =
+        std::min(began + restart_delay(failures++ - failures_before_save, first_delay), deadline);
     attempt = std::max(attempt, ended.exit.attempt) + 1;
     std::cerr << cat("gradkeel: ",
                      restart_line(failures, job.backoff_limit, "backoffLimit",

@@ -108,7 +108,8 @@ Endpoints local_endpoints(const LocalJob& job) {
   return endpoints;
 }
 
-Endpoints exchange_endpoints(const LocalJob& job, int worker, const Address& rendezvous, int attempt) {
+Endpoints exchange_endpoints(const LocalJob& job, int worker, const Address& rendezvous, int attempt,
+                             bool follows_exit_program) {
   Endpoints endpoints{.secret = shared_secret()};
   Fd listener;
   if (worker == 0) {
@@ -134,8 +135,9 @@ Endpoints exchange_endpoints(const LocalJob& job, int worker, const Address& ren
       std::move(listener), failure, {.on_mismatch = on_mismatch});
   const Milliseconds timeout = job.config.start_timeout;
   const Deadline deadline =
-      Clock::now() +
-      (attempt == 0 ? timeout : std::min(timeout, Milliseconds(job.config.grace + kRejoinTimeout)));
+      Clock::now() + (attempt == 0 || follows_exit_program
+                          ? timeout
+                          : std::min(timeout, Milliseconds(job.config.grace + kRejoinTimeout)));
   std::vector<std::string> words;
   try {
     words = split(worker == 0 ? gather_endpoints(transport, job.config.ranks.workers(),

@@ -28,8 +28,10 @@ struct Endpoints {
 Endpoints local_endpoints(const LocalJob& job);
 
 // For one worker of a job that spans machines. Worker 0 listens at `rendezvous` until all the others
-// have told it their ports, and then tells them everybody's.
-Endpoints exchange_endpoints(const LocalJob& job, int worker, const Address& rendezvous, int attempt);
+// have told it their ports, and then tells them everybody's. After an exit program the others may be late,
+// since theirs may take longer.
+Endpoints exchange_endpoints(const LocalJob& job, int worker, const Address& rendezvous, int attempt,
+                             bool follows_exit_program);
 
 struct RankCounts {
   RankMap ranks{{1}};

@@ -50,6 +50,12 @@ pid_t Children::start_rank(const Child& rank) {
       standbys_.start(rank, {rank.reads_input ? STDIN_FILENO : -1, output.get(), errors.get()}));
 }
 
+pid_t Children::start_exit_program(const Child& program) {
+  const Fd output = output_.open(program.name, STDOUT_FILENO);
+  const Fd errors = output_.open(program.name, STDERR_FILENO);
+  return ranks_.emplace_back(spawn(program.command, {-1, output.get(), errors.get()}));
+}
+
 Children::Events Children::poll(Deadline deadline, const std::vector<int>& fds) {
   Events events{.sidecar_exit = std::exchange(unreported_sidecar_exit_, std::nullopt)};
   if (events.sidecar_exit) deadline = Clock::now();
@@ -65,7 +71,11 @@ Children::Events Children::poll(Deadline deadline, const std::vector<int>& fds) 
   for (signalfd_siginfo info{}; ::read(signals_.get(), &info, sizeof info) > 0;) {
     const auto signal = static_cast<int>(info.ssi_signo);
     signal == SIGCHLD ? reap(events) : events.signals.push_back(signal);
-    if (interruption_ == 0 && asks_to_stop(signal)) interruption_ = signal;
+    if (interruption_ == 0 && asks_to_stop(signal)) {
+      interruption_ = signal;
+      if (on_interruption_) on_interruption_();
+    }
+    if (signal == kParentDied) has_parent_died_ = true;
     if (signal == SIGTSTP || signal == SIGCONT) is_suspended_ = signal == SIGTSTP;
   }
   if (!is_finishing_) standbys_.tick();
@@ -104,15 +114,21 @@ std::optional<std::string> Children::kill_ranks(Milliseconds timeout) {
     const std::vector<pid_t> left = rank_descendants();
     empty_listings = left.empty() ? empty_listings + 1 : 0;
     if (left.empty()) continue;
+    for (const pid_t process : left) ::kill(process, SIGKILL);
     if (Clock::now() >= deadline) {
+      has_stuck_process_ = true;
       return cat("process ", left.front(), " (", printable(process_name(left.front())), ") has not ended ",
                  describe(timeout), " after SIGKILL");
     }
-    for (const pid_t process : left) ::kill(process, SIGKILL);
     std::this_thread::sleep_for(2ms);
   }
   output_.finish();
   return std::nullopt;
+}
+
+void Children::end_ranks_and_standbys(Milliseconds timeout) {
+  standbys_.clear();
+  kill_ranks(has_stuck_process_ ? 0ms : timeout);
 }
 
 // A sidecar may still hold data that other workers need, so it gets time to stop.

@@ -4,6 +4,7 @@
 // It belongs to the only thread of its process, and no descendant outlives it.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -33,12 +34,20 @@ class Children {
   // Throws InvalidInput if the command cannot be started.
   pid_t start_rank(const Child& rank);
 
+  // Likewise, but never from a standby. Its exit is among the `rank_exits`.
+  pid_t start_exit_program(const Child& program);
+
   // Forwards output until something happens: a signal, an exit, input on one of `fds`, or the deadline. It
   // may return sooner.
   Events poll(Deadline deadline, const std::vector<int>& fds = {});
 
   // The first signal that asked to stop, or 0.
   int interruption() const { return interruption_; }
+
+  // Has poll() call this when that signal comes.
+  void on_interruption(std::function<void()> callback) { on_interruption_ = std::move(callback); }
+
+  bool has_parent_died() const { return has_parent_died_; }
 
   // Between a SIGTSTP and the next SIGCONT.
   bool is_suspended() const { return is_suspended_; }
@@ -48,6 +57,9 @@ class Children {
 
   // Kills those, and waits for them to go. If one does not, the result says which.
   std::optional<std::string> kill_ranks(Milliseconds timeout);
+
+  // The same for good, and with the standbys. It does not wait again for a process that will not die.
+  void end_ranks_and_standbys(Milliseconds timeout);
 
   // Stops the sidecars and all else, and writes the last of the output, and then `last_line` if there is one.
   void finish(const std::string& last_line);
@@ -71,6 +83,9 @@ class Children {
   std::vector<pid_t> ranks_;       // likewise
   std::optional<std::string> unreported_sidecar_exit_;
   int interruption_ = 0;
+  std::function<void()> on_interruption_;
+  bool has_parent_died_ = false;
+  bool has_stuck_process_ = false;
   bool is_suspended_ = false;
   bool is_finishing_ = false;
 };

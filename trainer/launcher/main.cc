@@ -5,6 +5,7 @@
 #include "common/flags/flags.h"
 #include "common/gpu/assigned.h"
 #include "common/text/text.h"
+#include "trainer/launcher/exit_program.h"
 #include "trainer/launcher/restart_loop.h"
 
 namespace gradkeel {
@@ -38,9 +39,11 @@ int run_once(Children& children, const WorkerConfig& config, WorkerRuntime runti
   if (config.worker != 0) supervisor.await_dns(config.master.host);
   for (const Child& child : rank_processes(config, runtime, command)) supervisor.start_rank(child);
   const Outcome outcome = supervisor.run();
+  if (outcome.cause) write_termination_log(config.termination_log, outcome.cause->to_string());
+  if (const std::optional<ExitProgram> program = find_exit_program(config, runtime, command, false))
+    run_exit_programs(children, {*program}, config.grace);
   children.finish(outcome.code == 0 ? "" : outcome.summary);
   if (!outcome.cause) return outcome.code;
-  write_termination_log(config.termination_log, outcome.cause->to_string());
   // Ranks that save their work and exit cleanly when a pod is evicted have not finished the job.
   return outcome.code != 0 ? outcome.code : outcome.cause->code;
 }
@@ -48,11 +51,17 @@ int run_once(Children& children, const WorkerConfig& config, WorkerRuntime runti
 // It exits with 0 only if the whole job has succeeded.
 int run_in_place(Children& children, const WorkerConfig& config, const WorkerRuntime& runtime,
                  const Command& command, const std::string& place) {
+  children.on_interruption([path = config.socket_path] { refuse_hand_overs(path); });
   RestartLoop loop(children, command, place);
   loop.add_worker(config, runtime);
-  const auto [outcome, exit] = loop.run();
+  auto [outcome, exit] = loop.run();
+  refuse_hand_overs(config.socket_path);
   const Cause cause = outcome.cause.value_or(Cause());
+  const std::optional<ExitProgram> program = find_exit_program(config, runtime, command, !exit.end);
+  exit.has_exit_program = program.has_value();
+  // The message comes first, since the kubelet kills the container at the end of its grace period.
   write_termination_log(config.termination_log, termination_message(cause, exit));
+  if (program) run_exit_programs(children, {*program}, config.grace);
   children.finish(outcome.code == 0 ? "" : outcome.summary);
   if (exit.end == JobEnd::kSucceeded) return 0;
   // A thread may be stuck in NVML, whose exit handlers would wait for it.

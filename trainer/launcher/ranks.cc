@@ -33,18 +33,24 @@ void load_nccl_plugin(Environment& environment, const std::string& prefix) {
 
 std::string metrics_url(int port) { return cat("http://", kLoopback, ':', port, "/metrics"); }
 
-std::vector<Child> rank_processes(const WorkerConfig& config, const WorkerRuntime& runtime, Command command) {
-  const int local_ranks = config.ranks.ranks_of(config.worker);
-  Environment& environment = command.environment;
+Environment worker_environment(const WorkerConfig& config, const WorkerRuntime& runtime,
+                               Environment environment) {
   environment.erase("GRADKEEL_SECRET");
   environment[kSocketVariable] = config.socket_path;
-  environment["GRADKEEL_ATTEMPT"] = cat(config.attempt);
-  environment["GRADKEEL_METRICS_URL"] = metrics_url(runtime.metrics_port);
-  environment["CUDA_VISIBLE_DEVICES"] = gpu::visible_devices(runtime.gpus);
   std::string& python_path = environment["PYTHONPATH"];
   python_path = cat(runtime.prefix, "/python", python_path.empty() ? "" : ":", python_path);
   if (config.intercepts) python_path = cat(runtime.prefix, "/python/gradkeel/_startup:", python_path);
   environment.emplace("PYTHONUNBUFFERED", "1");
+  return environment;
+}
+
+std::vector<Child> rank_processes(const WorkerConfig& config, const WorkerRuntime& runtime, Command command) {
+  const int local_ranks = config.ranks.ranks_of(config.worker);
+  Environment& environment = command.environment;
+  environment = worker_environment(config, runtime, environment);
+  environment["GRADKEEL_ATTEMPT"] = cat(config.attempt);
+  environment["GRADKEEL_METRICS_URL"] = metrics_url(runtime.metrics_port);
+  environment["CUDA_VISIBLE_DEVICES"] = gpu::visible_devices(runtime.gpus);
   if (local_ranks > 1 || runtime.shares_machine) environment.emplace("OMP_NUM_THREADS", "1");
 
   if (config.watches && !runtime.gpus.empty()) load_nccl_plugin(environment, runtime.prefix);

@@ -35,6 +35,11 @@ struct WorkerRuntime {
 
 std::string metrics_url(int port);
 
+// Adds what all of a worker's processes need to find gradkeel and their sidecar, and removes the job's
+// secret.
+Environment worker_environment(const WorkerConfig& config, const WorkerRuntime& runtime,
+                               Environment environment);
+
 // The processes that a worker runs, each with its place in the job added to the command's environment.
 std::vector<Child> rank_processes(const WorkerConfig& config, const WorkerRuntime& runtime, Command command);
 

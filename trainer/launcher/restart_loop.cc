@@ -17,21 +17,21 @@ constexpr auto kHealthCheckLifetime = 1s;
 RestartLoop::RestartLoop(Children& children, Command command, std::string place, Deadline deadline)
     : children_(children), command_(std::move(command)), place_(std::move(place)), job_deadline_(deadline) {}
 
-int RestartLoop::add_worker(WorkerConfig config, WorkerRuntime runtime) {
+int RestartLoop::add_worker(WorkerConfig config, WorkerRuntime runtime) try {
   const std::string path = restart_socket_path(config.socket_path);
   Worker& worker = workers_.emplace_back(std::move(config), std::move(runtime));
-  for (const Deadline deadline = Clock::now() + kSidecarStartTimeout; !is_leaving_;
-       poll_once(Clock::now() + 2ms)) {
-    try {
-      SidecarConnection connection = join_sidecar(path, {});
-      worker.channel = std::move(connection.channel);
-      worker.pings = {connection.welcome.pings_allowed};
-      if (worker.config.is_on_cluster()) worker.runtime.node = connection.welcome.node.data();
-      return worker.runtime.metrics_port = connection.welcome.metrics_port;
-    } catch (const Error& error) {
-      if (Clock::now() >= deadline) leave(Cause::Kind::kSidecarDied, error.what());
-    }
-  }
+  if (is_leaving_) return 0;
+  std::optional<SidecarConnection> connection = await_sidecar(path, [this](Deadline until) {
+    poll_once(until);
+    return !is_leaving_;
+  });
+  if (!connection) return 0;
+  worker.channel = std::move(connection->channel);
+  worker.pings = {connection->welcome.pings_allowed};
+  if (worker.config.is_on_cluster()) worker.runtime.node = connection->welcome.node.data();
+  return worker.runtime.metrics_port = connection->welcome.metrics_port;
+} catch (const Error& error) {
+  leave(Cause::Kind::kSidecarDied, error.what());
   return 0;
 }
 

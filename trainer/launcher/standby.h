@@ -31,6 +31,9 @@ class Standbys {
   // A child of this process that is neither a rank nor a sidecar has been reaped.
   void on_exit(pid_t process);
 
+  // Kills them all, and makes no more until a rank is started again.
+  void clear() { places_.clear(); }
+
   // These and their descendants belong to no attempt, and are left alone when one ends.
   std::vector<pid_t> processes() const;
 

@@ -8,6 +8,7 @@
 namespace gradkeel {
 namespace {
 
+constexpr auto kSidecarStartTimeout = 30s;
 constexpr auto kCauseDeliveryTimeout = 3s;
 constexpr auto kExitCheckTimeout = 5s;
 constexpr auto kLookUpPeriod = 200ms;
@@ -21,6 +22,19 @@ std::optional<std::string> PingCounter::ping(const Channel& channel) {
   channel.send(MessageType::kPing, "", -1, false);
   if (unanswered++ < allowed) return std::nullopt;
   return cat("the gradkeel sidecar has not answered for ", describe(allowed * kPingPeriod));
+}
+
+std::optional<SidecarConnection> await_sidecar(const std::string& socket_path,
+                                               const std::function<bool(Deadline)>& wait_until) {
+  const Deadline deadline = Clock::now() + kSidecarStartTimeout;
+  while (true) {
+    try {
+      return join_sidecar(socket_path, {});
+    } catch (const Error&) {
+      if (Clock::now() >= deadline) throw;
+    }
+    if (!wait_until(Clock::now() + 2ms)) return std::nullopt;
+  }
 }
 
 Supervisor::Supervisor(Children& children, WorkerConfig config, std::string place, Deadline deadline)
@@ -42,17 +56,18 @@ void Supervisor::start_rank(const Child& rank) {
   }
 }
 
-Welcome Supervisor::join(const std::string& socket_path) {
-  for (const Deadline deadline = Clock::now() + kSidecarStartTimeout; kill_at_ == kNever;
-       poll_once(Clock::now() + 2ms)) {
-    try {
-      SidecarConnection connection = join_sidecar(socket_path, {});
-      links_.push_back({std::move(connection.channel), {connection.welcome.pings_allowed}});
-      return connection.welcome;
-    } catch (const Error& error) {
-      if (Clock::now() >= deadline) lose_sidecar(error.what());
-    }
-  }
+Welcome Supervisor::join(const std::string& socket_path) try {
+  if (kill_at_ != kNever) return {};
+  std::optional<SidecarConnection> connection = await_sidecar(socket_path, [this](Deadline until) {
+    poll_once(until);
+    return kill_at_ == kNever;
+  });
+  if (!connection) return {};
+  links_.push_back({std::move(connection->channel), {connection->welcome.pings_allowed}});
+  return connection->welcome;
+} catch (const Error& error) {
+  lose_sidecar(error.what());
+  act_on_cause();
   return {};
 }
 

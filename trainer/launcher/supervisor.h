@@ -18,7 +18,6 @@
 
 namespace gradkeel {
 
-inline constexpr auto kSidecarStartTimeout = 30s;
 inline constexpr const char* kDeadlineMessage = "the job has run for longer than its activeDeadlineSeconds";
 
 struct Outcome {
@@ -38,6 +37,11 @@ struct PingCounter {
   int allowed = 0;  // 0: any number
   int unanswered = 0;
 };
+
+// Connects to a sidecar that may still be starting. Between tries it calls `wait_until`, which returns false
+// to give up, and the result is then empty. Throws the last Error if the sidecar is not up in time.
+std::optional<SidecarConnection> await_sidecar(const std::string& socket_path,
+                                               const std::function<bool(Deadline)>& wait_until);
 
 class Supervisor {
  public:
