@@ -17,7 +17,7 @@ import pytest
 
 from gradkeel._snapshots import disk, exit_plan
 from gradkeel._snapshots import exit as exit_program
-from gradkeel._snapshots.exit_sidecar import Answer, LeavingSidecar
+from gradkeel._snapshots.memory import Answer, SidecarMemory
 from gradkeel._snapshots.parts import DiskSettings, Part, Save
 from support import jobs
 
@@ -97,14 +97,14 @@ class Pods:
 
     def __init__(self, sockets, settings):
         self.sockets, self.settings, self.count = sockets, settings, len(sockets)
-        self.sidecars = [LeavingSidecar(each) for each in sockets]
+        self.sidecars = [SidecarMemory(each) for each in sockets]
         self.staying = set(range(self.count))
 
-    def save(self, step, ranks=None, copied=True, name="main"):
+    def save(self, step, ranks=None, copied=True, name="main", keep=None):
         for rank in range(self.count) if ranks is None else ranks:
             sidecar, partner = self.sidecars[rank], (rank + 1) % self.count if copied else -1
             part = Part(name, save_at(step), rank, self.count, SIZE, self.settings, partner=partner)
-            sidecar.begin(part, save_at(step - 1))[:SIZE] = bytes_of(step, rank)
+            sidecar.begin(part, save_at(keep or step - 1))[:SIZE] = bytes_of(step, rank)
             sidecar.commit(part)
             assert sidecar.wait_for_copy(part, jobs.TIMEOUT)[0] == ("done" if copied else "none")
 
@@ -114,7 +114,7 @@ class Pods:
             self.sidecars[worker].leave()
             self.staying.discard(worker)
 
-    def exit(self, worker, job_goes_on=True, connection=LeavingSidecar):
+    def exit(self, worker, job_goes_on=True, connection=SidecarMemory):
         self.staying.discard(worker)
         return exit_program.run(lambda: connection(self.sockets[worker]), job_goes_on)
 
@@ -346,17 +346,29 @@ def test_a_part_whose_memory_is_taken_during_the_write_does_not_reach_the_disk(s
     pods = start_pods(2)
     real_write, once = os.write, threading.Lock()
 
-    def write_while_a_late_copy_arrives(descriptor, data):
+    def write_while_a_rank_begins_a_save(descriptor, data):
         if f"{save_at(2)}/rank-00001" in os.readlink(f"/proc/self/fd/{descriptor}") and once.acquire(blocking=False):
-            late = Part("main", save_at(3), 1, 2, SIZE, pods.settings, partner=0)
-            pods.sidecars[1].begin(late, save_at(1))[:SIZE] = bytes_of(3, 1)
-            pods.sidecars[1].commit(late)
-            assert pods.sidecars[1].wait_for_copy(late, jobs.TIMEOUT)[0] == "done"
+            pods.save(3, ranks=[0], copied=False, keep=1)
         return real_write(descriptor, data)
 
-    monkeypatch.setattr(os, "write", write_while_a_late_copy_arrives)
+    monkeypatch.setattr(os, "write", write_while_a_rank_begins_a_save)
     assert pods.exit(0, job_goes_on=False)
     assert (once.locked(), pods.on_disk()) == (True, [1])
+
+
+def test_a_copy_that_displaces_a_save_just_after_the_first_list_does_no_harm(start_pods):
+    pods = start_pods(2)
+    once = threading.Lock()
+
+    class WithALateCopy(SidecarMemory):
+        def parts(self):
+            parts = sorted(super().parts())
+            if once.acquire(blocking=False):
+                pods.save(3, ranks=[1])
+            return parts
+
+    assert pods.exit(0, job_goes_on=False, connection=WithALateCopy)
+    assert pods.on_disk() == [2]
 
 
 @pytest.mark.parametrize("path", [True, False], ids=["with-a-path", "without"])
@@ -378,9 +390,9 @@ def test_a_disk_that_fails_does_not_keep_the_parts_from_a_pod_that_stays(start_p
     assert handed_over.endswith("over to worker 0")
 
 
-class WithNoRoomElsewhere(LeavingSidecar):
-    def offer(self, part, worker, send):
-        answer = super().offer(part, worker, False)
+class WithNoRoomElsewhere(SidecarMemory):
+    def hand_over(self, part, worker, send):
+        answer = super().hand_over(part, worker, False)
         return Answer(False, True, "it lacks 3 MiB") if send and answer.staying and not answer.kept else answer
 
 

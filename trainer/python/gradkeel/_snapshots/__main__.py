@@ -7,7 +7,7 @@ import signal
 import sys
 
 from . import exit as exit_program
-from .exit_sidecar import LeavingSidecar
+from .memory import SidecarMemory
 from .parts import CheckpointError, tell
 
 
@@ -21,9 +21,9 @@ def main(arguments: list[str]) -> int:
         tell("usage: GRADKEEL_SOCKET=PATH python -m gradkeel._snapshots [--job-goes-on]")
         return 2
 
-    def connect() -> LeavingSidecar:
+    def connect() -> SidecarMemory:
         try:
-            return LeavingSidecar(socket_path)
+            return SidecarMemory(socket_path)
         except OSError as error:
             raise CheckpointError(f"gradkeel: cannot reach the sidecar's snapshots at {socket_path}: {error}") from None
 

@@ -17,27 +17,41 @@ from . import disk, exit_plan
 from .disk_files import printable
 from .exit_disk import SaveWriter
 from .exit_hand_over import HandOver
-from .exit_sidecar import LeavingSidecar
+from .memory import SidecarMemory
 from .parts import CheckpointError, Part, describe_bytes, tell
 
 
-def run(connect: Callable[[], LeavingSidecar], job_goes_on: bool) -> bool:
+def run(connect: Callable[[], SidecarMemory], job_goes_on: bool) -> bool:
     """Returns False if something has failed, and has then said what."""
     with contextlib.closing(connect()) as sidecar:
         sidecar.leave()  # first, so that nothing is accepted after the list is made
         trusted_at = time.monotonic() + exit_plan.SECONDS_TO_TRUST_A_STAY
         succeeded = True
-        for parts in exit_plan.by_checkpointer(sidecar.parts()):
+        for parts in exit_plan.by_checkpointer(_final_parts(sidecar)):
             worth_keeping = exit_plan.worth_keeping(parts)
             succeeded &= _Exit(sidecar, connect, worth_keeping, job_goes_on).run(trusted_at)
         return succeeded
+
+
+def _final_parts(sidecar: SidecarMemory) -> list[Part]:
+    """Until a part is first opened, a leaving sidecar takes its partner's copies, and each may displace a save."""
+    parts = sidecar.parts()
+    while parts:
+        try:
+            sidecar.open(parts[0]).close()
+            return sidecar.parts()
+        except CheckpointError:
+            tried, parts = parts[0], sidecar.parts()
+            if tried in parts:
+                raise
+    return []
 
 
 class _Exit:
     """Of one Checkpointer."""
 
     def __init__(
-        self, sidecar: LeavingSidecar, connect: Callable[[], LeavingSidecar], parts: Sequence[Part], job_goes_on: bool
+        self, sidecar: SidecarMemory, connect: Callable[[], SidecarMemory], parts: Sequence[Part], job_goes_on: bool
     ) -> None:
         self._sidecar = sidecar
         self._connect = connect

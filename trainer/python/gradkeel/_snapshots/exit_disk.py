@@ -13,8 +13,8 @@ from typing import Callable
 
 from . import disk
 from .exit_plan import Progress, patience
-from .exit_sidecar import LeavingSidecar
-from .parts import CheckpointError, Part
+from .memory import SidecarMemory
+from .parts import Part
 
 _WRITTEN_AT_ONCE = 8
 _POLL_SECONDS = 0.1
@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_LOOKS = 1.0  # of a writing thread, for a newer save
 
 
 class SaveWriter:
-    def __init__(self, sidecar: LeavingSidecar, path: str, parts: Sequence[Part]) -> None:
+    def __init__(self, sidecar: SidecarMemory, path: str, parts: Sequence[Part]) -> None:
         """`parts` are what this pod holds of one save."""
         self.written: list[Part] = []
         self._sidecar = sidecar
@@ -72,14 +72,11 @@ class SaveWriter:
                 looked_at = now
                 if self.is_done():
                     return True
-            return not self._sidecar.holds(part)
+            # A rank that could not be killed may yet begin a save. A part is unlisted before its memory changes.
+            held = {(each.name, each.save, each.rank) for each in self._sidecar.parts()}
+            return (part.name, part.save, part.rank) not in held
 
-        try:
-            mapping = self._sidecar.open(part)
-        except CheckpointError:
-            if self._sidecar.holds(part):
-                raise
-            return
+        mapping = self._sidecar.open(part)
         was_there = disk.has_part(part)
         if disk.write_part(part, memoryview(mapping)[: part.size], should_stop) and not was_there:
             self.written.append(part)

@@ -13,18 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Callable
 
 from . import exit_plan
-from .exit_sidecar import LeavingSidecar
-from .memory import Place
-from .parts import CheckpointError, Part
+from .memory import Place, SidecarMemory
+from .parts import Part
 
 _POLL_SECONDS = 0.1
 
 
 class HandOver:
-    def __init__(self, connect: Callable[[], LeavingSidecar], place: Place, parts: Sequence[Part]) -> None:
+    def __init__(self, connect: Callable[[], SidecarMemory], place: Place, parts: Sequence[Part]) -> None:
         self._kept: dict[Part, int] = {}  # and by which worker
         self._sent: set[Part] = set()
-        self._dropped: set[Part] = set()  # by the sidecar, meanwhile
         self._refusals: dict[Part, dict[int, str]] = {}
         self._connect = connect
         self._place = place
@@ -36,7 +34,7 @@ class HandOver:
         return {part: worker for part, worker in self._kept.items() if part.role != "copy" or part in self._sent}
 
     def remaining(self) -> list[Part]:
-        return [part for part in self._parts if part not in self._kept and part not in self._dropped]
+        return [part for part in self._parts if part not in self._kept]
 
     def refusal_of(self, part: Part) -> str:
         """Why a pod that stays has not taken it. Empty if none stays."""
@@ -93,15 +91,9 @@ class HandOver:
                     if part not in self._kept and worker not in self._gone:
                         self._ask(sidecar, part, worker, send=True)
 
-    def _ask(self, sidecar: LeavingSidecar, part: Part, worker: int, send: bool) -> bool:
+    def _ask(self, sidecar: SidecarMemory, part: Part, worker: int, send: bool) -> bool:
         """Returns whether that worker stays."""
-        try:
-            kept, staying, why = sidecar.offer(part, worker, send)
-        except CheckpointError:
-            if sidecar.holds(part):
-                raise
-            self._dropped.add(part)
-            return True  # for all that is known
+        kept, staying, why = sidecar.hand_over(part, worker, send)
         if kept:
             self._kept[part] = worker
             if send:

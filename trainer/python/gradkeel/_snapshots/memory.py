@@ -36,6 +36,14 @@ class Room(NamedTuple):
     free: int
 
 
+class Answer(NamedTuple):
+    """Another pod's, to a hand-over."""
+
+    kept: bool
+    staying: bool  # it has answered, and is not leaving
+    why: str  # it has not kept the part
+
+
 def capacity_for(size: int) -> int:
     """The memory that a part of this size is given, so that it may grow a little."""
     return -(-(size + size // 64 + (64 << 10)) // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -111,10 +119,10 @@ class SidecarMemory:
         """Refuses other pods' hand-overs from now on."""
         self._ask("leave")
 
-    def hand_over(self, part: Part, worker: int, send: bool) -> str | None:
-        """Asks that worker to answer for the part, and returns why it does not. Without `send`, it must have a copy."""
+    def hand_over(self, part: Part, worker: int, send: bool) -> Answer:
+        """Asks that worker to answer for the part. Without `send`, it must have the part already."""
         reply = self._ask("hand_over", **_key(part), worker=worker, send=send)
-        return None if reply["kept"] else str(reply["why"])
+        return Answer(reply["kept"], reply["staying"], reply["why"])
 
     def report(self, name: str, event: str, step: int, seconds: float = 0.0) -> None:
         self._ask("report", name=name, event=event, step=step, seconds=seconds)
