@@ -76,6 +76,35 @@ def test_the_flag_restarts_until_its_limit_and_gives_the_last_code():
     ]
 
 
+# Its first four attempts make two saves each. The fifth waits, and the sixth fails at once.
+SAVING_RANK = """
+import json, os, socket, sys, time
+attempt = int(os.environ["GRADKEEL_ATTEMPT"])
+sidecar = socket.socket(socket.AF_UNIX)
+sidecar.connect(os.environ["GRADKEEL_SOCKET"] + ".snapshots")
+replies = sidecar.makefile()
+keep = ""
+for step in [2 * attempt, 2 * attempt + 1] if attempt < 4 else []:
+    part = {"name": "state", "save": str(step), "rank": 0, "step": step, "ranks": 1, "bytes": 8, "note": ""}
+    for request in {"op": "begin", "keep": keep}, {"op": "commit", "partner": -1}:
+        sidecar.sendall(json.dumps({**part, **request}).encode() + b"\\n")
+        assert "error" not in json.loads(replies.readline())
+    keep = part["save"]
+print("attempt", attempt)
+time.sleep(999 if attempt == 4 else 0)
+sys.exit(3)
+"""
+
+
+def test_a_save_starts_the_back_off_anew_and_new_sidecars_know_of_it():
+    with started("--cpu-ranks", 1, "--max-restarts", 9, "--", sys.executable, "-S", "-c", SAVING_RANK) as process:
+        read_until(process.stdout, "attempt 4")
+        sidecars(process)[0].kill()
+        restarts = read_until(process.stderr, r"restart \d of 9 \(.*\)(?:, in (\d+) s)?", 6)
+    for restart, longest in zip(restarts, [1, 1, 1, 1, 2, 4], strict=True):
+        assert int(restart[1] or 0) <= longest, restart[0]
+
+
 def test_a_rank_that_had_succeeded_runs_again(tmp_path):
     script = (
         f"echo ran $GRADKEEL_ATTEMPT; test $RANK = 0 && exec touch {tmp_path}/done; "
