@@ -160,6 +160,12 @@ def _():
     assert [compat.count_of_writes(each) for each in (torch.ones(1), torch.ones(1).add_(1))] == [0, 1]
 
 
+@probe("Tensor._indices", "Tensor._values")
+def _():
+    repeated = torch.sparse_coo_tensor([[1, 1]], [2, 3], [4], check_invariants=True)
+    assert [each.tolist() for each in compat.sparse_entries(repeated)] == [[[1, 1]], [2, 3]]
+
+
 @probe("UntypedStorage._cdata")
 def _():
     first, second = torch.empty(2, device="meta"), torch.empty(2, device="meta")
@@ -278,6 +284,7 @@ def _():
     assert not compat.has_communication_hook(model)
     model.register_comm_hook(None, allreduce_hook)
     assert compat.has_communication_hook(model)
+    assert compat.names_of_communication_hooks(model) == ["allreduce_hook"]
 
 
 @probe("Reducer._update_process_group")

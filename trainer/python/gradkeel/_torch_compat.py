@@ -248,6 +248,11 @@ def swap_storage_memory(storage: Any, other: Any) -> None:
     storage._swap_data_ptr_(other)
 
 
+def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """A sparse tensor's indices and values as they are. Summing repeated entries first would change later rounding."""
+    return tensor._indices(), tensor._values()
+
+
 def offsets_of_shard(shape: Any, mesh: Any, placements: Any) -> tuple[int, ...]:
     """Where this rank's shard of such a DTensor begins in the whole."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -341,6 +346,10 @@ def copy_format_versions(source: Any, target: Any) -> None:
 
 def has_communication_hook(model: nn.parallel.DistributedDataParallel) -> bool:
     return bool(model._comm_hooks)
+
+
+def names_of_communication_hooks(model: nn.parallel.DistributedDataParallel) -> list[str]:
+    return [hook.__name__ for hook, _ in model._comm_hooks]
 
 
 def set_reducer_group(model: nn.parallel.DistributedDataParallel, group: Any) -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import atexit
 import collections
-import contextlib
 import functools
 import hashlib
 import operator
@@ -48,6 +47,7 @@ class _Status(NamedTuple):
     has_failed: int = 0
     step: int = 0
     persists: int = 0
+    lacks_last: int = 0  # its part of the last save never became whole
     is_copying: int = 0  # the last save, to its partner
     is_writing: int = 0  # an earlier one, to disk
     write_has_failed: int = 0
@@ -64,6 +64,15 @@ def _whole_number(name: str, value: Any, least: int) -> int:
     if number is None or isinstance(value, bool) or not least <= number <= _LARGEST_STEP:
         raise ValueError(f"gradkeel: {name} must be a whole number of at least {least}, not {value!r}")
     return number
+
+
+def _folder_named(path: str | os.PathLike[str]) -> str:
+    text = os.fsdecode(path)
+    if not text:
+        raise ValueError("gradkeel: path is empty; name a folder, or pass None")
+    if "://" in text:
+        raise ValueError(f"gradkeel: path must be a folder and not a URL, so mount {text!r} as a volume")
+    return os.path.abspath(os.path.expanduser(text))
 
 
 def _ranks_of(process_group: Any) -> Ranks:
@@ -105,19 +114,18 @@ class Checkpointer:
         replicated: Collection[str] = (),
         name: str | None = None,
     ) -> None:
-        if path is None and persist_every is not None:
-            raise ValueError("gradkeel: persist_every needs a path")
-        if path is not None and not os.fspath(path):
-            raise ValueError("gradkeel: path is empty; name a folder, or pass None")
-        if path is not None and "://" in os.fspath(path):
-            raise ValueError(f"gradkeel: path must be a folder and not a URL, so mount {os.fspath(path)!r} as a volume")
-        self._persist_every = None if persist_every is None else _whole_number("persist_every", persist_every, 1)
-        keep = _whole_number("keep", keep, 1)
         self._ranks = ranks = _ranks_of(process_group)
-        self._state = TrainingState(objects, ranks, replicated)
-        self._name = _name_for(name, ranks)
-        path = None if path is None else os.path.abspath(os.path.expanduser(path))
-        self._run = self._agree_on({"name": self._name, "path": path is not None, "persist_every": self._persist_every})
+        with ranks.checking():
+            self._name = _name_for(name, ranks)
+            if path is None and persist_every is not None:
+                raise ValueError("gradkeel: persist_every needs a path")
+            path = None if path is None else _folder_named(path)
+            self._persist_every = None if persist_every is None else _whole_number("persist_every", persist_every, 1)
+            keep = _whole_number("keep", keep, 1)
+            self._state = TrainingState(objects, ranks, replicated)
+        self._run = self._agree_on(
+            {"name": self._name, "path": path is not None, "persist_every": self._persist_every, "keep": keep}
+        )
 
         # As when a notebook's cell is run again.
         if self._name in _closers and (close_earlier := _closers[self._name]()):
@@ -126,9 +134,14 @@ class Checkpointer:
         self._replicas, self._copier = Replicas(ranks), Copier()
         self._layout: Layout | None = None
         self._has_looked = False  # for an earlier save, which `save` must not replace unasked
-        self._last: Save | None = None  # saved or restored
-        self._last_part: Part | None = None  # only if this process saved it
+        self._serial = 0
+        self._last: Save | None = None  # begun or restored
+        self._last_part: Part | None = None  # once this process has committed it
         self._on_disk: Save | None = None  # the last that has been, or is being, written
+        # Until this rank's part is whole: what `_last` and `_on_disk` go back to if it never is.
+        self._lacks_last = False
+        self._fallback: tuple[Save | None, Save | None] = None, None
+        self._failure: CheckpointError | None = None  # of the last save, which the other ranks have yet to hear of
         self._has_skipped = False
         self._writer = None if path is None else self._open_folder(path, keep)
         if path is None and not self._snapshots.outlives_attempt and ranks.rank == 0:
@@ -137,7 +150,7 @@ class Checkpointer:
                 "(restartStrategy: InPlace, or gradkeel run --max-restarts N)"
             )
         self._is_closed = False
-        _closers[self._name] = weakref.WeakMethod(self._release)
+        _closers[self._name] = weakref.WeakMethod(self._give_way)
 
     def _agree_on(self, settings: dict[str, Any]) -> str:
         """Returns a random text that is the same on all ranks."""
@@ -190,7 +203,8 @@ class Checkpointer:
         self._state.restore(source)
         if self._last is not None:  # going back within one process: its later saves must not be taken for new ones
             self._run = self._agree_on({})
-        self._last, self._last_part = source.save, None
+        self._last, self._last_part, self._serial = source.save, None, source.save.serial
+        self._lacks_last, self._failure = False, None
         self._snapshots.report(f"restored_{source.origin}", source.save.step, time.monotonic() - began)
         self._tell(f"restored step {source.save.step} from {source.description}")
 
@@ -208,8 +222,12 @@ class Checkpointer:
             (status, capture, header), failure = self._prepare(step, persist), None
         except Exception as error:
             status, failure = _Status(has_failed=True), error
+        status = status._replace(lacks_last=self._lacks_last)
         statuses = [_Status(*each) for each in self._ranks.gather_numbers(status)]
         anyone = _Status(*map(max, zip(*statuses)))
+        if anyone.lacks_last:
+            self._forget_last()
+            anyone = anyone._replace(is_copying=False, is_writing=False)
         if anyone.has_failed:
             self._ranks.raise_together(failure)
         _refuse_different_steps(statuses)
@@ -218,25 +236,32 @@ class Checkpointer:
             return False
 
         if anyone.needs_plan or sum(each.sample for each in statuses) % 2**64 != 0:
-            self._replicas.plan(capture)
-            header, anyone = self._lay_out(capture), _Status(*anyone[:-2], needs_room=True)
+            self._replicas.plan(capture, self._serial)
+            with self._ranks.checking():
+                header, anyone = self._lay_out(capture), anyone._replace(needs_room=True)
         assert self._layout is not None
         if anyone.needs_room:
             self._snapshots.check_room(len(header) + self._layout.data_bytes)
-        self._copy(status, capture, header, keep=self._on_disk if anyone.is_writing else self._last)
-        self._snapshots.report("saved", status.step, time.monotonic() - began)
+        try:
+            self._copy(status, capture, header, keep=self._on_disk if anyone.is_writing else self._last)
+            self._snapshots.report("saved", status.step, time.monotonic() - began)
+        except Exception as error:
+            self._note_failure(error)
+        if anyone.needs_room:  # a slow save anyway. After any other, the ranks hear of a failure at their next call
+            self._ranks.each(self._raise_failure)
         if anyone.write_has_failed:
             self._raise_write_failure()
         return True
 
     def _prepare(self, step: int, persist: bool) -> tuple[_Status, Capture, bytes]:
         """All that needs no other rank. The header is empty if the ranks must first plan again."""
+        self._finish_copies()
+        self._raise_failure()
         step = _whole_number("step", step, 0)
         if self._last is not None and step < self._last.step:
             raise CheckpointError(
                 f"gradkeel: cannot save step {step} after step {self._last.step}; steps must not go back"
             )
-        self._copier.finish()
         writer, every = self._writer, self._persist_every
         is_due = every is not None and step // every > (self._on_disk.step if self._on_disk else 0) // every
         must_save = bool(persist) or is_due
@@ -252,9 +277,9 @@ class Checkpointer:
             is_copying=is_copying,
             is_writing=writer is not None and writer.is_writing,
             write_has_failed=writer is not None and writer.has_failed,
-            needs_plan=not is_planned,
+            needs_plan=not is_planned or self._state.may_have_diverged(),
             needs_room=self._layout is None or self._snapshots.has_outgrown(len(header) + self._layout.data_bytes),
-            sample=self._replicas.sample(capture, self._last.serial if self._last else 0),
+            sample=self._replicas.sample(capture, self._serial),
         )
         return status, capture, header
 
@@ -266,7 +291,12 @@ class Checkpointer:
 
     def _copy(self, status: _Status, capture: Capture, header: bytes, keep: Save | None) -> None:
         assert self._layout is not None
-        save = Save(status.step, self._last.serial + 1 if self._last else 1, self._run)
+        self._serial += 1
+        save = Save(status.step, self._serial, self._run)
+        self._lacks_last, self._fallback = True, (keep, self._on_disk)
+        self._last, self._last_part = save, None
+        if self._writer and status.persists:
+            self._on_disk = save
         size, settings = len(header) + self._layout.data_bytes, self._writer.settings if self._writer else None
         part = Part(
             self._name, save, self._ranks.rank, self._ranks.size, size, settings, partner=self._snapshots.partner
@@ -280,13 +310,34 @@ class Checkpointer:
 
         def commit() -> None:
             self._snapshots.memory.commit(part)
+            self._last_part, self._lacks_last = part, False
             if self._writer and status.persists:
                 self._writer.start(part, memory)
 
         self._copier.copy(copies, memory, commit)
-        self._last, self._last_part = save, part
-        if self._writer and status.persists:
-            self._on_disk = save
+
+    def _finish_copies(self) -> None:
+        try:
+            self._copier.finish()
+        except Exception as error:
+            self._note_failure(error)
+
+    def _note_failure(self, error: Exception) -> None:
+        assert self._last is not None
+        self._failure = CheckpointError(f"gradkeel: step {self._last.step} was not saved: {cause_of(error)}")
+        tell(f"warning: {cause_of(self._failure)}")
+
+    def _raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    def _forget_last(self) -> None:
+        """Some rank lacks its part, so the save that was kept must be kept again."""
+        if self._writer:
+            self._writer.wait()
+        self._last, self._on_disk = self._fallback
+        self._last_part, self._lacks_last = None, False
 
     def _skip(self, step: int) -> None:
         self._snapshots.report("skipped", step)
@@ -309,10 +360,10 @@ class Checkpointer:
         if self._is_closed:
             return
         try:
-            self._ranks.each(self._write_last)
-            if self._writer:
-                self._raise_write_failure()
-                self._writer.saves()  # completes a save whose ranks did not see each other's files in time
+            self._ranks.each(self._finish_background_work)
+            if self._writer and self._has_looked:
+                self._write_last(self._writer)
+            self._ranks.each(self._raise_failure)
         finally:
             self._release()
 
@@ -324,12 +375,18 @@ class Checkpointer:
         if kind is None:
             self.close()
 
-    def _release(self) -> None:
+    def _give_way(self) -> None:
         if self._is_closed:
             return
-        self._is_closed = True
-        with contextlib.suppress(CheckpointError):
+        try:
             self._finish_background_work()
+            if self._snapshots.place is None:  # its slots end with it
+                self._write_at_exit(os.getpid())
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        self._is_closed = True
         atexit.unregister(self._write_at_exit)
         self._copier.close()
         self._snapshots.memory.close()
@@ -337,18 +394,30 @@ class Checkpointer:
             self._writer.release()
 
     def _finish_background_work(self) -> None:
-        self._copier.finish()
+        self._finish_copies()
         if self._last_part is not None:
             self._snapshots.is_still_copying(self._last_part, must_wait=True)
         if self._writer:
             self._writer.wait()
 
-    def _write_last(self) -> None:
-        self._finish_background_work()
-        if self._writer and self._last_part is not None:
-            self._writer.take_failure()  # of an older save, or of this one, which is tried again
-            self._writer.start(self._last_part, self._snapshots.memory.open(self._last_part))
-            self._writer.wait()
+    def _write_last(self, writer: DiskWriter) -> None:
+        """The newest save that is whole in memory, which an earlier attempt may have made."""
+        held = {(each.save, each.rank): each for each in self._snapshots.parts()}
+        source, _ = find_in_memory(self._ranks, list(held.values()), self._snapshots.memory.open)
+
+        def write(source: Source) -> None:
+            writer.take_failure()  # of an older save, or of this one, which is tried again
+            if disk.has_save_as_new(writer.settings.path, source.save):
+                return
+            for number, reader in enumerate(source.readers):
+                if reader == self._ranks.rank and not writer.has_failed:
+                    writer.start(held[source.save, number]._replace(disk=writer.settings), source.local[number]())
+                    writer.wait()
+
+        if source is not None:
+            self._ranks.each(functools.partial(write, source))
+        self._raise_write_failure()
+        writer.saves()  # completes a save whose ranks did not see each other's files in time
 
     def _write_at_exit(self, process: int) -> None:
         """Outside a job. Other ranks may have got one save further, or not as far, so both slots are written."""

@@ -2,9 +2,10 @@
 
 The thread that calls `save` calls it. When `copy` returns, the script may queue any work on its current stream:
 
-- An optimizer's state goes to the host on a stream of its own, and the optimizer's next step waits for that.
+- An optimizer's state goes to the host on a stream of its own, and the optimizer's next step waits for that. If
+  anything else writes to it meanwhile, the part is not committed, and that state counts as "all else" from then on.
 - All else might change sooner, so it is first copied within the GPU, on the current stream. Without room for that, it
-  goes to the host on the current stream.
+  goes to the host on the current stream. PyTorch's allocator waits for such a copy's memory if the script needs it.
 
 A thread then waits for the GPU, and commits the part.
 """
@@ -22,7 +23,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ... import _torch_compat as compat
-from ..._snapshots.parts import CheckpointError, describe_bytes
+from ..._snapshots.parts import CheckpointError, describe_bytes, tell
 
 _SLOTS = 2
 
@@ -35,18 +36,41 @@ class Copy(NamedTuple):
 
 @compat.hidden_from_compiler
 class _StepGuard:
-    """Holds optimizers' steps back until the copies have finished."""
+    """Holds optimizers' steps back until the copies have finished. Optimizers are known by their ids."""
 
     def __init__(self) -> None:
         self.events: dict[torch.device, Any] = {}
-        self.stepped: set[int] = set()  # a step that a CUDA graph replays calls no hook, so only these are held back
+        self.is_torn = False  # something other than a step has written to state that was being copied
+        self._stepped: set[int] = set()  # since the last save, and so through this hook
+        self._unguarded: set[int] = set()  # their state may change with no call of this hook
+        self._watched: list[tuple[Tensor, int, int]] = []  # with its count of writes, and its optimizer
+        self._lock = threading.Lock()
         self.handle = register_optimizer_step_pre_hook(self.before_step)
 
+    def watch(self, copies: Sequence[Copy]) -> set[int]:
+        """Returns the optimizers whose state stays as it is until a step that this will hold back."""
+        held, self._stepped, self.is_torn = self._stepped - self._unguarded, set(), False
+        self._watched = [
+            (each.source, compat.count_of_writes(each.source), id(each.optimizer))
+            for each in copies
+            if id(each.optimizer) in held and not each.source.is_inference()
+        ]
+        return held
+
+    def stop_watching(self) -> None:
+        """Any thread may call it."""
+        with self._lock:
+            written = {optimizer for each, count, optimizer in self._watched if compat.count_of_writes(each) != count}
+            self._watched = []
+            self._unguarded |= written
+            self.is_torn |= bool(written)
+
     def before_step(self, optimizer: Any, *_: Any) -> None:
-        if torch.cuda.is_current_stream_capturing():
-            self.stepped.discard(id(optimizer))
+        if torch.cuda.is_current_stream_capturing():  # a step that a CUDA graph replays calls no hook
+            self._unguarded.add(id(optimizer))
             return
-        self.stepped.add(id(optimizer))
+        self._stepped.add(id(optimizer))
+        self.stop_watching()
         for device, event in self.events.items():
             torch.cuda.current_stream(device).wait_event(event)
 
@@ -54,13 +78,14 @@ class _StepGuard:
 class Copier:
     def __init__(self) -> None:
         self._pinned: list[tuple[mmap.mmap, int]] = []  # with their addresses, the latest last
+        self._pinned_on: torch.device | None = None
         self._streams: dict[torch.device, Any] = {}
         self._guard: _StepGuard | None = None
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
 
     def copy(self, copies: Sequence[Copy], memory: mmap.mmap, commit: Callable[[], None]) -> None:
-        """`commit` is called once all have been made, perhaps later and on another thread."""
+        """`commit` is called once all have been made, perhaps later and on another thread, unless they are torn."""
         part = torch.frombuffer(memory, dtype=torch.uint8)
         on_gpus = collections.defaultdict(list)
         for each in copies:
@@ -71,17 +96,18 @@ class Copier:
         if not on_gpus:
             commit()
             return
-        with torch.cuda.device(next(iter(on_gpus))):  # so that no other GPU gets a context
+        self._pinned_on = next(iter(on_gpus))
+        with torch.cuda.device(self._pinned_on):  # so that no other GPU gets a context
             self._pin(memory, part.data_ptr())
         guard = self._guard = self._guard or _StepGuard()
-        stepped, guard.stepped = guard.stepped, set()
-        sources: list[Tensor] = []
-        guard.events = {device: self._queue(device, own, part, stepped, sources) for device, own in on_gpus.items()}
-        self._thread = threading.Thread(target=self._commit_later, args=(guard, sources, commit), name="gradkeel-save")
-        self._thread.start()
+        held = guard.watch([each for own in on_gpus.values() for each in own])
+        guard.events = {device: self._queue(device, own, part, held) for device, own in on_gpus.items()}
+        thread = threading.Thread(target=self._commit_later, args=(guard, commit), name="gradkeel-save")
+        thread.start()
+        self._thread = thread
 
     def finish(self) -> None:
-        """Waits until the last part has been committed."""
+        """Waits until the last part has been committed, or never will be."""
         if self._thread is not None:
             self._thread.join()
         failure, self._thread, self._failure = self._failure, None, None
@@ -92,16 +118,15 @@ class Copier:
         if self._guard is not None:
             self._guard.handle.remove()
         while self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop()[1])  # type: ignore[no-untyped-call]
+            with torch.cuda.device(self._pinned_on):
+                torch.cuda.cudart().cudaHostUnregister(self._pinned.pop()[1])  # type: ignore[no-untyped-call]
 
-    def _queue(
-        self, device: torch.device, copies: Sequence[Copy], part: Tensor, stepped: set[int], sources: list[Tensor]
-    ) -> Any:
-        """Returns an event that follows the copies. `sources` gets the tensors that must live until then."""
+    def _queue(self, device: torch.device, copies: Sequence[Copy], part: Tensor, held: set[int]) -> Any:
+        """Returns an event that follows the copies."""
         background, has_room = [], True
         for source, position, optimizer in copies:
             target = part[position : position + len(source)]
-            is_still = id(optimizer) in stepped
+            is_still = id(optimizer) in held
             if has_room and not is_still:
                 try:
                     source, is_still = source.clone(), True
@@ -111,7 +136,6 @@ class Copier:
                 background.append((target, source))
             else:
                 target.copy_(source, non_blocking=True)
-            sources.append(source)
         if device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         stream = self._streams[device]
@@ -119,16 +143,23 @@ class Copier:
         with torch.cuda.device(device), torch.cuda.stream(stream):
             for target, source in background:
                 target.copy_(source, non_blocking=True)
+                source.record_stream(stream)
             return stream.record_event(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
 
-    def _commit_later(self, guard: _StepGuard, sources: list[Tensor], commit: Callable[[], None]) -> None:
+    def _commit_later(self, guard: _StepGuard, commit: Callable[[], None]) -> None:
         try:
             for device, event in guard.events.items():
                 torch.cuda.set_device(device)
                 event.synchronize()
             guard.events = {}
-            sources.clear()
-            commit()
+            guard.stop_watching()
+            if guard.is_torn:
+                tell(
+                    "warning: a save is dropped, since the script wrote to an optimizer's state while that was being "
+                    "copied; later saves allow for this"
+                )
+            else:
+                commit()
         except Exception as error:
             self._failure = error
 

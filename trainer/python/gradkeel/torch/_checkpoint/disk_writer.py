@@ -21,8 +21,7 @@ class DiskWriter:
         """A collective. It raises unless the folder is writable, shared by all ranks and in no other job's use."""
         self.settings, self._ranks, self._report = settings, ranks, report
         self._claim: disk.Claim | None = None
-        self._written = threading.Event()
-        self._written.set()
+        self._thread: threading.Thread | None = None
         self._failure: CheckpointError | None = None
         try:
             token = ranks.each(self._take_claim)[0]
@@ -50,19 +49,21 @@ class DiskWriter:
 
     @property
     def is_writing(self) -> bool:
-        return not self._written.is_set()
+        return self._thread is not None and self._thread.is_alive()
 
     @property
     def has_failed(self) -> bool:
         return self._failure is not None
 
     def start(self, part: Part, memory: Any) -> None:
-        self._written.clear()
         # A daemon, so that a rank that fails does not hold up the restart.
-        threading.Thread(target=self._write, args=(part, memory), name="gradkeel-disk", daemon=True).start()
+        thread = threading.Thread(target=self._write, args=(part, memory), name="gradkeel-disk", daemon=True)
+        thread.start()
+        self._thread = thread
 
     def wait(self) -> None:
-        self._written.wait()
+        if self._thread is not None:
+            self._thread.join()
 
     def take_failure(self) -> CheckpointError | None:
         failure, self._failure = self._failure, None
@@ -80,5 +81,3 @@ class DiskWriter:
         except Exception as error:
             self._failure = CheckpointError(f"gradkeel: step {part.save.step} is not on disk: {cause_of(error)}")
             self._report("persist_failed", part.save.step)
-        finally:
-            self._written.set()

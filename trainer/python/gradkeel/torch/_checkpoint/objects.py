@@ -24,6 +24,14 @@ from .regions import Box, Region
 from .values import dtype_name
 
 _NAMES_SHOWN = 3
+# PyTorch's communication hooks that always give every rank the same gradients.
+_REDUCING_HOOKS = {
+    "allreduce_hook",
+    "fp16_compress_hook",
+    "bf16_compress_hook",
+    "powerSGD_hook",
+    "batched_powerSGD_hook",
+}
 
 
 class Mismatch(Exception):
@@ -82,6 +90,10 @@ class Stateful:
         """Parameters that the object keeps equal on several ranks, with those ranks."""
         return iter(())
 
+    def may_have_diverged(self) -> bool:
+        """Whether the ranks may have updated those from gradients of their own."""
+        return False
+
     def parameters(self) -> Iterable[Tensor]:
         return ()
 
@@ -97,14 +109,16 @@ class Stateful:
         if isinstance(present, dict):
             if not isinstance(saved, dict):
                 raise Mismatch(f"its state is a dict, and a {type(saved).__name__} was saved")
-            compare_keys(saved.keys() & present.keys(), present)  # a new object may lack keys that it will have
+            names = {key for key in present if isinstance(key, str)}  # other keys are data
+            compare_keys(saved.keys() & names, names)  # a new object may lack keys that it will have
         self._follow(saved, present, "")
 
     def _follow(self, saved: Any, present: Any, path: str) -> None:
-        """Sizes may differ, as a buffer's does while it fills."""
+        """A tensor's length may differ, as a buffer's does while it fills, and a placeholder's whole shape."""
         if isinstance(saved, StoredTensor) and isinstance(present, Tensor) and present.layout == torch.strided:
-            resized = dtensors.is_dtensor(present) and saved.shape != present.shape
-            if resized or (saved.dtype != present.dtype and present.numel() > 0):
+            is_empty, fixed = present.numel() == 0, 0 if dtensors.is_dtensor(present) else 1
+            fits = len(saved.shape) == present.dim() and saved.shape[fixed:] == present.shape[fixed:]
+            if not is_empty and (saved.dtype != present.dtype or not (fits or present.dim() == 0)):
                 raise Mismatch(f"{path[1:]!r} was saved as {saved}, and is {describe_tensor(present)} now")
             read_like(saved, present)
         elif isinstance(saved, dict) and isinstance(present, dict):
@@ -144,6 +158,7 @@ class Model(Stateful):
 
     def __init__(self, target: nn.Module, ranks: Ranks) -> None:
         self._outer = target
+        self._replicated = [each for each in target.modules() if isinstance(each, DistributedDataParallel)]
         while (inner := self._inside(target)) is not None:
             target = inner
         super().__init__(target, ranks)
@@ -156,10 +171,16 @@ class Model(Stateful):
         return compat.compiled_module(module)
 
     def alike_parameters(self) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
-        for module in self._outer.modules():
-            if isinstance(module, DistributedDataParallel):
-                holders, ignored = self.ranks.shared_with(module.process_group), module.parameters_to_ignore
-                yield from ((each, holders) for name, each in module.module.named_parameters() if name not in ignored)
+        for module in self._replicated:
+            holders, ignored = self.ranks.shared_with(module.process_group), module.parameters_to_ignore
+            yield from ((each, holders) for name, each in module.module.named_parameters() if name not in ignored)
+
+    def may_have_diverged(self) -> bool:
+        return any(
+            not module.require_forward_param_sync  # as after a forward pass under no_sync()
+            or not _REDUCING_HOOKS.issuperset(compat.names_of_communication_hooks(module))
+            for module in self._replicated
+        )
 
     def parameters(self) -> Iterable[Tensor]:
         return self._outer.parameters()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, optim
@@ -22,6 +22,15 @@ from .ranks import Ranks
 from .reader import StoredTensor
 from .regions import Box, Region
 from .values import Marked, Scattered
+
+
+def _keep_types(loaded: Mapping[Any, Any], saved: Mapping[Any, Any]) -> None:
+    """load_state_dict casts state to its parameter's type, which would round a float32 copy of a bfloat16 weight."""
+    for key, values in loaded.items():
+        for name, each in saved[key].items() if type(values) is dict and type(saved.get(key)) is dict else ():
+            now = values.get(name)
+            if isinstance(each, Tensor) and isinstance(now, Tensor) and each.dtype != now.dtype:
+                values[name] = each.to(now.device)
 
 
 class Optimizer(Stateful):
@@ -90,6 +99,11 @@ class Optimizer(Stateful):
 
     def load(self, state: Any) -> None:
         self.target.load_state_dict(state)
+        if parameters := self._by_key(state):
+            _keep_types({key: self.target.state.get(each) for key, each in parameters.items()}, state["state"])
+
+    def prepare_undo(self) -> Callable[[], None]:
+        return functools.partial(self.load, copy.deepcopy(self.target.state_dict()))
 
 
 class ShardedOptimizer(Optimizer):
@@ -184,6 +198,7 @@ class Balanced(ShardedOptimizer):
 
     def _load_share(self, state: dict[str, Any]) -> None:
         self.target.load_local_states(state)
+        _keep_types(self.target.local_states(), state["state"])
 
 
 def optimizer_object(target: optim.Optimizer, ranks: Ranks) -> Optimizer:

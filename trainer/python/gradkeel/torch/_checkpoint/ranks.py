@@ -5,8 +5,9 @@ They run on the caller's thread. Ranks are numbered within the group. With no pr
 
 from __future__ import annotations
 
+import contextlib
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -28,7 +29,7 @@ def describe_ranks(ranks: Sequence[int]) -> str:
 
 
 def cause_of(error: BaseException) -> str:
-    is_own = isinstance(error, CheckpointError)
+    is_own = isinstance(error, CheckpointError) or str(error).startswith("gradkeel: ")
     return str(error).removeprefix("gradkeel: ") if is_own else f"{type(error).__name__}: {error}"
 
 
@@ -93,3 +94,14 @@ class Ranks:
                 raise failure
 
         self.each(raise_own)
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """A rank on which the block raises keeps that exception, and the others raise CheckpointError."""
+        try:
+            yield
+        except Exception as error:
+            with contextlib.suppress(CheckpointError):
+                self.raise_together(error)
+            raise
+        self.raise_together(None)

@@ -47,6 +47,11 @@ class _Index(NamedTuple):
     has_subgroups: bool
 
 
+def _on_host(count: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """Whatever the script has made the default device."""
+    return torch.empty(count, dtype=dtype, device="cpu")
+
+
 def _move(source: Source, ranks: Ranks, reads: Mapping[int, Sequence[_Read]]) -> None:
     """A collective. A part that some rank cannot map is broadcast, from the first byte that any needs to the last."""
     bounds = [-math.inf] * (2 * len(source.readers))
@@ -54,18 +59,22 @@ def _move(source: Source, ranks: Ranks, reads: Mapping[int, Sequence[_Read]]) ->
         if part not in source.local and own:
             bounds[2 * part] = -min(each.position for each in own)
             bounds[2 * part + 1] = max(each.position + len(each.into) for each in own)
-    bounds = ranks.maxima(bounds)
+    bounds, failure = ranks.maxima(bounds), None
     for part, reader in enumerate(source.readers):
-        own, is_sent = reads.get(part, ()), bounds[2 * part + 1] > 0
+        own, is_sent, data = reads.get(part, ()), bounds[2 * part + 1] > 0, None
         if part in source.local and (own or (is_sent and reader == ranks.rank)):
-            data = torch.frombuffer(source.local[part](), dtype=torch.uint8)
-            _take(data, 0, own)
+            try:
+                data = torch.frombuffer(source.local[part](), dtype=torch.uint8)
+                _take(data, 0, own)
+            except Exception as error:  # the other ranks still expect the broadcasts
+                failure = error
         for start in range(-int(bounds[2 * part]), int(bounds[2 * part + 1]), BUFFER_BYTES) if is_sent else ():
             size = min(BUFFER_BYTES, int(bounds[2 * part + 1]) - start)
-            chunk = data[start : start + size] if reader == ranks.rank else torch.empty(size, dtype=torch.uint8)
+            chunk = data[start : start + size] if reader == ranks.rank and data is not None else _on_host(size)
             ranks.broadcast(chunk, reader)
             if part not in source.local:
                 _take(chunk, start, own)
+    ranks.raise_together(failure)
 
 
 def _take(chunk: Tensor, start: int, reads: Sequence[_Read]) -> None:
@@ -107,7 +116,7 @@ class Reader:
                 self._pieces[name].append((number, each))
             for name, entries in index.scattered.items():
                 self._scattered[name].update(entries)
-        data = torch.empty(indices[part].header_bytes, dtype=torch.uint8)
+        data = _on_host(indices[part].header_bytes)
         _move(source, ranks, {part: [_Read(0, data)]})
         self.header: Header = read_header(bytes_from(data))
         self.tensors: dict[str, StoredTensor] = {}
@@ -176,7 +185,7 @@ class Reader:
             raise CheckpointError(f"gradkeel: the save lacks elements of {stored.name!r} that this rank needs")
 
         def cut_out() -> Tensor:
-            flat = torch.empty(count, dtype=stored.dtype)
+            flat = _on_host(count, stored.dtype)
             for box, (target, origin) in overlaps.items():
                 needed.box.view(flat)[target].copy_(box.view(found[box])[origin])
             return flat if needed.stop - needed.start == count else flat[needed.start : needed.stop].clone()
@@ -192,7 +201,7 @@ class Reader:
         runs = cover(needed, [piece for _, piece, _ in usable])
         if runs is None:
             return None
-        flat, size = torch.empty(needed.stop - needed.start, dtype=stored.dtype), stored.dtype.itemsize
+        flat, size = _on_host(needed.stop - needed.start, stored.dtype), stored.dtype.itemsize
         for place, start, stop in runs:
             part, piece, position = usable[place]
             into = flat[start - needed.start : stop - needed.start].view(torch.uint8)

@@ -1,8 +1,8 @@
 """Splits the tensors that several ranks hold alike among those ranks, so that each is saved once.
 
 It runs on the thread that calls `save`. A tensor counts as alike only if its object says that it should be, as DDP
-does of its parameters, and if the ranks' checksums of it agree. Each save then compares a sample of every such tensor.
-One that has differed once is saved by each rank from then on.
+does of its parameters, and if the ranks' checksums of it agree. Each save then compares a sample of every such tensor,
+or the checksums again if an object has reason for doubt. One that has differed once is saved by each rank from then on.
 """
 
 from __future__ import annotations
@@ -34,12 +34,20 @@ def _digest(*parts: bytes | bytearray) -> int:
     return int.from_bytes(hashlib.blake2b(b"".join(parts), digest_size=8).digest(), "little")
 
 
-def checksum(data: Tensor) -> int:
-    """Of flat bytes. The device that has them does the summing, as fast as it can read."""
+def _sample_of(data: Tensor, serial: int) -> Tensor:
+    stride = len(data) // _SAMPLED_BYTES | 1  # odd, to reach every byte of an element
+    return data[serial * 7919 % stride :: stride]
+
+
+def checksum(data: Tensor, serial: int) -> int:
+    """Of flat bytes. The device that has them does the summing, as fast as it can read.
+
+    Differences can cancel in a sum, as those of x and -x do, so that save's sample counts too.
+    """
     words = data if data.storage_offset() % 8 == 0 else data.clone()
     in_rows = len(data) // (8 * _COLUMNS) * (8 * _COLUMNS)
     sums = [words[:in_rows].view(torch.int64).view(-1, _COLUMNS).sum(0).view(torch.uint8)] if in_rows else []
-    return _digest(bytes_from(torch.cat([*sums, data[in_rows:]])))
+    return _digest(bytes_from(torch.cat([*sums, data[in_rows:], _sample_of(data, serial)])))
 
 
 def _split(tensors: Sequence[Held], position: int, holders: int) -> dict[str, tuple[int, int]]:
@@ -94,8 +102,7 @@ class Replicas:
         samples = collections.defaultdict(list)
         for place in sorted(self._places(capture), key=lambda place: capture.tensors[place].name):
             data, held = capture.data[place], capture.tensors[place]
-            stride = len(data) // _SAMPLED_BYTES | 1  # odd, to reach every byte of an element
-            samples[held.holders, data.device].append(data[serial * 7919 % stride :: stride])
+            samples[held.holders, data.device].append(_sample_of(data, serial))
         by_holders = collections.defaultdict(list)
         for (holders, _), taken in samples.items():
             by_holders[holders].append(bytes_from(torch.cat(taken)))
@@ -106,13 +113,13 @@ class Replicas:
         rank = self._ranks.rank
         return sum(each * (1 - len(holders) if holders[0] == rank else 1) for holders, each in digests.items()) % 2**64
 
-    def plan(self, capture: Capture) -> None:
+    def plan(self, capture: Capture, serial: int) -> None:
         """A collective. It reads all the tensors that should be alike."""
         by_holders: dict[tuple[int, ...], dict[str, int]] = collections.defaultdict(dict)
         for place in self._places(capture):
             held = capture.tensors[place]
             by_holders[held.holders][held.name] = _digest(
-                repr(held[1:4]).encode(), struct.pack("<qQ", hash(held.holders), checksum(capture.data[place]))
+                repr(held[1:4]).encode(), struct.pack("<qQ", hash(held.holders), checksum(capture.data[place], serial))
             )
         if not self._all_agree(by_holders):
             self._find_differences(by_holders)

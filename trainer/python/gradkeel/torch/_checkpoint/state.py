@@ -75,6 +75,9 @@ class TrainingState:
         pairs += [(each, self._ranks.all) for name in self._replicated for each in self._objects[name].parameters()]
         return {identity_of(each): holders for each, holders in pairs if is_plain(each)}
 
+    def may_have_diverged(self) -> bool:
+        return any(each.may_have_diverged() for each in self._objects.values())
+
     def capture(self) -> Capture:
         alike = self._alike_parameters()
 
@@ -89,6 +92,14 @@ class TrainingState:
 
     def restore(self, source: Source) -> None:
         """A collective. A rank that the save did not have takes rank 0's own state, but not its random state."""
+        generators = _random_state(self._gpus())  # a data loader draws from them when it is asked for its state
+        try:
+            generators = self._restore_objects(source) or generators
+        finally:
+            _set_random_state(generators, self._gpus())
+
+    def _restore_objects(self, source: Source) -> dict[str, Any] | None:
+        """Returns the rank's saved random state, if it has one."""
         ranks, saved_ranks = self._ranks, len(source.readers)
         is_new = ranks.rank >= saved_ranks
         reader = Reader(source, ranks, 0 if is_new else ranks.rank)
@@ -107,10 +118,9 @@ class TrainingState:
         generators: list[dict[str, Any]] = []
         ranks.each(decode)
         self._load(states)
-        for each in generators:
-            _set_random_state(each, self._gpus())
         if ranks.rank == 0 and saved_ranks != ranks.size:
             tell(_describe_resize(saved_ranks, ranks.size, own_names))
+        return next(iter(generators), None)
 
     def _to_device(self, device_type: str, tensor: Tensor) -> Tensor:
         if device_type != "cuda" or not torch.cuda.is_available():
@@ -164,7 +174,7 @@ class TrainingState:
 
 
 def _describe_resize(before: int, now: int, own_names: Sequence[str]) -> str:
-    start = f"the state of {before} ranks has been dealt out to {now}. "
+    start = f"the state of {before} rank{'s' * (before > 1)} has been dealt out to {now}. "
     owned = ", ".join(map(repr, own_names))
     if now < before:
         dropped = f"The random state of {describe_ranks(range(now, before))} is dropped"

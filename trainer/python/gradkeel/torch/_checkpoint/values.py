@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ... import _torch_compat as compat
 from ..._snapshots.parts import CheckpointError
 from .regions import Region
 
@@ -56,7 +57,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def tensor_of(data: bytearray) -> Tensor:
-    return torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
+    return torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 def bytes_from(tensor: Tensor) -> bytearray:
@@ -116,8 +117,9 @@ class Encoder:
     def _encode_tensor(self, marked: Marked, path: str) -> Any:
         if marked.tensor.layout != torch.sparse_coo:
             return {"tensor": self._add_tensor(path, marked)}
-        sparse = marked.tensor.detach().coalesce()
-        return {"sparse": self._items([sparse.indices(), sparse.values(), list(sparse.shape)], path, 0)}
+        sparse = marked.tensor.detach()
+        items = [*compat.sparse_entries(sparse), list(sparse.shape), *([] if sparse.is_coalesced() else [False])]
+        return {"sparse": self._items(items, path, 0)}
 
     def _encode_rare(self, value: Any, path: str) -> Any:
         kind, numpy = type(value), sys.modules.get("numpy")
@@ -180,6 +182,12 @@ def _decode_array(body: list[Any]) -> Any:
     return values[()] if shape is None else values
 
 
+def _decode_sparse(indices: Tensor, values: Tensor, shape: list[int], is_coalesced: bool = True) -> Tensor:
+    return torch.sparse_coo_tensor(
+        indices, values, shape, device=values.device, check_invariants=True, is_coalesced=is_coalesced
+    )
+
+
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "float": float,
     "complex": lambda body: complex(*body),
@@ -192,5 +200,5 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "bytes": lambda body: bytes(bytes_from(body)),
     "bytearray": bytes_from,
     "array": _decode_array,
-    "sparse": lambda body: torch.sparse_coo_tensor(*body, check_invariants=True, is_coalesced=True),
+    "sparse": lambda body: _decode_sparse(*body),
 }
