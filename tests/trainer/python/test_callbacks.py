@@ -78,7 +78,7 @@ def trainings(servers, library, tmp_path):
 
 @on_both
 def test_two_ranks_that_are_killed_end_with_the_same_bits_from_memory(library, tmp_path):
-    # An epoch has 5 steps. The faults come in its middle, in the evaluation at its end, and in the next one's first step.
+    # An epoch has 5 steps. The faults come within it, in the evaluation at its end, and in the step after that.
     kills = [["step", 4], ["evaluation", 5], ["step", 6]]
     jobs.write(tmp_path, {"kills": kills, "samples": 56}, "options.json")
     command = [python(), SCRIPTS / f"with_{library}.py", "job", tmp_path]

@@ -21,7 +21,7 @@ from transformers.trainer_callback import ExportableState, TrainerCallback
 from transformers.trainer_utils import has_length
 
 from ._callbacks.position import Position, can_skip_samples, keep_random_state, random_state
-from ._callbacks.training import Settings, Training, learning_rates_kept, refusal, without_compiler
+from ._callbacks.training import Settings, Training, learning_rates_kept, refusal
 from ._snapshots.parts import tell
 
 __all__ = ["CheckpointerCallback"]
@@ -152,7 +152,7 @@ class _Run:
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
         objects = {
-            "model": without_compiler(trainer.model_wrapped),
+            "model": trainer.model_wrapped,
             "optimizer": optimizer,
             "scheduler": trainer.lr_scheduler,
             "scaler": trainer.accelerator.scaler,

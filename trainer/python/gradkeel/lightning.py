@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ._callbacks.position import Position, can_skip_samples, is_stateful, keep_random_state, random_state
-from ._callbacks.training import Settings, Training, learning_rates_kept, refusal, without_compiler
+from ._callbacks.training import Settings, Training, learning_rates_kept, refusal
 from ._snapshots.parts import tell
 
 __all__ = ["CheckpointerCallback"]
@@ -191,7 +191,7 @@ class _Fit:
         self._resuming = contextlib.ExitStack()  # undoes what the start of a resumed epoch does a second time
         self._finished = False
         objects = {
-            "model": without_compiler(trainer.strategy.model),
+            "model": trainer.strategy.model,
             **_numbered("optimizer", trainer.optimizers),
             **_numbered("scheduler", self._schedulers),
         }
@@ -307,7 +307,11 @@ class _Fit:
         combined.reset()  # ends persistent workers, which hold on to their sampler
         if same and restored["loaders"] is not None:
             combined._load_state_dicts(restored["loaders"])
-            position.resume_stateful(loaders, lambda: iter(fetcher))
+            ahead, fetcher.prefetch_batches = fetcher.prefetch_batches, 0
+            iter(fetcher)  # which draws a seed, so the batch ahead is read apart from it
+            fetcher.prefetch_batches = ahead
+            count = ahead if self._length is None else 0
+            position.resume_stateful(loaders, lambda: fetcher.batches.extend([next(fetcher) for _ in range(count)]))
         else:
             can_skip = len(loaders) == 1 and can_skip_samples(loaders[0]) and not self._replay_data
             position.resume(loaders, lambda: iter(fetcher), loaders[0] if can_skip else None)

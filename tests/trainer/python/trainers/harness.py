@@ -4,6 +4,7 @@
 `SCRIPT serve` reads a line of JSON options for each training, and runs it in a forked child, to import only once.
 """
 
+import gc
 import hashlib
 import json
 import os
@@ -96,6 +97,7 @@ def run_in_child(train, options):
 def serve(train):
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    gc.freeze()  # or each child's collections copy all the memory
     for line in sys.stdin:
         if (child := os.fork()) == 0:
             os.setpgid(0, 0)

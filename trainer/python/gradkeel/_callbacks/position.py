@@ -209,11 +209,11 @@ class Position:
         set_random_state(self._random.get("now"), loaders)
         return iterator
 
-    def resume_stateful(self, loaders: Sequence[Any], iterate: Callable[[], Iterator[Any]]) -> None:
-        """For loaders that have loaded their own state. `iterate` may read one batch ahead."""
+    def resume_stateful(self, loaders: Sequence[Any], read_ahead: Callable[[], None]) -> None:
+        """For loaders that have loaded their own state. `read_ahead` loads what had been loaded and not yet taken."""
         self.loaders = list(loaders)
         set_random_state(self._random.get("last_batch"), loaders)
-        iterate()
+        read_ahead()
         set_random_state(self._random["now"], loaders)
 
     def resume_generators(self, loaders: Sequence[Any], state: dict[str, Any]) -> None:

@@ -33,11 +33,6 @@ def refusal(what: str, remedy: str) -> CheckpointError:
     return CheckpointError(f"gradkeel: CheckpointerCallback cannot save {what}. {remedy}")
 
 
-def without_compiler(model: Any) -> Any:
-    """What `torch.compile` has wrapped, so that the Checkpointer sees DDP."""
-    return getattr(model, "_orig_mod", model)
-
-
 @contextlib.contextmanager
 def learning_rates_kept(optimizers: Iterable[Any], schedulers: Iterable[Any]) -> Iterator[None]:
     """Undoes what is done meanwhile to the schedulers and to the optimizers' settings."""
@@ -57,9 +52,10 @@ class _TrainerState:
     def __init__(self, library: str, collect: Callable[[], dict[str, Any]]) -> None:
         self._kind, self._collect = f"{library} {_LAYOUT}", collect
         self.restored: dict[str, Any] | None = None
+        self.has_begun = False  # a restore asks for the present state too, before the trainer has any
 
     def state_dict(self) -> dict[str, Any]:
-        return {"kind": self._kind, **self._collect()}
+        return {"kind": self._kind, **(self._collect() if self.has_begun else {})}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("kind") != self._kind:
@@ -75,9 +71,10 @@ class Training:
         self, settings: Settings, library: str, objects: Mapping[str, Any], collect: Callable[[], dict[str, Any]]
     ) -> None:
         """`collect` returns the trainer's own state, which is saved beside the objects."""
-        self._folder = path = None if settings.path is None else os.path.abspath(settings.path)
-        if path is not None and (earlier := _finished.count(path)):
-            path = os.path.join(path, f"training-{earlier + 1}")
+        path = settings.path
+        self._folder = os.path.abspath(os.path.expanduser(path)) if path else None
+        if self._folder and (earlier := _finished.count(self._folder)):
+            path = os.path.join(self._folder, f"training-{earlier + 1}")
         self._state = _TrainerState(library, collect)
         self._checkpointer = Checkpointer(
             {**objects, "trainer": self._state},
@@ -92,6 +89,7 @@ class Training:
     def restore(self) -> dict[str, Any] | None:
         """Loads the objects, and returns what `collect` had returned. None if there is nothing to restore."""
         self._checkpointer.restore()
+        self._state.has_begun = True
         restored, self._state.restored = self._state.restored, None
         return restored
 
@@ -103,8 +101,7 @@ class Training:
 
     def finish(self, step: int) -> None:
         """Saves the end of training, and waits until it is on disk."""
-        while not self._checkpointer.save(step, persist=self._folder is not None):
-            pass  # skipped on all ranks, since a partner's copy is under way
+        self._checkpointer.save(step, persist=True)
         self._checkpointer.close()
         _finished.append(self._folder)
 
