@@ -188,6 +188,13 @@ def test_each_of_two_trainings_in_a_script_has_its_own_saves(trainings, library)
 
 
 @on_both
+def test_a_training_that_has_raised_goes_on_when_it_is_called_again(trainings):
+    resumed = trainings.finish({"persist_every": 1}, interrupt=["step", 8])
+    assert resumed["steps"] == [*range(1, 9), 8, 9, 10]
+    assert resumed["same"] == trainings.unbroken()["same"]
+
+
+@on_both
 def test_the_newer_of_a_save_and_the_librarys_own_checkpoint_is_taken(trainings, library):
     if library == "huggingface":
         trainings.unbroken(arguments={"save_strategy": "epoch"})
@@ -226,6 +233,8 @@ def test_a_stream_that_has_become_too_short_is_an_error(trainings, library):
     [
         ("huggingface", {"pretend": "DEEPSPEED"}, "the state that DEEPSPEED keeps"),
         ("lightning", {"pretend": "DeepSpeedStrategy"}, "the state that DeepSpeedStrategy keeps"),
+        ("huggingface", {"two_callbacks": True}, "one Trainer twice"),
+        ("lightning", {"two_callbacks": True}, "one Trainer twice"),
     ],
 )
 def test_what_cannot_be_saved_is_refused_before_the_first_step(trainings, options, words):
@@ -270,6 +279,7 @@ class TestHuggingFace:
         {"data": "stateful"},
         {"data": "stateful stream"},
         {"manual": True},
+        {"scaler": True},
         {"averaging": True},
         {"arguments": {"max_epochs": -1, "max_steps": 9}},
         {"arguments": {"val_check_interval": 6, "reload_dataloaders_every_n_epochs": 1}},

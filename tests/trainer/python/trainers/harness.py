@@ -62,10 +62,15 @@ def digest(model):
     return hashlib.sha256(b"".join(each.numpy().tobytes() for each in model.state_dict().values())).hexdigest()
 
 
+class Interrupted(Exception):
+    pass
+
+
 class Faults:
     """Notes each step, and kills this process at an event such as ["step", 4] or ["evaluation", 7]."""
 
-    def __init__(self, kill=None, wait_for_disk=None, log=None):
+    def __init__(self, kill=None, wait_for_disk=None, log=None, interrupt=None):
+        self.interrupt = interrupt  # an event at which it raises, once
         self.kill, self.wait_for_disk, self.log, self.steps = kill, wait_for_disk, log, []
 
     def at(self, event, step):
@@ -74,6 +79,9 @@ class Faults:
             if self.log:
                 with self.log.open("a") as file:
                     print(step, file=file)
+        if [event, step] == self.interrupt:
+            self.interrupt = None
+            raise Interrupted
         if [event, step] == self.kill:
             while self.wait_for_disk and not is_on_disk(*self.wait_for_disk):
                 time.sleep(0.01)
@@ -85,7 +93,9 @@ def is_on_disk(path, step):
 
 
 def run_in_child(train, options):
-    faults = Faults(options.pop("kill", None), options.pop("wait_for_disk", None))
+    faults = Faults(
+        options.pop("kill", None), options.pop("wait_for_disk", None), interrupt=options.pop("interrupt", None)
+    )
     try:
         result = train(faults, **options)
     except Exception as error:

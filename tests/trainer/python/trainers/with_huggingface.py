@@ -1,5 +1,7 @@
 """Trains a tiny GPT-2, with dropout, in Hugging Face's Trainer. On one rank, an epoch has 14 batches and 5 steps."""
 
+import contextlib
+
 import harness
 import transformers
 from accelerate import DistributedType
@@ -42,6 +44,8 @@ def train(faults, folder, callback=None, data="noisy", samples=harness.SAMPLES, 
     callbacks = [events] + ([] if callback is None else [CheckpointerCallback(**callback)])
     if "patience" in options:
         callbacks.append(transformers.EarlyStoppingCallback(options["patience"], early_stopping_threshold=100))
+    if options.get("two_callbacks"):
+        callbacks.append(CheckpointerCallback())
     trainer = Trainer(
         model,
         TrainingArguments(folder, **{**defaults, **(arguments or {})}),
@@ -56,6 +60,9 @@ def train(faults, folder, callback=None, data="noisy", samples=harness.SAMPLES, 
                 trainer.accelerator.state.distributed_type = DistributedType(options["pretend"])
 
         trainer.callback_handler.callbacks.insert(0, Pretend())
+    if faults.interrupt:
+        with contextlib.suppress(harness.Interrupted):
+            trainer.train()
     output = trainer.train(options.get("checkpoint"))
     if options.get("twice"):
         output = trainer.train()

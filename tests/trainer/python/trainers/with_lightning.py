@@ -1,5 +1,6 @@
 """Trains a tiny model, with dropout, in Lightning's Trainer. On one rank, an epoch has 14 batches and 5 steps."""
 
+import contextlib
 import os
 
 import harness
@@ -138,8 +139,16 @@ def train(faults, folder, callback=None, data="noisy", samples=harness.SAMPLES, 
     if "pretend" in options:  # DeepSpeed is not installed, and needs a GPU
         name = {"__module__": f"{package.__name__}.strategies.deepspeed"}
         defaults["strategy"] = type(options["pretend"], (package.strategies.DDPStrategy,), name)()
+    if options.get("scaler"):
+        scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=2)
+        defaults["plugins"] = [package.plugins.MixedPrecision("16-mixed", "cpu", scaler)]
+    if options.get("two_callbacks"):
+        callbacks.append(CheckpointerCallback())
     trainer = package.Trainer(callbacks=callbacks, **{**defaults, **(arguments or {})})
     validation = DataLoader([harness.plain(index) for index in range(4)], 4)
+    if faults.interrupt:
+        with contextlib.suppress(harness.Interrupted):
+            trainer.fit(module, val_dataloaders=validation)
     trainer.fit(module, val_dataloaders=validation, ckpt_path=options.get("checkpoint"))
     if options.get("twice"):
         trainer.fit_loop.max_epochs *= 2
@@ -151,6 +160,7 @@ def train(faults, folder, callback=None, data="noisy", samples=harness.SAMPLES, 
         "step": trainer.global_step,
         "batches": module.batches,
         "counters": {key: each for key, each in trainer.fit_loop.state_dict().items() if key != "state_dict"},
+        "precision": trainer.precision_plugin.state_dict(),
         "rate": trainer.optimizers[0].param_groups[0]["lr"],
     }
     trainer.validate(module, validation, verbose=False)
