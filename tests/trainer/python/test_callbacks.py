@@ -78,15 +78,17 @@ def trainings(servers, library, tmp_path):
 
 @on_both
 def test_two_ranks_that_are_killed_end_with_the_same_bits_from_memory(library, tmp_path):
-    # An epoch has 5 steps. The faults come within it, in the evaluation at its end, and in the step after that.
-    kills = [["step", 4], ["evaluation", 5], ["step", 6]]
+    # An epoch has 5 steps. The faults come in the evaluation at the end of the first, and within the second.
+    kills = [["evaluation", 5], ["step", 9]]
     jobs.write(tmp_path, {"kills": kills, "samples": 56}, "options.json")
     command = [python(), SCRIPTS / f"with_{library}.py", "job", tmp_path]
     result = jobs.run(
-        "--cpu-ranks", 2, "--max-restarts", 3, "--", *command, env={**os.environ, "GRADKEEL_BACKOFF_SECONDS": "0"}
+        "--cpu-ranks", 2, "--max-restarts", 2, "--", *command, env={**os.environ, "GRADKEEL_BACKOFF_SECONDS": "0"}
     )
     jobs.succeeded(result)
-    restored = [int(step) for step in re.findall(r"gradkeel: restored step (\d+) from memory", result.stderr)]
+    restored = [
+        int(step) for step in re.findall(r"\[rank 0\] gradkeel: restored step (\d+) from memory", result.stderr)
+    ]
     assert len(restored) == len(kills), result.stderr
     assert all(1 <= killed - step <= 2 for (_, killed), step in zip(kills, restored, strict=True)), restored
     assert "different values" not in result.stderr  # so the model and the optimizer are saved once

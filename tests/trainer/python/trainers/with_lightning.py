@@ -13,6 +13,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from gradkeel.lightning import CheckpointerCallback
 
+RANKS = int(os.environ.get("WORLD_SIZE", 1))  # which Lightning unsets after a fit
+
 
 class ResumableStream(torch.utils.data.IterableDataset):
     position = 0
@@ -124,11 +126,10 @@ def train(faults, folder, callback=None, data="noisy", samples=harness.SAMPLES, 
         callbacks.append(package.callbacks.WeightAveraging())
     if options.get("own_checkpoints"):
         callbacks.append(package.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1))
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
     defaults = {
         "accelerator": "cpu",
-        "devices": ranks,
-        "strategy": "ddp" if ranks > 1 else "auto",
+        "devices": RANKS,
+        "strategy": "ddp" if RANKS > 1 else "auto",
         "max_epochs": 2,
         "accumulate_grad_batches": 1 if manual else 3,
         "logger": False,
