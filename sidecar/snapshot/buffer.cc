@@ -13,13 +13,13 @@ constexpr uint64_t kMebibyte = uint64_t{1} << 20;
 
 }  // namespace
 
+// Page tables take 1/512 of what is mapped, in the sidecar and again in a rank.
 std::vector<MemoryRoom> rooms_for_snapshots(std::vector<MemoryRoom> rooms) {
-  for (MemoryRoom& room : rooms)
-    room.free -= std::min(room.free, std::clamp(room.limit / 32, 32 * kMebibyte, 1024 * kMebibyte));
+  for (MemoryRoom& room : rooms) room.free -= std::min(room.free, 32 * kMebibyte + room.limit / 256);
   return rooms;
 }
 
-// Steps shrink with the room, so 32 threads that all take one at once stay within the smallest margin.
+// Steps shrink with the room, so 32 threads that all take one at once stay within the margin.
 uint64_t next_step(const std::vector<MemoryRoom>& rooms, uint64_t missing) {
   const auto least = std::ranges::min_element(rooms, {}, &MemoryRoom::free);
   if (missing > least->free) {

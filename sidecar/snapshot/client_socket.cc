@@ -66,10 +66,10 @@ void ClientSocket::accept_clients(const std::stop_token& stop) {
       const auto socket =
           std::make_shared<Fd>(Fd::checked(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC),
                                            "cannot accept a client for snapshots"));
-      if (clients_.running() < kMostClients) {
+      if (clients_.running() < context_.config.most_clients) {
         clients_.start([this, socket](const std::stop_token& ending) { serve(*socket, ending); });
       } else {
-        send_reply(*socket, error_reply(cat("the sidecar has ", kMostClients,
+        send_reply(*socket, error_reply(cat("the sidecar has ", context_.config.most_clients,
                                             " clients for snapshots already, which is its limit")));
       }
     } catch (const std::exception& error) {

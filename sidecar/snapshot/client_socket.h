@@ -9,7 +9,6 @@
 
 namespace gradkeel::snapshot {
 
-inline constexpr size_t kMostClients = 1024;
 inline constexpr size_t kLongestRequest = size_t{128} << 10;  // JSON may write each byte of a note as six
 
 class ClientSocket {

@@ -22,6 +22,7 @@ struct Config {
   bool own_container = false;        // the sidecar is on a cluster, and not in the trainer's container
   Milliseconds longest_stall = 20s;  // of a copy
   Milliseconds longest_hand_over_stall = 5s;  // shorter, since the pod's grace period is running
+  size_t most_clients = 1024;
   ReadRooms read_rooms = [] { return memory_rooms(); };
 };
 
