@@ -47,7 +47,7 @@ gradkeel_tests(sidecar_tests
   FILES sidecar/*.cc sidecar/backend/*.cc sidecar/backend/*/*.cc sidecar/peer/*.cc sidecar/server/*.cc
     sidecar/snapshot/*.cc trainer/client/*.cc common/arithmetic/*.cc common/ipc/*.cc
   LINK sidecar_server sidecar_backend_cpu sidecar_backend_nccl trainer_client common_arithmetic common_crypto
-  gpu_sim_support)
+  gpu_sim_support nlohmann_json::nlohmann_json)
 # scripts/test-gpu puts it beside the programs.
 set_target_properties(sidecar_tests PROPERTIES BUILD_RPATH "$ORIGIN/../lib")
 find_library(NCCL_LIBRARY nccl REQUIRED)

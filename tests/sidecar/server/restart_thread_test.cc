@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "sidecar/snapshot/test_client.h"
 #include "support/eventually.h"
 #include "support/job_in_process.h"
 
@@ -52,6 +53,8 @@ class InPlacePod {
   }
 
   TestRank connect(int rank) const { return {socket_, rank}; }
+
+  snapshot::TestClient snapshots() const { return snapshot::TestClient(socket_ + snapshot::kSocketSuffix); }
 
   Member member;
   RestartStatusSlot status;
@@ -128,6 +131,40 @@ TEST(InPlaceSidecars, RestartReplaceTheCoordinatorAndGrow) {
   const auto exit = second.next<ExitOrder>();
   EXPECT_EQ(exit.end, JobEnd::kSucceeded);
   EXPECT_EQ(exit.counts, (RestartCounts{1, {{"RankFailed", 1}}}));
+}
+
+TEST(InPlaceSidecars, CopySnapshotsOverThePeerPortAndKeepThemAcrossAttempts) {
+  const InPlacePod first("a");
+  const InPlacePod second("b");
+  issue_list(1, {&first, &second});
+  expect_attempt(0, {&first, &second});
+  first.snapshots().save({"1", 0}, "", 1);
+  EXPECT_EQ(first.snapshots().copy_of({"1", 0}), "done");
+
+  issue_list(2, {&second, &first});
+  for (const InPlacePod* pod : InPlacePods{&first, &second}) pod->report({pod->await_stop()});
+  expect_attempt(1, {&second, &first});
+  EXPECT_EQ(first.snapshots().ask({{"op", "hello"}})["worker"], 1);
+  EXPECT_TRUE(second.snapshots().has({"1", 0}));
+  first.snapshots().save({"2", 1}, "1", 0);
+  EXPECT_EQ(first.snapshots().copy_of({"2", 1}), "done");
+  EXPECT_EQ(second.snapshots().parts(), "1/0 copy of 1, 2/1 copy of 1");
+}
+
+TEST(InPlaceSidecars, TellTheCoordinatorOfASaveThatWasMadeInThisAttempt) {
+  const InPlacePod pod("a");
+  issue_list(1, {&pod});
+  const auto failures_before_save = [&](int attempt, const std::vector<std::string>& saves,
+                                        std::string keep) {
+    expect_attempt(attempt, {&pod});
+    for (const std::string& save : saves) pod.snapshots().save({save}, std::exchange(keep, save));
+    pod.report({Cause::now(Cause::Kind::kRankFailed, "rank 0 exited", 1, 0)});
+    return pod.next<RestartNotice>().counts.failures_before_save;
+  };
+  EXPECT_EQ(failures_before_save(0, {"1"}, ""), 0);
+  EXPECT_EQ(failures_before_save(1, {"2"}, "1"), 0);
+  EXPECT_EQ(failures_before_save(2, {"3", "4"}, "2"), 2);
+  EXPECT_EQ(failures_before_save(3, {}, "4"), 2);
 }
 
 TEST(InPlaceSidecars, MissAMemberWithAnotherSecretOrNameOrNoLauncher) {
