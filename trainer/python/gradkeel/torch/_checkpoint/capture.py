@@ -99,9 +99,10 @@ class Capture:
 
     def _add_tensor(self, path: str, marked: Marked) -> str:
         whole = marked.tensor
-        shard = (
-            dtensors.shard_of(whole, self._ranks) if type(whole) is not Tensor and dtensors.is_dtensor(whole) else None
-        )
+        is_distributed = type(whole) is not Tensor and dtensors.is_dtensor(whole)
+        if is_distributed and dtensors.is_partial(whole):
+            raise unstorable(path, "a DTensor whose ranks' values have yet to be reduced")
+        shard = dtensors.shard_of(whole, self._ranks) if is_distributed else None
         local = whole if shard is None else dtensors.local_of(whole)
         if not is_plain(local):
             raise unstorable(path, _describe_unusual(local))

@@ -19,7 +19,7 @@ from .ranks import Ranks
 
 class Shard(NamedTuple):
     offsets: tuple[int, ...]
-    owners: tuple[int, ...]  # the mesh's ranks; none if their values are partial, and so each rank's own
+    owners: tuple[int, ...]  # the mesh's ranks
     holders: tuple[int, ...]  # those with this very shard
     placements: tuple[int | None, ...] | None  # by dimension of the mesh, the one that it splits. None for other kinds
 
@@ -27,6 +27,10 @@ class Shard(NamedTuple):
 def is_dtensor(value: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
+
+
+def is_partial(tensor: Any) -> bool:
+    return any(each.is_partial() for each in tensor.placements)
 
 
 def local_of(tensor: Any) -> Tensor:
@@ -49,8 +53,6 @@ def _shard_of(mesh: Any, placements: tuple[Any, ...], shape: torch.Size, ranks: 
     from torch.distributed.tensor import Shard as Split
 
     offsets = compat.offsets_of_shard(shape, mesh, placements)
-    if any(each.is_partial() for each in placements):
-        return Shard(offsets, (), (), None)
     index = tuple(slice(None) if each.is_replicate() else at for each, at in zip(placements, mesh.get_coordinate()))
     is_simple = all(type(each) in (Split, Replicate) for each in placements)
     return Shard(

@@ -161,7 +161,7 @@ class TrainingState:
                     try:
                         each.load(states.pop(name))
                     except Exception as error:
-                        raise RuntimeError(f"{name!r} refused its saved state: {cause_of(error)}") from error
+                        raise RuntimeError(f"gradkeel: {name!r} refused its saved state: {cause_of(error)}") from error
 
         try:
             self._ranks.each(functools.partial(load, False))
