@@ -117,7 +117,7 @@ def draws():
 
 
 def network(seed=0):
-    """With dropout, buffers, sizes that no number of ranks divides, and a layer with fewer rows than there are ranks."""
+    """With dropout, buffers, sizes that no number of ranks divides, and a layer with fewer rows than ranks."""
     torch.manual_seed(seed)
     return nn.Sequential(
         nn.Linear(7, 101), nn.BatchNorm1d(101), nn.Dropout(0.3), nn.Linear(101, 203), nn.Tanh(), nn.Linear(203, 1)

@@ -10,8 +10,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpointing import Holder, differences, draws, network, read, seed_all, states_of, steps_in, train, write
-from checkpointing import without_sidecar
+from checkpointing import (
+    Holder,
+    differences,
+    draws,
+    network,
+    read,
+    seed_all,
+    states_of,
+    steps_in,
+    train,
+    without_sidecar,
+    write,
+)
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 
@@ -278,7 +289,7 @@ def test_no_tensor_and_no_memory_is_kept_that_the_script_has_let_go(tmp_path):
         checkpointer.close()
         assert mapped() == before
         left = weakref.ref(held)
-        del checkpointer, held, call
+        checkpointer = held = call = None
         gc.collect()
         assert left() is None
     finally:
