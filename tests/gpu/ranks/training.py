@@ -1,10 +1,11 @@
-"""`training.py DEVICE gradkeel|native`: BalancedOptimizer and split_model on that kind of group, against PyTorch."""
+"""`training.py DEVICE gradkeel|native`: the Python API on that kind of group, against PyTorch."""
 
 import copy
 import sys
 
 import torch
 import torch.distributed as dist
+from checkpoints import a_restored_run_has_the_same_bits, late_copies_overlap_and_miss_later_changes
 from torch import nn
 from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 from torch.nn.parallel import DistributedDataParallel
@@ -118,8 +119,11 @@ def main(kind, backend):
     device = set_up(kind)
     dist.init_process_group(NATIVE[kind] if backend == "native" else backend)
     cases = [balanced_optimizer, same_bits_as_the_plain_optimizer, split]
+    if backend == "native":
+        cases += [a_restored_run_has_the_same_bits]
     if (kind, backend) == ("cuda", "native"):
         cases += [checkpoint_needs_little_gpu_memory, step_does_not_wait_for_the_gpu]
+        cases += [late_copies_overlap_and_miss_later_changes]
     run_cases(cases, device)
 
 
