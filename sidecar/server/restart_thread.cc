@@ -135,7 +135,8 @@ void RestartThread::coordinate(MemberList list) {
 }
 
 void RestartThread::tick_coordinator() {
-  if (!coordinator_) return status_.set({.has_coordinator = followed_ != nullptr});
+  // A sidecar outlives the job's end while the last save is written, and must not look cut off meanwhile.
+  if (!coordinator_) return status_.set({.has_coordinator = followed_ != nullptr || follower_.has_ended()});
   for (const auto& [worker, message] : coordinator_->tick(Clock::now())) members_.send(worker, message);
   if (coordinator_->has_ended() && !coordinator_->has_untold_members()) members_.stop_dialling();
   status_.set({coordinator_->status(), true});

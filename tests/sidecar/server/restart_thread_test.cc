@@ -54,6 +54,9 @@ class InPlacePod {
 
   TestRank connect(int rank) const { return {socket_, rank}; }
 
+  // The thread answers in a later turn of its loop than any that has begun.
+  void await_next_turn() const { join_sidecar(restart_socket_path(socket_), {}); }
+
   snapshot::TestClient snapshots() const { return snapshot::TestClient(socket_ + snapshot::kSocketSuffix); }
 
   Member member;
@@ -97,7 +100,7 @@ void expect_attempt(int attempt, const InPlacePods& pods) {
 
 TEST(InPlaceSidecars, RestartReplaceTheCoordinatorAndGrow) {
   auto first = std::make_unique<InPlacePod>("a");
-  const InPlacePod second("b");
+  InPlacePod second("b");
   issue_list(1, {first.get(), &second});
   expect_attempt(0, {first.get(), &second});
 
@@ -131,6 +134,8 @@ TEST(InPlaceSidecars, RestartReplaceTheCoordinatorAndGrow) {
   const auto exit = second.next<ExitOrder>();
   EXPECT_EQ(exit.end, JobEnd::kSucceeded);
   EXPECT_EQ(exit.counts, (RestartCounts{1, {{"RankFailed", 1}}}));
+  second.await_next_turn();
+  EXPECT_TRUE(second.status.get().has_coordinator);
 }
 
 TEST(InPlaceSidecars, CopySnapshotsOverThePeerPortAndKeepThemAcrossAttempts) {
