@@ -68,6 +68,7 @@ def every_kind_of_value(rank):
         "empty": torch.zeros(0, 3),
         "transposed": counting(2, 3).t(),
         "sparse": torch.tensor([[0.0, 1.0], [2.0, 0.0]]).to_sparse(),
+        "uncoalesced": torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], [3], check_invariants=True),
     }
 
 

@@ -21,7 +21,8 @@ SHAPES = [(40, 30), (30,), (30,)]  # of the parameters
 def described(value):
     """Equal for two values only if their types are the same too, at every depth."""
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.layout, value.shape, value.to_dense().to(torch.complex128).tolist()
+        is_coalesced = value.is_coalesced() if value.is_sparse else None
+        return value.dtype, is_coalesced, value.shape, value.to_dense().to(torch.complex128).tolist()
     if isinstance(value, dict):
         return type(value), getattr(value, "default_factory", None), [described(each) for each in value.items()]
     if type(value) in (list, tuple):

@@ -1,7 +1,6 @@
 """The exit program, against real sidecars. The tests take the place of the ranks and of the launchers."""
 
 import contextlib
-import json
 import os
 import random
 import shutil
@@ -165,8 +164,6 @@ def start_pods(tmp_path):
             command = jobs.shell('echo "socket $RANK $GRADKEEL_SOCKET"; exec sleep 1000')
             document = jobs.job(command, ranks=[1] * count, restartStrategy="InPlace")
             process = stack.enter_context(jobs.started(jobs.write(tmp_path, document), stderr=subprocess.DEVNULL))
-            stack.callback(process.wait, jobs.TIMEOUT)
-            stack.callback(process.terminate)
             sockets = dict(process.stdout.readline().split()[-2:] for _ in range(count))
             settings = DiskSettings(str(tmp_path / "saves"), 2, "ours") if path else None
             if path:
@@ -390,6 +387,17 @@ def test_a_disk_that_fails_does_not_keep_the_parts_from_a_pod_that_stays(start_p
     assert handed_over.endswith("over to worker 0")
 
 
+def test_a_hand_over_that_fails_does_not_keep_the_parts_from_the_disk(start_pods, capsys):
+    class WithFewerWorkersByNow(SidecarMemory):
+        def hand_over(self, part, worker, send):
+            return super().hand_over(part, worker + 2, send)
+
+    pods = start_pods(2)
+    assert not pods.exit(0, connection=WithFewerWorkersByNow)
+    assert pods.on_disk() == [2]
+    assert capsys.readouterr().err.startswith("gradkeel: a part can be handed only to another worker")
+
+
 class WithNoRoomElsewhere(SidecarMemory):
     def hand_over(self, part, worker, send):
         answer = super().hand_over(part, worker, False)
@@ -431,7 +439,7 @@ def test_parts_from_before_a_resize_are_kept_until_a_save_at_the_new_size_is_who
     assert pods.on_disk() == [2]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GRADKEEL_TEST_EXIT_SEEDS", "6"))))
+@pytest.mark.parametrize("seed", range(8))
 def test_the_newest_whole_save_survives_whichever_pods_leave_and_whenever(start_pods, seed):
     generator = random.Random(seed)
     pods = start_pods(5)
@@ -447,4 +455,4 @@ def test_the_newest_whole_save_survives_whichever_pods_leave_and_whenever(start_
 
     with ThreadPoolExecutor(5) as threads:
         assert all(list(threads.map(leave_after_its_delay, leaving)))
-    assert max([*pods.on_disk(), *pods.in_memory()]) == (3 if len(finished) == 5 else 2), json.dumps(delays)
+    assert max([*pods.on_disk(), *pods.in_memory()]) == (3 if len(finished) == 5 else 2), delays

@@ -67,7 +67,10 @@ class _Exit:
             return self._succeeded
         hand_over = HandOver(self._connect, self._sidecar.place, self._parts)
         has_path = any(part.disk for part in self._parts)
-        handed_over = self._may_hand_over and has_path and hand_over.to_partner(trusted_at)
+        handed_over = False
+        if self._may_hand_over and has_path:
+            with self._failure_told():
+                handed_over = hand_over.to_partner(trusted_at)
         for save in exit_plan.saves_of(self._parts):
             parts = [part for part in self._parts if part.save == save]
             if handed_over or not parts:
@@ -77,7 +80,8 @@ class _Exit:
                 self._forget_what_the_disk_has()
             if self._may_hand_over:
                 hand_over.forget_all_but(self._parts)
-                handed_over = hand_over.to_anybody()
+                with self._failure_told():
+                    handed_over = hand_over.to_anybody()
         if self._may_hand_over:
             self._tell_of(hand_over, has_path)
         return self._succeeded
@@ -124,7 +128,7 @@ class _Exit:
 
     @contextlib.contextmanager
     def _failure_told(self, part: Part | None = None) -> Iterator[None]:
-        """A disk that fails must not keep the parts from being handed over."""
+        """If the disk fails, the parts may still be handed over, and the other way round."""
         try:
             yield
         except CheckpointError as error:

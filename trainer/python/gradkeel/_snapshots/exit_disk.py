@@ -51,8 +51,9 @@ class SaveWriter:
     def _wait_while_written(self, ranks: Collection[int], factor: float, enough: Callable[[], bool]) -> None:
         progress = Progress({}, self._began)
         while ranks and not enough() and not self.is_done():
-            progress = progress.updated(disk.progress_of(self._path, self._save, ranks), time.monotonic())
-            if time.monotonic() - progress.changed_at >= factor * patience(self._longest_pause):
+            sizes, now = disk.progress_of(self._path, self._save, ranks), time.monotonic()
+            progress = progress.updated(sizes, now)
+            if now - progress.changed_at >= factor * patience(self._longest_pause):
                 return
             time.sleep(_POLL_SECONDS + self._ranks / 1000)  # every pod lists a folder with all ranks' files
 
