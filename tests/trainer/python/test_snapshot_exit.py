@@ -359,13 +359,13 @@ def test_a_copy_that_displaces_a_save_just_after_the_first_list_does_no_harm(sta
 
     class WithALateCopy(SidecarMemory):
         def parts(self):
-            parts = sorted(super().parts())
+            parts = sorted(super().parts(), reverse=True)
             if once.acquire(blocking=False):
-                pods.save(3, ranks=[1])
+                pods.save(3, ranks=[1], keep=1)
             return parts
 
     assert pods.exit(0, job_goes_on=False, connection=WithALateCopy)
-    assert pods.on_disk() == [2]
+    assert pods.on_disk() == [1]
 
 
 @pytest.mark.parametrize("path", [True, False], ids=["with-a-path", "without"])
