@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -77,10 +78,11 @@ def trainings(servers, library, tmp_path):
 
 
 @on_both
-def test_two_ranks_that_are_killed_end_with_the_same_bits_from_memory(library, tmp_path):
+def test_two_ranks_that_are_killed_end_with_the_same_bits_and_one_rank_can_take_over(library, tmp_path, trainings):
     # An epoch has 5 steps. The faults come in the evaluation at the end of the first, and within the second.
     kills = [["evaluation", 5], ["step", 9]]
-    jobs.write(tmp_path, {"kills": kills, "samples": 56}, "options.json")
+    callback = {"path": str(tmp_path / "job"), "persist_every": 3, "keep": 9}
+    jobs.write(tmp_path, {"kills": kills, "samples": 56, "callback": callback}, "options.json")
     command = [python(), SCRIPTS / f"with_{library}.py", "job", tmp_path]
     result = jobs.run(
         "--cpu-ranks", 2, "--max-restarts", 2, "--", *command, env={**os.environ, "GRADKEEL_BACKOFF_SECONDS": "0"}
@@ -99,6 +101,11 @@ def test_two_ranks_that_are_killed_end_with_the_same_bits_from_memory(library, t
         assert broken["same"] == unbroken["same"]
         assert broken["same"]["step"] == 10
         assert len((tmp_path / f"steps-{rank}").read_text().split()) <= 10 + 2 * len(kills)
+
+    # Two ranks have taken 9 batches each. So one goes on after 18 of 28, with 4 steps of this epoch and 10 of the next.
+    (third,) = (tmp_path / "job").glob("step-000000003-*")
+    shutil.copytree(third, Path(trainings.path, third.name))
+    assert trainings.finish(samples=56)["steps"] == list(range(4, 18))
 
 
 @on_both

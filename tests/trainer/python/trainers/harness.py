@@ -124,12 +124,14 @@ def serve(train):
 def run_as_rank(train, folder):
     rank, attempt = int(os.environ["RANK"]), int(os.environ["GRADKEEL_ATTEMPT"])
     options = json.loads((folder / "options.json").read_text())
-    kills = options.pop("kills")
+    kills, callback = options.pop("kills"), options.pop("callback")
     if attempt == 0:
         unbroken = train(Faults(), folder=str(folder / "unbroken"), **options)
         (folder / f"unbroken-{rank}.json").write_text(json.dumps(unbroken))
     kill = kills[attempt] if attempt < len(kills) and rank == attempt % 2 else None
-    result = train(Faults(kill, log=folder / f"steps-{rank}"), folder=str(folder / "broken"), callback={}, **options)
+    result = train(
+        Faults(kill, log=folder / f"steps-{rank}"), folder=str(folder / "broken"), callback=callback, **options
+    )
     (folder / f"broken-{rank}.json").write_text(json.dumps(result))
     torch.distributed.destroy_process_group()
 
