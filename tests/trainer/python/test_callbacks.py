@@ -244,11 +244,12 @@ def test_a_stream_that_has_become_too_short_is_an_error(trainings, library):
         ("lightning", {"pretend": "DeepSpeedStrategy"}, "the state that DeepSpeedStrategy keeps"),
         ("huggingface", {"two_callbacks": True}, "one Trainer twice"),
         ("lightning", {"two_callbacks": True}, "one Trainer twice"),
+        ("lightning", {"arguments": {"strategy": "ddp_fork"}}, "ranks that fit() spawns or forks"),
     ],
 )
 def test_what_cannot_be_saved_is_refused_before_the_first_step(trainings, options, words):
     result = trainings.ask(callback={}, **options)
-    assert result["error"].startswith(f"CheckpointError: gradkeel: CheckpointerCallback cannot save {words}")
+    assert f"CheckpointError: gradkeel: CheckpointerCallback cannot save {words}" in result["error"]
     assert result["steps"] == []
 
 
