@@ -357,6 +357,41 @@ def test_every_private_name_in_the_compatibility_module_has_a_probe():
     assert used - own == {part for name in PROBES for part in private_names.private_parts(name.replace(",", "."))}
 
 
+# What the callbacks use of their trainers.
+OF_TRAINERS = {
+    "huggingface.py": [
+        "_evaluate",
+        "_finalize_training",
+        "_globalstep_last_logged",
+        "_initial_global_step",
+        "_initial_num_input_tokens_seen",
+        "_load_from_checkpoint",
+        "_load_optimizer_and_scheduler",
+        "_load_rng_state",
+        "_load_scaler",
+        "_run_epoch",
+        "_total_loss_scalar",
+        "_tr_loss",
+        "setattr",
+    ],
+    "lightning.py": [
+        "_callback_metrics",
+        "_checkpoint_connector",
+        "_combined_loader",
+        "_iterator",
+        "_last_train_dl_reload_epoch",
+        "_load_combined_loader_states",
+        "_load_state_dicts",
+        "_logger_connector",
+        "_model_averaging_period",
+        "_results",
+        "_start_method",
+        "_state_dicts",
+    ],
+    "_callbacks/": ["setattr"],
+}
+
+
 def test_no_other_module_uses_a_private_name_or_patches_a_function():
     own = {"_dist", "_intercept"}  # a folder and a module of gradkeel's, which are named in strings
     own |= {"_asdict", "_fields", "_replace"}  # a named tuple's, which are public
@@ -364,9 +399,16 @@ def test_no_other_module_uses_a_private_name_or_patches_a_function():
         f"{path}:{line}: {name}"
         for path, source in sources().items()
         for line, name in private_names.foreign_uses(source)
-        if path != "_torch_compat.py" and name not in own and not path.startswith("_standby/")
+        if path != "_torch_compat.py" and name not in own and not path.startswith(("_standby/", *OF_TRAINERS))
     ]
     assert uses == [], "move these to _torch_compat.py"
+
+
+def test_the_callbacks_use_only_these_private_names():
+    """None is PyTorch's. test_callbacks.py runs the callbacks with the real libraries."""
+    for start, names in OF_TRAINERS.items():
+        its_sources = [source for path, source in sources().items() if path.startswith(start)]
+        assert {name for each in its_sources for _, name in private_names.foreign_uses(each)} == set(names), start
 
 
 def test_the_standby_uses_only_these_private_names():
