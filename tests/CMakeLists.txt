@@ -35,7 +35,8 @@ gradkeel_tests(launcher_tests FILES trainer/launcher/*.cc common/worker/*.cc LIN
 gradkeel_tests(sidecar_monitor_tests FILES sidecar/monitor/*.cc sidecar/peer/messages/*.cc sidecar/restart/*.cc
   LINK sidecar_monitor sidecar_restart trainer_nccl_plugin)
 
-gradkeel_tests(sidecar_telemetry_tests FILES sidecar/telemetry/*.cc LINK sidecar_telemetry gpu_sim_support)
+gradkeel_tests(sidecar_telemetry_tests FILES sidecar/telemetry/*.cc LINK sidecar_telemetry gpu_sim_support
+  prometheus-cpp::core)
 
 # These two count the messages of a thousand pods on one thread, which takes a sanitizer minutes.
 if(GRADKEEL_SANITIZE)
