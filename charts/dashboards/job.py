@@ -4,6 +4,7 @@ Every query starts with `max by`, so a rank keeps one line across restarts, and 
 """
 
 import restarts
+import snapshots
 from panels import FULLNESS, TRAINING, Colours, DashboardBuilder, bars, choice, grid, lines, number, stacks
 
 JOB = 'namespace="$namespace", training_job="$job"'
@@ -14,6 +15,7 @@ HOLDERS = {"trainer": "blue", "aggregation": "purple", "sidecar": "yellow", "oth
 LINKS = {"nvlink": "green", "pcie-p2p": "blue", "p2p": "blue", "shm": "orange", "net": "purple"}
 LATENESS: Colours = [(None, "green"), (0.1, "orange"), (0.25, "red")]
 WAITING: Colours = [(None, "green"), (60, "orange"), (300, "red")]
+FAILURES: Colours = [(None, "green"), (1, "orange")]
 
 
 def series(name: str, *matchers: str) -> str:
@@ -182,6 +184,56 @@ def attempts(builder: DashboardBuilder) -> None:
     builder.add("World size", "The ranks of the latest attempt.", lines({"ranks": size}, "none"), 6)
 
 
+def saves(builder: DashboardBuilder) -> None:
+    builder.section("Snapshots")
+    place = "{{place}} {{checkpointer}}"
+    builder.add(
+        "Newest save",
+        "The newest step that all pods have in memory, that all partners have a copy of, and that is on disk.",
+        number(snapshots.step(JOB), "none", place).no_value("no Checkpointer"),
+        8,
+    )
+    builder.add(
+        "Restores",
+        "Of all ranks within the dashboard's time range, by where the state came from.",
+        number(snapshots.count("restores_total", JOB, "place"), "none", "{{place}}"),
+        6,
+    )
+    builder.add(
+        "Failed copies and writes",
+        "Within the dashboard's time range. A copy also fails when the partner's pod is lost.",
+        number(snapshots.count("failures_total", JOB, "place"), "none", "{{place}}", FAILURES),
+        6,
+    )
+    builder.add(
+        "Skipped saves",
+        "Of all ranks within the dashboard's time range. A save is skipped while the last one is still being copied.",
+        number(snapshots.count("skipped_saves_total", JOB), "none"),
+        4,
+    )
+    builder.add(
+        "Age of the newest save",
+        "The training that would be lost with a rank (memory), with a pod (partner) or with all pods (disk).",
+        lines({place: snapshots.age(JOB)}, "s"),
+        8,
+    )
+    held = series("snapshot_memory_bytes")
+    sizes = {"{{role}}": f"max by (role) ({held})", "total": f"max(sum without (role) ({held}))"}
+    builder.add(
+        "Snapshot memory",
+        "Of the sidecar that holds most: its own pod's saves, and its copies of other pods'.",
+        lines(sizes, "bytes"),
+        8,
+    )
+    blocked, saved = (rate(f"snapshot_save_duration_seconds_{part}") for part in ("sum", "count"))
+    builder.add(
+        "Time in save",
+        "How long a save blocks a rank on average, in the slowest pod.",
+        lines({"duration": f"max({blocked} / ({saved} > 0))"}, "s"),
+        8,
+    )
+
+
 def links(builder: DashboardBuilder) -> None:
     builder.section("Links")
     for title, description, source in [
@@ -193,13 +245,13 @@ def links(builder: DashboardBuilder) -> None:
 
 
 def build() -> DashboardBuilder:
-    known = '__name__=~"gradkeel_(device_memory_total_bytes|attempt)"'
+    known = '__name__=~"gradkeel_(device_memory_total_bytes|attempt|snapshot_memory_bytes)"'
     builder = DashboardBuilder(
         "gradkeel-job",
         "gradkeel / Job",
         choice("namespace", f"label_values({{{known}}}, namespace)", many=False),
         choice("job", f'label_values({{{known}, namespace="$namespace"}}, training_job)', many=False),
     )
-    for part in (overview, memory, waiting, collectives, attempts, links):
+    for part in (overview, memory, waiting, collectives, attempts, saves, links):
         part(builder)
     return builder

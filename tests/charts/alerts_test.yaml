@@ -161,6 +161,59 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: gradkeel_snapshot_failures_total{namespace="a", training_job="bad", place="disk"}
+        values: 0x69 1x130
+      # Its write fails before its first scrape.
+      - series: gradkeel_snapshot_failures_total{namespace="a", training_job="early", place="disk"}
+        values: 1x200
+      - series: gradkeel_snapshot_failures_total{namespace="a", training_job="good", place="disk"}
+        values: 0x200
+      - series: gradkeel_snapshot_failures_total{namespace="a", training_job="good", place="partner"}
+        values: 1+1x200
+    alert_rule_test:
+      - alertname: GradkeelCheckpointWriteFailed
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, training_job: early}
+            exp_annotations:
+              summary: A job could not write a checkpoint to disk.
+              description: >-
+                A write of a/early has failed within the last hour. The job's log gives the cause, such as a full volume.
+      - {alertname: GradkeelCheckpointWriteFailed, eval_time: 65m}
+      - alertname: GradkeelCheckpointWriteFailed
+        eval_time: 71m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, training_job: bad}
+            exp_annotations:
+              summary: A job could not write a checkpoint to disk.
+              description: >-
+                A write of a/bad has failed within the last hour. The job's log gives the cause, such as a full volume.
+      - {alertname: GradkeelCheckpointWriteFailed, eval_time: 135m}
+
+  - interval: 1m
+    input_series:
+      - series: gradkeel_snapshot_failures_total{namespace="a", training_job="bad", node="n", place="partner"}
+        values: 0+3x30 90x30
+      # Its partner takes five minutes to be replaced.
+      - series: gradkeel_snapshot_failures_total{namespace="a", training_job="good", node="n", place="partner"}
+        values: 0x5 3+3x4 15x50
+      - series: gradkeel_snapshot_failures_total{namespace="a", training_job="good", node="n", place="disk"}
+        values: 0+1x60
+    alert_rule_test:
+      - {alertname: GradkeelPartnerCopiesFailing, eval_time: 18m}
+      - alertname: GradkeelPartnerCopiesFailing
+        eval_time: 27m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, training_job: bad, node: "n"}
+            exp_annotations:
+              summary: A pod's snapshots do not reach its partner.
+              description: >-
+                Copies from the pod of a/bad on n keep failing, so losing that pod would cost more than a step. Look at
+                the sidecars' memory limit and the network.
+      - {alertname: GradkeelPartnerCopiesFailing, eval_time: 45m}
+
+  - interval: 1m
+    input_series:
       # A takeover, and then a replica that is up but never leads.
       - series: gradkeel_operator_leader{instance="first"}
         values: 1x3 stale

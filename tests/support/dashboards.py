@@ -25,6 +25,16 @@ RESTART_PANELS = {
     "Training",
     "World size",
 }
+# Those that only tests/charts/test_snapshot_panels.py reads.
+SNAPSHOT_PANELS = {
+    "Age of the newest save",
+    "Failed copies and writes",
+    "Newest save",
+    "Restores",
+    "Skipped saves",
+    "Snapshot memory",
+    "Time in save",
+}
 
 
 @functools.cache

@@ -78,6 +78,33 @@ groups:
             {{ $labels.namespace }}/{{ $labels.training_job }} has restarted {{ $value }} times within an hour.
             Its events give the causes.
 
+      # increase() alone would miss a failure that came before a pod's first scrape.
+      - alert: GradkeelCheckpointWriteFailed
+        expr: >-
+          max by (namespace, training_job) (
+          gradkeel_snapshot_failures_total{place="disk"}
+          unless last_over_time(gradkeel_snapshot_failures_total[5m] offset 1h)
+          or increase(gradkeel_snapshot_failures_total{place="disk"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A job could not write a checkpoint to disk.
+          description: >-
+            A write of {{ $labels.namespace }}/{{ $labels.training_job }} has failed within the last hour. The job's
+            log gives the cause, such as a full volume.
+
+      # A few copies fail whenever a pod is replaced, so only failures that go on count.
+      - alert: GradkeelPartnerCopiesFailing
+        expr: >-
+          max by (namespace, training_job, node)
+          (increase(gradkeel_snapshot_failures_total{place="partner"}[10m])) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: A pod's snapshots do not reach its partner.
+          description: >-
+            Copies from the pod of {{ $labels.namespace }}/{{ $labels.training_job }} on {{ $labels.node }} keep
+            failing, so losing that pod would cost more than a step. Look at the sidecars' memory limit and the network.
+
       - alert: GradkeelOperatorDown
         expr: absent(gradkeel_operator_leader == 1)
         for: 5m

@@ -1,0 +1,33 @@
+"""The queries about a job's snapshots. `job` is the matchers that pick the job."""
+
+
+def _in_latest_attempt(gauge: str, job: str, place: str) -> str:
+    """A pod that has been left out of the job still reports its last save."""
+    attempt = f"gradkeel_attempt{{{job}}}"
+    left_out = f"{attempt} < scalar(max({attempt}))"
+    return f'gradkeel_snapshot_{gauge}{{{job}, place="{place}"}} unless on (instance) ({left_out})'
+
+
+def _newest_save(gauge: str, job: str, oldest: str, newest: str) -> str:
+    """A save is in memory or copied once that holds for every pod. It is on disk once any pod says so."""
+    memory, partner, disk = (_in_latest_attempt(gauge, job, place) for place in ("memory", "partner", "disk"))
+    by = "by (checkpointer, place)"
+    not_copied = f"({memory}) unless ignoring (place) ({partner})"
+    copied = f"{oldest} {by} ({partner}) unless on (checkpointer) ({not_copied})"
+    return f"{oldest} {by} ({memory}) or ({copied}) or {newest} {by} ({disk})"
+
+
+def step(job: str) -> str:
+    return _newest_save("step", job, oldest="min", newest="max")
+
+
+def age(job: str) -> str:
+    return _newest_save("age_seconds", job, oldest="max", newest="min")
+
+
+def count(counter: str, job: str, *labels: str) -> str:
+    """Over all pods in the time range. increase() would miss what a pod counted before its first scrape."""
+    series = f"gradkeel_snapshot_{counter}{{{job}}}"
+    per_pod = f"max by ({', '.join(['instance', *labels])})"
+    new = f"last_over_time({series}[$__range]) unless last_over_time({series}[5m] offset $__range)"
+    return f"sum by ({', '.join(labels)}) ({per_pod} ({new} or round(increase({series}[$__range]))))"
