@@ -80,6 +80,40 @@ void merge_pod(const InPlaceMetrics& pod, InPlaceMetrics& job) {
   job.standby_bytes += pod.standby_bytes;
 }
 
+// Memory and counts are those of every pod, even one that has been left out of the job.
+void add_snapshot_totals(const std::vector<Sample>& samples, std::optional<SnapshotTotals>& totals) {
+  uint64_t pod_bytes = 0;
+  for (const Sample& sample : samples) {
+    const std::string& name = sample.name;
+    if (!name.starts_with("gradkeel_snapshot_")) continue;
+    SnapshotTotals& job = totals ? *totals : totals.emplace();
+    const double value = std::clamp(sample.value, 0.0, kLargestValue);
+    if (name == "gradkeel_snapshot_memory_bytes") {
+      (label_of(sample, "role") == "own" ? job.own_bytes : job.copy_bytes) += static_cast<uint64_t>(value);
+      pod_bytes += static_cast<uint64_t>(value);
+      job.largest_pod_bytes = std::max(job.largest_pod_bytes, pod_bytes);
+    }
+    if (name == "gradkeel_snapshot_save_duration_seconds_count") job.saves += value;
+    if (name == "gradkeel_snapshot_save_duration_seconds_sum") job.save_seconds += value;
+    if (name == "gradkeel_snapshot_skipped_saves_total") job.skipped_saves += value;
+    if (name == "gradkeel_snapshot_failures_total") job.failures[label_of(sample, "place")] += value;
+    if (name == "gradkeel_snapshot_restores_total") job.restores[label_of(sample, "place")] += value;
+  }
+}
+
+void add_newest_saves(const std::vector<Sample>& samples, SnapshotTotals& job) {
+  std::map<std::string, std::map<std::string, NewestSave, std::less<>>> pod;
+  for (const Sample& sample : samples) {
+    const auto save = [&]() -> auto& {
+      return pod[label_of(sample, "checkpointer")][label_of(sample, "place")];
+    };
+    const double value = std::clamp(sample.value, 0.0, kLargestValue);
+    if (sample.name == "gradkeel_snapshot_step") save().step = static_cast<int64_t>(value);
+    if (sample.name == "gradkeel_snapshot_age_seconds") save().age_seconds = value;
+  }
+  for (auto& [checkpointer, by_place] : pod) job.newest_in_pods[checkpointer].push_back(std::move(by_place));
+}
+
 int attempt_of(const std::optional<InPlaceMetrics>& metrics) { return metrics ? metrics->attempt : -1; }
 
 // The rank with the largest measure above `floor`; the lowest, of equals.
@@ -132,11 +166,33 @@ std::optional<uint64_t> RankMetrics::free() const {
   return on_gpu && used ? std::optional(total - std::min(total, *used)) : std::nullopt;
 }
 
+// A save is in memory or copied once that holds for every pod. It is on disk once any pod says so.
+std::optional<NewestSave> SnapshotTotals::newest(const std::string& checkpointer,
+                                                 std::string_view place) const {
+  std::vector<NewestSave> in_pods;
+  for (const auto& pod : newest_in_pods.at(checkpointer)) {
+    if (const auto found = pod.find(place); found != pod.end()) {
+      in_pods.push_back(found->second);
+    } else if (place == "partner" && pod.contains("memory")) {
+      return std::nullopt;
+    }
+  }
+  if (in_pods.empty()) return std::nullopt;
+  const auto [oldest, latest] = std::ranges::minmax(
+      in_pods, {}, [](const NewestSave& save) { return std::pair(save.step, -save.age_seconds); });
+  return place == "disk" ? latest : oldest;
+}
+
 void JobMetrics::add(const std::vector<Sample>& samples) {
   const std::optional<InPlaceMetrics> pod = read_in_place(samples);
-  if (attempt_of(pod) > attempt_of(in_place)) ranks.clear();
+  add_snapshot_totals(samples, snapshots);
+  if (attempt_of(pod) > attempt_of(in_place)) {
+    ranks.clear();
+    if (snapshots) snapshots->newest_in_pods.clear();
+  }
   if (pod) merge_pod(*pod, in_place ? *in_place : in_place.emplace());
   if (attempt_of(pod) < attempt_of(in_place)) return;
+  if (snapshots) add_newest_saves(samples, *snapshots);
   for (const Sample& sample : samples) {
     if (!sample.name.starts_with("gradkeel_")) continue;
     if (name.empty()) name = label_of(sample, "training_job");

@@ -54,6 +54,31 @@ struct InPlaceMetrics {
   uint64_t standby_bytes = 0;  // of all pods
 };
 
+inline constexpr std::array<std::string_view, 3> kSavePlaces{"memory", "partner", "disk"};
+
+struct NewestSave {
+  int64_t step = 0;
+  double age_seconds = 0;
+};
+
+// What the pods of a job that uses a Checkpointer say about it as a whole.
+struct SnapshotTotals {
+  // Empty unless that place has a save of the whole job.
+  std::optional<NewestSave> newest(const std::string& checkpointer, std::string_view place) const;
+
+  uint64_t own_bytes = 0;
+  uint64_t copy_bytes = 0;
+  uint64_t largest_pod_bytes = 0;
+  // Sums over all ranks.
+  double saves = 0;
+  double save_seconds = 0;
+  double skipped_saves = 0;
+  std::map<std::string, double> failures;  // by place
+  std::map<std::string, double> restores;
+  // By Checkpointer, for each pod of the latest attempt, by place.
+  std::map<std::string, std::vector<std::map<std::string, NewestSave, std::less<>>>> newest_in_pods;
+};
+
 // A job at one moment. A rank's counters run from when its sidecar first had a rank of that number.
 struct JobMetrics {
   // Takes one pod's samples, and makes their text safe for a terminal. Rank numbers can change with the
@@ -68,6 +93,7 @@ struct JobMetrics {
   Clock::time_point time;
   std::map<int, RankMetrics> ranks;
   std::optional<InPlaceMetrics> in_place;
+  std::optional<SnapshotTotals> snapshots;
   std::vector<std::string> pending;      // pods that a job which restarts in place waits for, or runs without
   std::vector<std::string> unreachable;  // the workers that gave no metrics, and why
 };

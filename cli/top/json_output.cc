@@ -54,6 +54,27 @@ Json in_place_as_json(const InPlaceMetrics& job, const Summary& summary) {
           {"standbyBytes", job.standby_bytes}};
 }
 
+Json snapshots_as_json(const SnapshotTotals& job) {
+  Json checkpointers = Json::array();
+  for (const auto& [name, pods] : job.newest_in_pods) {
+    Json entry{{"name", name}};
+    for (const std::string_view place : kSavePlaces) {
+      const std::optional<NewestSave> save = job.newest(name, place);
+      entry[place] = save ? Json{{"step", save->step}, {"ageSeconds", save->age_seconds}} : Json();
+    }
+    checkpointers.push_back(std::move(entry));
+  }
+  return {{"ownBytes", job.own_bytes},
+          {"copyBytes", job.copy_bytes},
+          {"largestPodBytes", job.largest_pod_bytes},
+          {"checkpointers", std::move(checkpointers)},
+          {"saves", job.saves},
+          {"meanSaveSeconds", job.saves >= 1 ? Json(job.save_seconds / job.saves) : Json()},
+          {"skippedSaves", job.skipped_saves},
+          {"failuresByPlace", job.failures},
+          {"restoresByPlace", job.restores}};
+}
+
 }  // namespace
 
 Json as_json(const JobMetrics& job, const Summary& summary) {
@@ -71,6 +92,7 @@ Json as_json(const JobMetrics& job, const Summary& summary) {
           {"recentCollectives", calls_as_json(summary.recent_calls)},
           {"recentSeconds", summary.recent_seconds},
           {"inPlace", job.in_place ? in_place_as_json(*job.in_place, summary) : Json()},
+          {"snapshots", job.snapshots ? snapshots_as_json(*job.snapshots) : Json()},
           {"pendingPods", job.pending},
           {"silentWorkers", job.unreachable}};
 }

@@ -80,8 +80,34 @@ std::vector<Row> in_place_rows(const InPlaceMetrics& job, const Summary& summary
   return rows;
 }
 
+std::vector<Row> snapshot_rows(const SnapshotTotals& job) {
+  std::vector<Row> rows{{"Snapshots", describe_bytes(job.own_bytes)}};
+  if (job.copy_bytes > 0) rows.back().back() += cat(", and ", describe_bytes(job.copy_bytes), " of copies");
+  if (job.saves >= 1) {
+    rows.push_back({"Saving", describe_seconds(job.save_seconds / job.saves) + " on average"});
+    if (job.skipped_saves >= 1)
+      rows.back().back() += cat("; ", percent(job.skipped_saves, job.saves + job.skipped_saves), " skipped");
+  }
+  for (const auto& [place, title, failure] : {std::tuple{"memory", "In memory", "failed save"},
+                                              {"partner", "On partners", "failed transfer"},
+                                              {"disk", "On disk", "failed write"}}) {
+    std::vector<std::string> parts;
+    if (const auto failed = job.failures.find(place); failed != job.failures.end() && failed->second >= 1)
+      parts.push_back(counted(static_cast<uint64_t>(std::min(failed->second, 1e18)), failure));
+    for (const auto& [name, pods] : job.newest_in_pods) {
+      if (const std::optional<NewestSave> save = job.newest(name, place)) {
+        parts.push_back(cat("step ", save->step, job.newest_in_pods.size() > 1 ? " of " + name : "", ", ",
+                            describe_seconds(save->age_seconds), " old"));
+      }
+    }
+    if (!parts.empty()) rows.push_back({title, join(parts, "; ")});
+  }
+  return rows;
+}
+
 std::vector<Row> summary_rows(const JobMetrics& job, const Summary& summary) {
   std::vector<Row> rows = job.in_place ? in_place_rows(*job.in_place, summary) : std::vector<Row>();
+  if (job.snapshots) std::ranges::move(snapshot_rows(*job.snapshots), std::back_inserter(rows));
   if (!job.pending.empty())
     rows.push_back({"Pending", cat(counted(job.pending.size(), "pod"), ": ", join(job.pending, ", "))});
   if (summary.fullest) {

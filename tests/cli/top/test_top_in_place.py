@@ -91,6 +91,7 @@ def test_only_the_ranks_of_the_latest_attempt_are_shown(top):
     (job,) = json.loads(top(pods, "-o", "json"))["jobs"]
     assert [(rank["rank"], rank["node"]) for rank in job["ranks"]] == [(0, "b"), (1, "b"), (2, "c"), (3, "c")]
     assert (job["pendingPods"], job["silentWorkers"]) == (["unscheduled"], [])
+    assert job["snapshots"] is None
     assert job["inPlace"] == {
         "attempt": 2,
         "worldSize": 4,
@@ -116,3 +117,70 @@ def test_a_rank_is_not_compared_with_the_one_that_had_its_number_before_a_restar
     (job,) = json.loads(top({"pod": pages}, "-o", "json"))["jobs"]
     assert job["recentCollectives"].get("allreduce", {}).get("calls") == recent_calls
     assert job["inPlace"]["recentTrainingShare"] == 1
+
+
+def snapshot_lines(own, copy, name="run", failed_writes=0, **newest):
+    """`newest` is the step and the age in each place."""
+    values = {'memory_bytes{role="own"}': own << 20, 'memory_bytes{role="copy"}': copy << 20}
+    values |= {"save_duration_seconds_count": 30, "save_duration_seconds_sum": 1.5, "skipped_saves_total": 10}
+    values |= {'failures_total{place="disk"}': failed_writes, 'restores_total{place="memory"}': 1}
+    return "".join(f"gradkeel_snapshot_{series} {value}\n" for series, value in values.items()) + saves(name, **newest)
+
+
+def saves(name, **newest):
+    return "".join(
+        f'gradkeel_snapshot_{gauge}{{checkpointer="{name}",place="{place}"}} {value}\n'
+        for place, values in newest.items()
+        for gauge, value in zip(("step", "age_seconds"), values, strict=True)
+    )
+
+
+def snapshot_rows(screen):
+    rows = (" ".join(line.split()) for line in screen.splitlines())
+    return [row for row in rows if row.startswith(("Snapshots", "Saving", "In memory", "On "))]
+
+
+def test_a_jobs_newest_save_is_the_one_that_all_pods_of_its_attempt_have(top):
+    pods = {
+        "leaving": [page("a", [0], attempt=1) + snapshot_lines(1, 0, memory=(3, 500))],
+        "ahead": [page("b", [0], attempt=2) + snapshot_lines(4, 6, memory=(12, 1), partner=(11, 2), disk=(5, 60))],
+        "behind": [
+            page("c", [1], attempt=2)
+            + snapshot_lines(3, 4, failed_writes=2, memory=(11, 2), partner=(10, 3), disk=(8, 30))
+        ],
+    }
+    assert json.loads(top(pods, "-o", "json"))["jobs"][0]["snapshots"] == {
+        "ownBytes": 8 << 20,
+        "copyBytes": 10 << 20,
+        "largestPodBytes": 10 << 20,
+        "checkpointers": [
+            {
+                "name": "run",
+                "memory": {"step": 11, "ageSeconds": 2},
+                "partner": {"step": 10, "ageSeconds": 3},
+                "disk": {"step": 8, "ageSeconds": 30},
+            }
+        ],
+        "saves": 90,
+        "meanSaveSeconds": 0.05,
+        "skippedSaves": 30,
+        "failuresByPlace": {"disk": 2},
+        "restoresByPlace": {"memory": 3},
+    }
+    assert snapshot_rows(top(pods)) == [
+        "Snapshots 8.00 MiB, and 10.00 MiB of copies",
+        "Saving 50.0 ms on average; 25% skipped",
+        "In memory step 11, 2.0 s old",
+        "On partners step 10, 3.0 s old",
+        "On disk 2 failed writes; step 8, 30.0 s old",
+    ]
+
+
+def test_several_checkpointers_are_named_and_one_pods_copy_is_not_the_jobs(top):
+    second = saves("a\x1b[2J\\nb", memory=(7, 4))
+    pods = {
+        "copied": [page("a", [0], attempt=0) + snapshot_lines(1, 0, memory=(2, 1), partner=(2, 1)) + second],
+        "uncopied": [page("b", [1], attempt=0) + snapshot_lines(1, 0, memory=(2, 1))],
+    }
+    (newest,) = snapshot_rows(top(pods))[2:]
+    assert re.fullmatch(r"In memory step 7 of a[^\x1b]+ b, 4.0 s old; step 2 of run, 1.0 s old", newest)
