@@ -14,8 +14,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import goodput
 import operator_scale
 import psutil
+import save_cost
 import shaped_link
 
 from gradkeel.bench import launch, results
@@ -136,15 +138,15 @@ def pod_creation():
     return [Timing(PODS, OURS, "", list(ours)), Timing(PODS, "Indexed Job", "", list(theirs))]
 
 
-def with_little_steal_time(part):
-    """Returns its timings, and the share of the CPUs' time that a hypervisor gave to other machines meanwhile."""
-    for _ in range(TRIES):
+def with_little_steal_time(part, tries=TRIES):
+    """Returns its result, and the share of the CPUs' time that a hypervisor gave to other machines meanwhile."""
+    for _ in range(tries):
         start, before = time.monotonic(), psutil.cpu_times().steal
-        timings = part()
+        result = part()
         stolen = (psutil.cpu_times().steal - before) / (time.monotonic() - start) / os.cpu_count()
         if stolen <= MAX_STOLEN:
             break
-    return timings, stolen
+    return result, stolen
 
 
 def main():
@@ -163,24 +165,34 @@ def main():
         "start-up": start_up,
         "operator": pod_creation,
     }
-    if unknown := set(options.parts) - parts.keys():
-        parser.error(f"there is no part {', '.join(unknown)}; choose from {', '.join(parts)}")
+    # These have tables and JSON of their own, and take too long to repeat.
+    reports = {"save": save_cost.report, "goodput": goodput.report}
+    names = [*parts, *reports]
+    if unknown := set(options.parts) - set(names):
+        parser.error(f"there is no part {', '.join(unknown)}; choose from {', '.join(names)}")
 
     machine = launch.describe_machine()
     print(machine)
     everything, tables = [], []
-    for name in options.parts or parts:
-        timings, stolen = with_little_steal_time(parts[name])
-        if comparisons := results.compare(timings, goals()):
+    for name in options.parts or names:
+        if name in reports:
+            arguments = ["--json", str(options.folder / f"{name}.json")]
+            table, stolen = with_little_steal_time(functools.partial(reports[name], arguments), tries=1)
+        else:
+            timings, stolen = with_little_steal_time(parts[name])
+            comparisons = results.compare(timings, goals())
             everything += comparisons
-            tables.append(f"{results.as_table(comparisons)}\n\nStolen CPU time: {stolen:.1%}")
+            table = results.as_table(comparisons) if comparisons else ""
+        if table:
+            tables.append(f"{table}\n\nStolen CPU time: {stolen:.1%}")
             print(f"\n{tables[-1]}", flush=True)
     options.folder.mkdir(parents=True, exist_ok=True)
     report, plot = options.folder / "results.json", options.folder / "results.svg"
     report.write_text(results.as_json(everything, machine))
     (options.folder / "results.md").write_text("\n\n".join([machine, *tables]) + "\n")
-    launch.run([f"{options.extras}/python", "-m", "gradkeel.bench.plot", str(report), str(plot)], {})
-    print(f"\nThe table, the JSON and the plot are in {options.folder}")
+    if everything:
+        launch.run([f"{options.extras}/python", "-m", "gradkeel.bench.plot", str(report), str(plot)], {})
+    print(f"\nThe results are in {options.folder}")
 
 
 if __name__ == "__main__":
