@@ -94,11 +94,7 @@ def differences(one, other, path=""):
     if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
         return [found for key in one for found in differences(one[key], other[key], f"{path}/{key}")]
     if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
-        return [
-            found
-            for at, pair in enumerate(zip(one, other, strict=True))
-            for found in differences(*pair, f"{path}/{at}")
-        ]
+        return [found for at in range(len(one)) for found in differences(one[at], other[at], f"{path}/{at}")]
     return [] if plain(one) == plain(other) else [path]
 
 

@@ -4,6 +4,7 @@ The streams are the stand-ins of streams.py. tests/gpu/ranks/checkpoints.py chec
 """
 
 import mmap
+from unittest import mock
 
 import pytest
 import torch
@@ -138,6 +139,15 @@ def test_only_the_two_latest_slots_stay_registered(training):
     assert training.gpu.registered.keys() == {
         torch.frombuffer(each, dtype=torch.int8).data_ptr() for each in training.slots
     }
+
+
+def test_a_copier_that_is_dropped_unclosed_leaves_no_memory_registered_and_no_hook(training):
+    training.warm_up()
+    assert training.gpu.registered
+    training.copier = Copier()
+    with mock.patch.object(torch.cuda, "is_current_stream_capturing", side_effect=AssertionError("the hook ran")):
+        training.step(2)
+    assert training.gpu.registered == {}
 
 
 def test_memory_that_cannot_be_registered_and_a_commit_that_fails_are_reported(training):

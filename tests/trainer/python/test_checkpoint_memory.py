@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from checkpointing import Holder, differences, network, states_of, stderr, steps_in
+from checkpointing import Holder, differences, network, states_of, stderr, steps_in, write
 
 from gradkeel._snapshots import disk
 from gradkeel._snapshots.memory import Room, SidecarMemory
@@ -203,6 +203,24 @@ def test_a_pod_that_has_lost_its_memory_gets_its_part_from_its_partner_and_else_
         *[lost, "restored step 1 from disk"],
         *[lost, "nothing to restore"],
     ]
+
+
+def test_a_newer_save_on_disk_is_taken_unless_it_is_damaged_and_then_it_is_set_aside(on_pods, tmp_path):
+    @on_pods
+    def _(rank, size):
+        Run("older").save(1)
+        write(at_step(5), tmp_path, 5, replicated=["model"])
+        assert Run("older", tmp_path).restore() == 5
+        if rank == 0:
+            (file,) = tmp_path.glob("*/rank-00001.safetensors")
+            file.write_bytes(file.read_bytes()[::-1])
+        run = Run("older", tmp_path)
+        with stderr() as text:
+            assert run.restore() == 1
+        assert ("has been altered" in text.getvalue()) == (rank == 0)
+        run.checkpointer.close()
+        assert differences(load_checkpoint(tmp_path, rank=rank), states_of(at_step(1))) == []
+        assert len(list(tmp_path.glob("step-000000005-*.damaged"))) == 1
 
 
 def test_while_one_partner_is_slow_all_ranks_skip_and_the_waiting_stays_within_its_allowance(on_pods):

@@ -115,8 +115,7 @@ def test_random_values_come_back_with_the_same_types_and_bits_and_without_pickle
         read({"held": (restored := Holder())}, tmp_path)
         exported = load_checkpoint(tmp_path)["held"]
     for state in restored.state, exported:
-        for found, expected in zip(state["values"], values, strict=True):
-            assert plain(found) == plain(expected)
+        assert list(map(plain, state["values"])) == list(map(plain, values))
 
 
 def round_trip(path, **state):

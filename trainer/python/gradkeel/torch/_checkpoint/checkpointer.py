@@ -188,7 +188,8 @@ class Checkpointer:
             if in_memory is None:
                 raise
             source = in_memory
-            self._tell(f"warning: {cause_of(error)}")
+            self._ranks.each(lambda: [disk.set_aside(each) for each in newer if self._ranks.rank == 0])
+            self._tell(f"warning: {cause_of(error)}. Falling back to step {source.save.step} in memory")
         if lost:
             self._tell(f"warning: the state in memory is lost: {lost}")
         if source is None:

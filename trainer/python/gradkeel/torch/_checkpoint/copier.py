@@ -13,8 +13,10 @@ A thread then waits for the GPU, and commits the part.
 from __future__ import annotations
 
 import collections
+import contextlib
 import mmap
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -45,7 +47,6 @@ class _StepGuard:
         self._unguarded: set[int] = set()  # their state may change with no call of this hook
         self._watched: list[tuple[Tensor, int, int]] = []  # with its count of writes, and its optimizer
         self._lock = threading.Lock()
-        self.handle = register_optimizer_step_pre_hook(self.before_step)
 
     def watch(self, copies: Sequence[Copy]) -> set[int]:
         """Returns the optimizers whose state stays as it is until a step that this will hold back."""
@@ -75,10 +76,40 @@ class _StepGuard:
             torch.cuda.current_stream(device).wait_event(event)
 
 
+class _PinnedSlots:
+    """A GPU copies in the background only into pinned memory. That must not be unmapped while it is pinned."""
+
+    def __init__(self) -> None:
+        self._slots: list[tuple[mmap.mmap, int, torch.device]] = []  # with their addresses, the latest last
+
+    def pin(self, memory: mmap.mmap, address: int, device: torch.device) -> None:
+        known = [each for each in self._slots if each[0] is memory]
+        self._slots = [each for each in self._slots if each[0] is not memory]
+        self.unpin(but=_SLOTS - 1)
+        if not known:
+            portable = 1  # pinned for every GPU
+            with torch.cuda.device(device):  # so that no other GPU gets a context
+                runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+                status = int(runtime.cudaHostRegister(address, len(memory), portable))
+            if status != 0:
+                size = describe_bytes(len(memory))
+                raise CheckpointError(f"gradkeel: CUDA cannot pin {size} for a save: error {status}")
+        self._slots.append((memory, address, device))
+
+    def unpin(self, but: int = 0) -> None:
+        while len(self._slots) > but:
+            _, address, device = self._slots[0]
+            with torch.cuda.device(device):
+                torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]
+            del self._slots[0]
+
+
 class Copier:
     def __init__(self) -> None:
-        self._pinned: list[tuple[mmap.mmap, int]] = []  # with their addresses, the latest last
-        self._pinned_on: torch.device | None = None
+        self._pinned, self._cleanup = _PinnedSlots(), contextlib.ExitStack()
+        self._cleanup.callback(self._pinned.unpin)
+        # A script may drop its Checkpointer unclosed. When Python exits there is no need.
+        weakref.finalize(self, self._cleanup.close).atexit = False  # type: ignore[misc]
         self._streams: dict[torch.device, Any] = {}
         self._guard: _StepGuard | None = None
         self._thread: threading.Thread | None = None
@@ -96,10 +127,11 @@ class Copier:
         if not on_gpus:
             commit()
             return
-        self._pinned_on = next(iter(on_gpus))
-        with torch.cuda.device(self._pinned_on):  # so that no other GPU gets a context
-            self._pin(memory, part.data_ptr())
-        guard = self._guard = self._guard or _StepGuard()
+        self._pinned.pin(memory, part.data_ptr(), next(iter(on_gpus)))
+        if self._guard is None:
+            self._guard = _StepGuard()
+            self._cleanup.enter_context(register_optimizer_step_pre_hook(self._guard.before_step))
+        guard = self._guard
         held = guard.watch([each for own in on_gpus.values() for each in own])
         guard.events = {device: self._queue(device, own, part, held) for device, own in on_gpus.items()}
         thread = threading.Thread(target=self._commit_later, args=(guard, commit), name="gradkeel-save")
@@ -115,11 +147,7 @@ class Copier:
             raise failure
 
     def close(self) -> None:
-        if self._guard is not None:
-            self._guard.handle.remove()
-        while self._pinned:
-            with torch.cuda.device(self._pinned_on):
-                torch.cuda.cudart().cudaHostUnregister(self._pinned.pop()[1])  # type: ignore[no-untyped-call]
+        self._cleanup.close()
 
     def _queue(self, device: torch.device, copies: Sequence[Copy], part: Tensor, held: set[int]) -> Any:
         """Returns an event that follows the copies."""
@@ -162,16 +190,3 @@ class Copier:
                 commit()
         except Exception as error:
             self._failure = error
-
-    def _pin(self, memory: mmap.mmap, address: int) -> None:
-        """A GPU copies in the background only into pinned memory."""
-        known = [each for each in self._pinned if each[0] is memory]
-        others = [each for each in self._pinned if each[0] is not memory]
-        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-        while len(others) >= _SLOTS:
-            runtime.cudaHostUnregister(others.pop(0)[1])
-        self._pinned = others
-        portable = 1  # pinned for every GPU
-        if not known and (status := int(runtime.cudaHostRegister(address, len(memory), portable))) != 0:
-            raise CheckpointError(f"gradkeel: CUDA cannot pin {describe_bytes(len(memory))} for a save: error {status}")
-        self._pinned.append((memory, address))
