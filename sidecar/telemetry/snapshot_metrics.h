@@ -27,7 +27,7 @@ inline constexpr size_t kMostNamesInSeries = 8;
 
 // A part that one of this pod's ranks has begun.
 struct OwnPartState {
-  enum class Stage {
+  enum class Stage : uint8_t {
     kWriting,  // not yet committed
     kWhole,    // committed, with no partner
     kSent,     // committed, and its copy is under way or has failed
