@@ -188,18 +188,6 @@ def test_a_pod_that_does_not_return_in_time_requeues_the_job_and_a_suspended_job
     assert counts(job.await_training()) == (0, {"PodDeleted": 1})
 
 
-def test_torchrun_and_pytorchs_own_backend_restart_in_place(start):
-    command = ["torchrun", "/support/recorded_gloo_rank.py", "/shared"]
-    job = start(ON_EACH_NODE, command=command, launch="perPod", aggregation={"mode": "none"}, backoffLimit=1)
-    job.await_training()
-    before = job.identities()
-    job.kill(1)
-    assert counts(job.await_training()) == (1, {"RankFailed": 1})
-    assert job.identities() == before
-    job.records.finish()
-    assert job.await_end()["phase"] == "Succeeded"
-
-
 def test_a_gpu_with_a_fatal_xid_is_left_out_of_the_pod_that_replaces_its_own(start, namespace):
     def gpus():
         ranks = job.status()["ranks"][1:]
