@@ -1,23 +1,15 @@
-"""The wheel, pip's build from a git URL, and `cmake --install`."""
+"""The wheel, and `cmake --install`."""
 
 import re
 import shutil
 import signal
 import subprocess
-import sys
 
 import pytest
 
 from support import gpus, jobs
 from support.jobs import ROOT
-from support.packaging import assert_self_contained, assert_trains_the_example, call, repository_in, wheel_in
-
-
-def install(folder, requirement):
-    """The environment borrows the toolchain's PyTorch, which has no gradkeel beside it. Returns the package."""
-    call(sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", folder)
-    call(folder / "bin/python", "-m", "pip", "install", "--no-cache-dir", requirement)
-    return next(folder.glob("lib/python*/site-packages/gradkeel"))
+from support.packaging import assert_self_contained, assert_trains_the_example, call, install, wheel_in
 
 
 @pytest.fixture(scope="module")
@@ -56,14 +48,6 @@ def test_the_wheels_sidecar_finds_the_nccl_that_pytorch_brings(from_wheel, tmp_p
     variables = gpus.Machine(tmp_path, 2).env(LD_LIBRARY_PATH=str(tmp_path / "driver"), PYTHONPATH="")
     output = call(environment / "bin/gradkeel", "run", "--gpus", "0,1", "--", gpus.GPU_RANK, env=variables)
     assert output.count("sum 2 4 on GPU-") == 2
-
-
-def test_a_git_url_installs_and_trains_the_example(tmp_path):
-    source = repository_in(tmp_path / "source")
-    package = install(tmp_path / "env", f"git+file://{source}")
-    shutil.rmtree(source)
-    assert_self_contained(package / "_dist")
-    assert_trains_the_example(tmp_path / "env")
 
 
 def test_an_installed_tree_can_be_moved_and_is_found_by_cmake(tmp_path):

@@ -46,6 +46,13 @@ def wheel_in(folder):
     return wheel
 
 
+def install(folder, requirement):
+    """The environment borrows the toolchain's PyTorch, which has no gradkeel beside it. Returns the package."""
+    call(sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", folder)
+    call(folder / "bin/python", "-m", "pip", "install", "--no-cache-dir", requirement)
+    return next(folder.glob("lib/python*/site-packages/gradkeel"))
+
+
 def assert_self_contained(prefix):
     """The programs load nothing but the system's libraries and their own."""
     loaded = re.findall(r"=> (\S+)", call("ldd", *(prefix / "bin").iterdir()))
