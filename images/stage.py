@@ -80,7 +80,10 @@ def stage_example(busybox: Path, rootfs: Path) -> None:
         if NOT_FOR_RUNNING.search(name) or not source.exists() or os.path.lexists(target):
             continue
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(source, target, follow_symlinks=False)  # cached bytecode depends on the file's time
+        shutil.copy2(source, target, follow_symlinks=False)
+        # Cached bytecode holds its source's time rounded down. An image's layer would round it to the nearest second.
+        seconds = int(source.lstat().st_mtime)
+        os.utime(target, (seconds, seconds), follow_symlinks=False)
     (prefix / "bin/torchrun").write_text("#!/opt/python/bin/python\nfrom torch.distributed.run import main\nmain()\n")
     copy_libraries(["libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1", "libutil.so.1"], rootfs)
     copy(busybox, rootfs / "bin/busybox")

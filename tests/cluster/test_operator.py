@@ -1,7 +1,10 @@
 """The CRD, the chart and the operator's own deployment, against the real API server."""
 
+import importlib.util
 import json
+import re
 import shutil
+import struct
 import subprocess
 import tarfile
 
@@ -134,6 +137,20 @@ def test_images_hold_only_their_own_programs_and_run_as_non_root(cluster, image,
         f"opt/gradkeel/bin/gradkeel-{each}" for each in programs
     ]
     assert all(name.startswith(("opt/gradkeel/", "lib64/", "etc/nsswitch.conf", "etc/ld.so.")) for name in names)
+
+
+def test_the_example_images_cached_bytecode_is_valid(cluster):
+    """Otherwise each new container would compile PyTorch again."""
+    with tarfile.open(ROOT / "build/images/example.tar") as archive:
+        (manifest,) = json.load(archive.extractfile("manifest.json"))
+        with tarfile.open(fileobj=archive.extractfile(manifest["Layers"][0])) as files:
+            members = {each.name: each for each in files}
+            sources = [each for name, each in members.items() if re.search(r"/torch/(nn|optim)/.*\.py$", name)]
+            assert sources
+            for source in sources:
+                header = files.extractfile(members[importlib.util.cache_from_source(source.name)]).read(16)
+                _, hashed, time, _ = struct.unpack("<4I", header)
+                assert hashed or time == source.mtime, source.name
 
 
 def test_the_sidecar_image_has_nccl_and_verbs_with_every_provider(cluster, tmp_path):
