@@ -2,18 +2,14 @@
 
 gradkeel run --cpu-ranks 3 -- python examples/digits.py
 
-With --checkpoint it saves its work after each epoch and on SIGTERM, and goes on from there when it is restarted.
+It saves its state in the sidecar after every step, and goes on from there after a restart in place. With --checkpoint
+the state also goes to disk, and so outlives the job.
 """
 
 import argparse
 import hashlib
 import itertools
-import signal
-import sys
-import threading
 import time
-import uuid
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -21,7 +17,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-import gradkeel.torch  # noqa: F401  (registers the backend)
+import gradkeel.torch
 
 
 def load_data() -> tuple[TensorDataset, TensorDataset]:
@@ -46,39 +42,6 @@ def make_model() -> nn.Module:
     )
 
 
-class Checkpoint:
-    """A file that rank 0 writes and every rank reads, so it belongs on a volume that all pods share."""
-
-    def __init__(self, path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self.path, self.model, self.optimizer = path, model, optimizer
-        self.stop_requested = threading.Event()
-        signal.signal(signal.SIGTERM, lambda *_: self.stop_requested.set())
-
-    def load(self) -> int:
-        """Returns how many steps have been taken."""
-        if not self.path.exists():
-            return 0
-        state = torch.load(self.path)
-        self.model.load_state_dict(state["model"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        report(f"resuming after step {state['steps']}")
-        return int(state["steps"])
-
-    def after_step(self, steps: int, save: bool) -> None:
-        # Ranks get the signal at different moments, and must all stop after the same step.
-        stop = torch.tensor(float(self.stop_requested.is_set()))
-        dist.all_reduce(stop, dist.ReduceOp.MAX)
-        if (save or stop) and dist.get_rank() == 0:
-            unfinished = self.path.with_name(f"{self.path.name}.{uuid.uuid4().hex}")
-            state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "steps": steps}
-            torch.save(state, unfinished)
-            unfinished.replace(self.path)
-        if stop:
-            report(f"stopping, with a checkpoint after step {steps}")
-            dist.barrier()
-            sys.exit(128 + signal.SIGTERM)
-
-
 def report(line: str) -> None:
     if dist.get_rank() == 0:
         print(line)
@@ -88,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--pause", type=float, default=0, help="seconds to rest after each epoch")
-    parser.add_argument("--checkpoint", type=Path, help="a file to save to, and to resume from")
+    parser.add_argument("--checkpoint", help="a folder that all ranks share, to save to and to resume from")
     arguments = parser.parse_args()
 
     dist.init_process_group("gradkeel")
@@ -99,8 +62,12 @@ def main() -> None:
     batches = DataLoader(train, batch_size=16, sampler=sampler)
     model = nn.parallel.DistributedDataParallel(make_model())
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    checkpoint = Checkpoint(arguments.checkpoint, model, optimizer) if arguments.checkpoint else None
-    steps = checkpoint.load() if checkpoint else 0
+    checkpointer = gradkeel.torch.Checkpointer(
+        {"model": model, "optimizer": optimizer},
+        path=arguments.checkpoint,
+        persist_every=len(batches) if arguments.checkpoint else None,
+    )
+    steps = checkpointer.restore()
 
     for epoch in range(steps // len(batches) + 1, arguments.epochs + 1):
         sampler.set_epoch(epoch)
@@ -112,12 +79,12 @@ def main() -> None:
             optimizer.step()
             losses.append(loss.detach())
             steps += 1
-            if checkpoint:
-                checkpoint.after_step(steps, save=steps % len(batches) == 0)
+            checkpointer.save(steps)
         mean_loss = torch.stack(losses).mean()
         dist.all_reduce(mean_loss, dist.ReduceOp.AVG)
         report(f"epoch {epoch:2}/{arguments.epochs}  loss {mean_loss:.4f}")
         time.sleep(arguments.pause)
+    checkpointer.close()
 
     images, labels = held_out.tensors
     accuracy = (model.module(images).argmax(1) == labels).float().mean()

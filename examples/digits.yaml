@@ -6,6 +6,7 @@ kind: TrainingJob
 metadata:
   name: digits
 spec:
+  restartStrategy: InPlace
   workers:
     - node: node-0 # rank 0
       cpuRanks: 1

@@ -19,7 +19,7 @@ spec:
       containers:
         - name: trainer
           image: gradkeel-example:dev
-          # This script counts in epochs, so its checkpoint suits any number of ranks.
+          # This script's batches do not depend on the number of ranks.
           command: [python, examples/resume.py, /checkpoints/elastic, --epochs, "1000"]
           volumeMounts:
             - {name: checkpoints, mountPath: /checkpoints}

@@ -1,18 +1,24 @@
 """What `make demo` shows once gradkeel is built: demo.py cluster|local."""
 
+import contextlib
 import json
 import re
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import psutil
 
 import prometheus
 
 JOB_FILE = "examples/digits.yaml"
 WORKERS = 2
 TIMEOUT_SECONDS = 600
+KILL_AT = re.compile(r"epoch +5/")
+# The first pod has one rank. Its standbys have another name.
+KILL_THE_PODS_RANK = "kill -KILL $(grep -lsx python /proc/[0-9]*/comm | cut -d/ -f3)"
 
 
 def say(text: str) -> None:
@@ -28,6 +34,29 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
     widths = [max(len(str(row[column])) for row in rows) for column in range(len(rows[0]))]
     for row in rows:
         print("   ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip(), flush=True)
+
+
+def follow_training(lines: Iterable[str], kill_rank_0: Callable[[], None]) -> None:
+    """Prints the ranks' output, and kills one of them part of the way through."""
+    killed = False
+    for line in lines:
+        print(line, end="", flush=True)
+        if not killed and KILL_AT.search(line):
+            say("Killing rank 0. Nothing has been written to disk: the sidecars hold the training state")
+            kill_rank_0()
+            killed = True
+
+
+def kill_in_pod(pod: str) -> None:
+    command = ["kubectl", "exec", pod, "--container", "trainer", "--", "sh", "-c", KILL_THE_PODS_RANK]
+    subprocess.run(command, check=True, timeout=TIMEOUT_SECONDS)
+
+
+def kill_under(run: int) -> None:
+    for process in psutil.Process(run).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.name() == "python" and process.environ().get("RANK") == "0":
+                process.kill()
 
 
 def follow_job(until: set[str]) -> Any:
@@ -69,7 +98,11 @@ def on_cluster() -> None:
         status = follow_job(until={"Running", "Succeeded"})
         say(f"The ranks, which meet at {status['masterAddr']}:{status['masterPort']}")
         print_table([["RANK", "POD", "NODE"], *([each["rank"], each["pod"], each["node"]] for each in status["ranks"])])
-        show("kubectl", "logs", "--follow", status["ranks"][0]["pod"])
+        pod = status["ranks"][0]["pod"]
+        say(f"kubectl logs --follow {pod}")
+        with subprocess.Popen(["kubectl", "logs", "--follow", pod], stdout=subprocess.PIPE, text=True) as logs:
+            assert logs.stdout is not None
+            follow_training(logs.stdout, lambda: kill_in_pod(pod))
         follow_job(until={"Succeeded"})
         show("kubectl", "get", "trainingjobs")
         print_metrics(server, status["worldSize"])
@@ -85,8 +118,7 @@ def locally() -> None:
             print(line, end="", flush=True)
             urls += re.findall(r"has metrics at (\S+)", line)
         with prometheus.running(prometheus.sidecars_at(urls)) as server:
-            for line in run.stdout:
-                print(line, end="", flush=True)
+            follow_training(run.stdout, lambda: kill_under(run.pid))
             if run.wait() != 0:
                 sys.exit(run.returncode)
             print_metrics(server, world_size=3)

@@ -36,31 +36,6 @@ def with_folder(folder):
     }
 
 
-def test_the_example_resumes_after_a_deleted_pod_and_ends_with_the_same_weights(namespace, tmp_path):
-    def train(name, script):
-        namespace.apply(job(shell(script), name=name, workers=ON_EACH_NODE, backoffLimit=0, **with_folder(tmp_path)))
-
-    # The first attempt cannot finish before its pod is deleted. The second is told afterwards where to stop.
-    digits = "exec python examples/digits.py --checkpoint"
-    train(
-        "job",
-        f"[ $GRADKEEL_ATTEMPT = 0 ] && {digits} /shared/job.pt --epochs 9999 --pause 1; "
-        f"until [ -s /shared/epochs ]; do sleep 0.3; done; {digits} /shared/job.pt --epochs $(cat /shared/epochs)",
-    )
-    pod = namespace.wait("Running")["ranks"][1]["pod"]
-    wait_for((tmp_path / "job.pt").exists, "the first epoch")
-    namespace.kubectl("delete", "pod", pod, "--wait=false")
-    stopped = wait_for(lambda: re.match(r".*stopping, with", namespace.logs_of("job"), re.S), "the ranks to stop")
-    epochs = len(re.findall(r"epoch +\d+/9999", stopped[0])) + 3
-    (tmp_path / "epochs").write_text(str(epochs))
-    train("undisturbed", f"{digits} /shared/undisturbed.pt --epochs {epochs}")
-    assert namespace.wait("Succeeded")["restartsByCause"] == {"PodDeleted": 1}
-    namespace.wait("Succeeded", "undisturbed")
-    logs = namespace.logs_of("job")
-    assert re.search(r"stopping, with a checkpoint after step (\d+)\n.*resuming after step \1\n", logs, re.S)
-    assert re.search(r"weights \w+", logs)[0] in namespace.logs_of("undisturbed")
-
-
 def test_an_eviction_or_a_suspension_is_free_and_a_killed_rank_is_not(namespace, tmp_path):
     saves = shell(SAVES_ON_SIGTERM[2].replace("echo saved", "touch /shared/$GRADKEEL_ATTEMPT-$RANK"))
     namespace.apply(job(saves, workers=ON_EACH_NODE, backoffLimit=0, **with_folder(tmp_path)))

@@ -17,7 +17,7 @@ from gpu_jobs import (
 )
 
 from support.cluster import GPU_ALL_REDUCE, Namespace
-from support.jobs import ROOT, job, shell, wait_for
+from support.jobs import job, shell, wait_for
 
 PCI = "resource.kubernetes.io/pciBusID"
 SLICE = ("resourceslice", "node-0-gpu.nvidia.com")
@@ -137,7 +137,8 @@ def test_a_job_from_before_the_gpu_and_lifecycle_fields_survives_the_upgrade(nam
         spec["x-kubernetes-validations"] = [{"rule": "self == oldSelf"}]
 
     def defaults():
-        return namespace.kubectl("apply", "--dry-run=server", "-o", "yaml", "-f", ROOT / "examples/digits.yaml")
+        probe = json.dumps({**document, "metadata": {"name": "probe"}})
+        return namespace.kubectl("apply", "--dry-run=server", "-o", "yaml", "-f", "-", stdin=probe)
 
     document = job(["true"], [1], pod={"serviceAccountName": "late"})
     del document["spec"]["backoffLimit"]

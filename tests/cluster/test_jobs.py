@@ -8,6 +8,7 @@ import pytest
 
 from support import jobs
 from support.cluster import Namespace, in_cluster
+from support.demo import assert_goes_on_after_the_kill
 from support.jobs import job, shell, wait_for
 
 ON_TWO_NODES = [{"node": "node-0", "cpuRanks": 1}, {"node": "node-1", "cpuRanks": 2}]
@@ -22,13 +23,14 @@ def sidecar_processes(namespace):
     return sorted(found, key=lambda each: jobs.worker_config(each).get("worker", 0))
 
 
-def test_the_demo_trains_and_shows_what_prometheus_scraped(cluster):
+def test_the_demo_trains_through_a_kill_and_shows_what_prometheus_scraped(cluster):
     output = in_cluster(sys.executable, "scripts/lib/demo.py", "cluster")
+    assert_goes_on_after_the_kill(output)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[-1] < losses[0] / 10
     assert float(re.search(r"accuracy (\S+)% on 359 held-out digits, with 3 ranks", output)[1]) >= 95
     assert re.findall(r"^(\d) +digits-\S+ +(\S+)$", output, re.M) == [("0", "node-0"), ("1", "node-1"), ("2", "node-1")]
-    assert re.search(r"NAME +PHASE +WORLD SIZE +RESTARTS +AGE\ndigits +Succeeded +3 +0 ", output)
+    assert re.search(r"NAME +PHASE +WORLD SIZE +RESTARTS +AGE\ndigits +Succeeded +3 +1 ", output)
     rows = re.findall(r"^\d +node-\d +(\S+) MiB +\S+ MiB +(\S+) MiB$", output, re.M)
     assert len(rows) == 3
     # The model's gradients are 39 KiB, and an epoch has 30 steps.

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from support.demo import assert_goes_on_after_the_kill
 from support.jobs import DIST, ROOT
 
 GLIBC = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread)\.so")
@@ -96,4 +97,5 @@ def test_without_root_the_demo_says_so_and_trains_on_this_machine(as_another_use
     result = subprocess.run([ROOT / "scripts/demo"], env=as_another_user, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "No cluster: a kubelet needs root, and this is user newcomer" in result.stderr
+    assert_goes_on_after_the_kill(result.stdout)
     assert float(re.search(r"accuracy\D*([\d.]+)%", result.stdout)[1]) >= 95
