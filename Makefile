@@ -1,7 +1,7 @@
 # Each target does its own set-up. docs/contributing.md says what is installed, and where.
 .NOTPARALLEL:
 .PHONY: help build demo images push generate lint format fuzz soak gpu-bundle bench bench-traffic bench-operator bench-restart bench-plugin
-.PHONY: build-tests build-fuzzers soak-in-place soak-recreate soak-watching
+.PHONY: build-tests build-fuzzers soak-in-place soak-recreate soak-watching soak-checkpoints
 .PHONY: test test-quick build-sanitizers test-sanitizers test-python test-cluster test-releases test-gpu
 
 PYTEST := scripts/dev pytest
@@ -15,7 +15,7 @@ build: ## Build the programs, the client library and the Python package into bui
 build-tests:
 	scripts/build release
 
-demo: ## Train the example, on a private cluster where this host can run one
+demo: ## Train the example and kill a rank, on a private cluster where this host can run one
 	@scripts/demo
 
 images: ## Build the three images as archives in build/images
@@ -60,13 +60,16 @@ build-fuzzers:
 fuzz: ## Run each libFuzzer target for $DURATION (10) seconds
 	scripts/fuzz $(or $(DURATION),10)
 
-soak: soak-in-place soak-recreate soak-watching ## Run the three soak tests below, from $SEED (1)
+soak: soak-in-place soak-recreate soak-checkpoints soak-watching ## Run the four soak tests below, from $SEED (1)
 
 soak-in-place: build ## Inject $FAULTS (1000) random faults into jobs that restart in place
 	PYTHONPATH=tests scripts/dev python tests/soak/in_place_soak.py --faults $(or $(FAULTS),1000) --seed $(or $(SEED),1)
 
 soak-recreate: build ## Inject $FAULTS (200) random faults into jobs that restart with new sidecars
 	PYTHONPATH=tests scripts/dev python tests/soak/soak.py --faults $(or $(FAULTS),200) --seed $(or $(SEED),1)
+
+soak-checkpoints: build ## Kill the ranks of jobs that save every step, $KILLS (300) times at random instants
+	PYTHONPATH=tests scripts/dev python tests/soak/checkpoint_soak.py --kills $(or $(KILLS),300) --seed $(or $(SEED),1)
 
 soak-watching: ## Watch $PROGRAMS (1000) random correct programs
 	scripts/build release programs gpu_sim

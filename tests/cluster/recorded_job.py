@@ -24,9 +24,9 @@ def one_pod_for_each_node(name="job", first="node-0"):
 
 
 class RecordedJob:
-    def __init__(self, namespace, folder, workers, name, command=None, pod=None, **spec):
+    def __init__(self, namespace, folder, workers, name, command=None, pod=None, records=RankRecords, **spec):
         self.namespace, self.name = namespace, name
-        self.records = RankRecords(folder, self._check_not_failed)
+        self.records = records(folder, self._check_not_failed)
         self.steps = []  # by rank, a record of the attempt that was last seen to train
         paths = {"support": RANK_PROGRAM.parent, "shared": folder}
         mounts = [{"name": key, "mountPath": f"/{key}", "readOnly": key == "support"} for key in paths]
