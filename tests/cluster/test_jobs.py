@@ -44,7 +44,8 @@ def test_the_demo_trains_through_a_kill_and_shows_what_prometheus_scraped(cluste
         return [event["reason"] for event in events]
 
     wait_for(lambda: "Succeeded" in reasons(), "the last event")
-    assert reasons()[-2:] == ["Running", "Succeeded"]
+    steps = ["Running", "RankFailed", "Succeeded"]
+    assert [each for each in dict.fromkeys(reasons()) if each in steps] == steps
     default.kubectl("delete", "trainingjob", "digits")
 
 
