@@ -52,7 +52,7 @@ test-python: build-tests ## Run the tests that use real processes and PyTorch
 	$(PYTEST) tests --ignore=tests/cluster --ignore=tests/releases
 
 test-cluster: build-tests ## Run the tests that need a cluster. With CI=true, a skipped one is a failure
-	$(PYTEST) tests/cluster
+	$(PYTEST) tests/cluster -m 'not slow'
 
 build-fuzzers:
 	scripts/build fuzz fuzzers
@@ -75,7 +75,8 @@ soak-watching: ## Watch $PROGRAMS (1000) random correct programs
 	scripts/build release programs gpu_sim
 	PYTHONPATH=tests:tests/gpu-sim scripts/dev python tests/soak/false_alarms.py --programs $(or $(PROGRAMS),1000) --seed $(or $(SEED),1)
 
-test-releases: build-tests ## Test other PyTorch releases, Slurm, a first build and an upgrade. It downloads about 4 GB
+test-releases: build-tests ## Test other PyTorch releases, Slurm, a first build, an upgrade and a lost node. It downloads about 4 GB
+	$(PYTEST) tests/cluster -m slow
 	$(PYTEST) tests/releases
 
 test-gpu: ## Run the tests that need a real GPU, with $PYTHON's PyTorch

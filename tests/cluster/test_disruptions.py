@@ -4,6 +4,7 @@ import json
 import re
 
 import faults
+import pytest
 from gpu_jobs import places, places_of
 
 from support.cluster import ALL_REDUCE, BUILT, ON_EACH_NODE, lease_holder
@@ -81,6 +82,7 @@ def test_a_dropped_link_between_live_nodes_fails_the_attempt(namespace):
     assert "or the network is cut" in status["message"]
 
 
+@pytest.mark.slow
 def test_a_lost_node_is_free_and_a_stuck_pod_keeps_only_its_gpus(namespace, gpu_jobs, start):
     preference = {
         "weight": 100,

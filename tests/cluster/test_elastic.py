@@ -3,11 +3,13 @@
 import time
 
 import faults
+import pytest
 from recorded_job import counts, one_pod_for_each_node
 
 from support.jobs import wait_for
 
 
+@pytest.mark.slow
 def test_a_job_goes_from_three_pods_to_two_to_four_and_a_refused_change_leaves_it_alone(start, namespace):
     job = start([{"cpuRanks": 1, "replicas": 3, "minReplicas": 2}], backoffLimit=0)
     resized = job.await_training(3)["restarts"]  # 0, unless one pod was much slower than the others
