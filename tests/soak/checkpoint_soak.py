@@ -64,9 +64,9 @@ def soak(name, kills, rng, folder):
             assert job.records.restored(attempt) >= job.records.last_whole_save(old)
             samples.append(sample(sidecars))
         compared = check_for_leaks(samples)
-        assert compared["sidecars' shared memory", "bytes"][1] >= 4 * sum(layout) * (EXTRA_STATE[1] << 20), (
-            "each rank's part and its copy should be there twice"
-        )
+        for each in samples:
+            copies = each["sidecars' shared memory", "bytes"] / (sum(layout) * EXTRA_STATE[1] * 2**20)
+            assert 4 <= copies < 4.5, "each rank's part should be in two slots of its pod, and in two of its partner"
         steps = job.finish()
     with LocalTraining(folder / "unbroken", layout, *options, "--steps", steps, aggregation=aggregation) as unbroken:
         unbroken.await_success()
