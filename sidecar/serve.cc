@@ -2,12 +2,14 @@
 // a signal. Also `probe`, the container's startup probe.
 #include <malloc.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "common/arithmetic/kernels.h"
 #include "common/flags/flags.h"
 #include "common/gpu/nvml.h"
 #include "common/http/http.h"
+#include "common/ipc/shared_pages.h"
 #include "common/log/log.h"
 #include "common/os/process.h"
 #include "common/worker/config.h"
@@ -133,6 +135,20 @@ void await_stop(const sigset_t& signals, pid_t launcher) {
   }
 }
 
+// `gradkeel run` holds each sidecar's listening socket too. So closing it here would refuse nobody, and
+// another sidecar that dialled it on its own way out would wait for the handshake's timeout.
+class ListenerShutdown {
+ public:
+  explicit ListenerShutdown(const Fd& listener) : listener_(listener ? duplicate(listener.get()) : Fd()) {}
+  ListenerShutdown(const ListenerShutdown&) = delete;
+  ~ListenerShutdown() {
+    if (listener_) ::shutdown(listener_.get(), SHUT_RDWR);
+  }
+
+ private:
+  const Fd listener_;
+};
+
 }  // namespace
 
 int serve(const std::vector<std::string>& arguments) {
@@ -186,7 +202,9 @@ int serve(const std::vector<std::string>& arguments) {
   cpu::CpuBackend backend;
   // Before the server, so that its socket is there once the sidecar answers on the other.
   snapshot::Service snapshots(snapshot_config(worker, config, launcher), metrics.snapshots());
+  const ListenerShutdown after_server(listener);
   Server server(config, worker.restarts_in_place ? Fd() : std::exchange(listener, {}), backend, metrics);
+  const ListenerShutdown after_restart_thread(listener);  // if that is who accepts
   std::optional<RestartThread> restart_thread;
   if (worker.restarts_in_place)
     restart_thread.emplace(restart_config(worker), config, std::move(listener), server, snapshots, metrics,

@@ -41,7 +41,7 @@ void check_label(const PartLabel& label, const std::string& keep) {
 
 uint64_t capacity_for(uint64_t bytes) {
   const uint64_t page = ::getpagesize();
-  return (bytes + bytes / 64 + (uint64_t{64} << 10) + page - 1) / page * page;
+  return (bytes + bytes / 1024 + (uint64_t{64} << 10) + page - 1) / page * page;
 }
 
 std::string describe(const PartLabel& label) {

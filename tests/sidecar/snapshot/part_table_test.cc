@@ -75,7 +75,7 @@ TEST_F(SnapshotTable, NamesAreIndependent) {
 
 TEST_F(SnapshotTable, ABufferIsReusedOnlyIfItIsOfAboutTheRightSize) {
   const uint64_t capacity = capacity_for(10 << 20);
-  EXPECT_EQ(capacity, (10 << 20) + (160 << 10) + (64 << 10));
+  EXPECT_EQ(capacity, (10 << 20) + (12 << 10) + (64 << 10));
   const uint64_t least = (capacity - (1 << 20)) / 2;
   int saves = 0;
   for (const auto& [bytes, is_reused] :

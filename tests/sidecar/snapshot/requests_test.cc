@@ -44,7 +44,7 @@ TEST(SnapshotSocket, APartThatDoesNotFitIsRefusedWithTheShortfallAndTheKeptSaveS
   const TestPart large{"2", 0, 8 * kMiB};
   pod.room = capacity_for(large.bytes) - 3 * kMiB;
   EXPECT_EQ(pod.client.ask(large.begin_request("1"))["error"],
-            "the sidecar cannot hold rank 0's part of step 7, which needs 8.19 MiB: 3.00 MiB of memory is "
+            "the sidecar cannot hold rank 0's part of step 7, which needs 8.07 MiB: 3.00 MiB of memory is "
             "lacking under the sidecar's limit of 1.00 GiB");
   EXPECT_FALSE(pod.client.descriptor);
   const Json room = pod.client.ask({{"op", "room"}, {"name", "model"}});

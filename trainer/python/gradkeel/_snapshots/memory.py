@@ -46,7 +46,7 @@ class Answer(NamedTuple):
 
 def capacity_for(size: int) -> int:
     """The memory that a part of this size is given, so that it may grow a little."""
-    return -(-(size + size // 64 + (64 << 10)) // mmap.PAGESIZE) * mmap.PAGESIZE
+    return -(-(size + size // 1024 + (64 << 10)) // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 def _key(part: Part) -> dict[str, Any]:
