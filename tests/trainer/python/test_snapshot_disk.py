@@ -14,6 +14,7 @@ import textwrap
 import time
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -739,6 +740,23 @@ def test_a_second_job_is_refused_by_name_until_the_first_has_ended(claimed, tmp_
         first.kill()
     write_save(claimed(), 2)
     assert verified_steps(path) == [2, 1]
+
+
+def test_a_new_job_waits_for_the_last_write_of_the_one_before(claimed, tmp_path, monkeypatch, capsys):
+    path = tmp_path / "saves"
+    exiting = "claim.release()\nfrom gradkeel._snapshots.disk_claim import last_write\n"
+    exiting += "(writing := last_write(sys.argv[1])).__enter__()"
+    with claimed_by_a_process(path, "theirs", "job first", then=exiting) as first:
+
+        def meanwhile(_):
+            write_save(DiskSettings(str(path), 2, "theirs"), 1)
+            first.kill()
+            first.wait()
+
+        monkeypatch.setattr("gradkeel._snapshots.disk_claim.time", mock.Mock(monotonic=lambda: 0, sleep=meanwhile))
+        claimed()
+    assert "waiting for job first to write its last save" in capsys.readouterr().err
+    assert verified_steps(path) == [1]
 
 
 def test_the_lock_of_an_earlier_attempt_does_not_stop_the_same_job(claimed, tmp_path):

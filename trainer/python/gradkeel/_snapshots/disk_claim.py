@@ -2,7 +2,7 @@
 
 The lock refuses a second job while the first runs. The owner's file is checked before every write, so where there is
 no lock (a file system without them, or two Checkpointers of one process) the later claim wins and the earlier one's
-writes fail.
+writes fail. Exit programs share a lock on another byte of the file, for which a new owner waits.
 """
 
 from __future__ import annotations
@@ -13,15 +13,19 @@ import fcntl
 import json
 import os
 import threading
+import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from .disk_files import NotAFile, explained, names_in, printable, read_small, write_small
-from .parts import CheckpointError, DiskSettings
+from .disk_files import NotAFile, explained, names_in, opened, printable, read_small, write_small
+from .parts import CheckpointError, DiskSettings, tell
 
 LOCK_FILE = "gradkeel.lock"
 OWNER_FILE = "gradkeel-owner.json"
 
 _LARGEST_OWNER_FILE = 64 << 10
+_CLAIM_BYTE, _LAST_WRITE_BYTE = 0, 1
+_LONGEST_WAIT = 300.0  # seconds, and less than the other ranks wait in a collective
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
 
 # Closing any descriptor of a file drops all of the process's POSIX locks on it. So the descriptors of a file, found by
@@ -50,6 +54,7 @@ class Claim:
                     # The same owner's lock is that of an earlier attempt, on a lost node, and has yet to expire.
                     if holder is None or holder.owner != settings.owner:
                         raise _in_use(settings.path, holder)
+                self._await_last_write(settings)
                 owner = _Owner(settings.owner, description, self.token)
                 write_small(os.path.join(settings.path, OWNER_FILE), json.dumps(owner._asdict()).encode() + b"\n")
         except BaseException:
@@ -75,14 +80,44 @@ class Claim:
             status = os.fstat(descriptor)
             self._held = (status.st_dev, status.st_ino), descriptor
             _descriptors.setdefault(self._held[0], {})[descriptor] = True
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                return False
-            if error.errno not in _NO_LOCKS:
-                raise
-        return True
+        return _try_lock(descriptor, fcntl.LOCK_EX, _CLAIM_BYTE)
+
+    def _await_last_write(self, settings: DiskSettings) -> None:
+        """As when a job is deleted and applied again, while its old pods are still writing."""
+        assert self._held is not None
+        holder, descriptor = _read_owner(settings.path), self._held[1]
+        if holder is None or holder.owner == settings.owner:
+            return
+        deadline = None
+        while not _try_lock(descriptor, fcntl.LOCK_EX, _LAST_WRITE_BYTE):
+            if deadline is None:
+                deadline = time.monotonic() + _LONGEST_WAIT
+                tell(f"waiting for {printable(holder.description)} to write its last save to {settings.path}")
+            if time.monotonic() > deadline:
+                raise _in_use(settings.path, holder)
+            time.sleep(0.1)
+        _try_lock(descriptor, fcntl.LOCK_UN, _LAST_WRITE_BYTE)
+
+
+def _try_lock(descriptor: int, kind: int, byte: int) -> bool:
+    try:
+        fcntl.lockf(descriptor, kind if kind == fcntl.LOCK_UN else kind | fcntl.LOCK_NB, 1, byte)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        if error.errno not in _NO_LOCKS:
+            raise
+    return True
+
+
+@contextlib.contextmanager
+def last_write(path: str) -> Iterator[None]:
+    """For the exit program. Meanwhile no other job claims the folder. If that is unusable, the write says why."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            descriptor = stack.enter_context(opened(os.path.join(path, LOCK_FILE), os.O_RDONLY))
+            _try_lock(descriptor, fcntl.LOCK_SH, _LAST_WRITE_BYTE)
+        yield
 
 
 def check_claim(settings: DiskSettings, token: str | None = None) -> None:

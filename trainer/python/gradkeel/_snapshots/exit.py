@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Callable
 
 from . import disk, exit_plan
+from .disk_claim import last_write
 from .disk_files import printable
 from .exit_disk import SaveWriter
 from .exit_hand_over import HandOver
@@ -23,11 +24,14 @@ from .parts import CheckpointError, Part, describe_bytes, tell
 
 def run(connect: Callable[[], SidecarMemory], job_goes_on: bool) -> bool:
     """Returns False if something has failed, and has then said what."""
-    with contextlib.closing(connect()) as sidecar:
+    with contextlib.closing(connect()) as sidecar, contextlib.ExitStack() as locks:
         sidecar.leave()  # first, so that nothing is accepted after the list is made
         trusted_at = time.monotonic() + exit_plan.SECONDS_TO_TRUST_A_STAY
         succeeded = True
-        for parts in exit_plan.by_checkpointer(_final_parts(sidecar)):
+        final_parts = _final_parts(sidecar)
+        for path in {part.disk.path for part in final_parts if part.disk}:
+            locks.enter_context(last_write(path))
+        for parts in exit_plan.by_checkpointer(final_parts):
             worth_keeping = exit_plan.worth_keeping(parts)
             succeeded &= _Exit(sidecar, connect, worth_keeping, job_goes_on).run(trusted_at)
         return succeeded
