@@ -169,6 +169,12 @@ def test_early_stopping_keeps_its_count_and_a_stopped_training_stays_stopped(tra
 
 
 @on_both
+def test_a_training_that_a_callback_has_paused_as_at_a_signal_goes_on(trainings, library):
+    assert trainings.finish(pause_at=3)["steps"] == [1, 2, 3]
+    assert trainings.finish()["steps"] == list(range(4 if library == "huggingface" else 3, 11))
+
+
+@on_both
 def test_a_finished_training_goes_on_only_if_it_is_given_more_epochs(trainings, library):
     def epochs(count):
         if library == "huggingface":

@@ -107,7 +107,7 @@ def _check(trainer: Any) -> None:
 
 
 class _LogHistory:
-    """`TrainerState.log_history` as lines of JSON. Each entry is encoded once, so a save does not slow as it grows."""
+    """`TrainerState.log_history` as lines of JSON. Each entry is encoded once, and a save only copies the bytes."""
 
     def __init__(self) -> None:
         self._lines = bytearray()
@@ -169,6 +169,14 @@ class _Run:
         self.training.hook(trainer, "_evaluate", self._unless_resuming)  # for eval_on_start
         self.training.hook(trainer.callback_handler, "on_epoch_begin", self._on_epoch_begin)
 
+    def _has_lost_patience(self) -> bool:
+        """Any other early end, as at a signal or a time limit, is a pause: the next start goes on from it."""
+        return any(
+            isinstance(each, transformers.EarlyStoppingCallback)
+            and each.early_stopping_patience_counter >= each.early_stopping_patience
+            for each in self._trainer.callback_handler.callbacks
+        )
+
     def _stateful_callbacks(self) -> dict[str, Any]:
         found, counts = {}, collections.Counter[str]()
         for callback in self._trainer.callback_handler.callbacks:
@@ -186,7 +194,7 @@ class _Run:
             "loss": trainer._tr_loss,
             "log_history": self._log_history.encode(state.log_history),
             "callbacks": {name: callback.state() for name, callback in self._stateful_callbacks().items()},
-            "stopped_early": self._finished and state.global_step < state.max_steps,
+            "stopped_early": self._finished and state.global_step < state.max_steps and self._has_lost_patience(),
             "seconds": self._earlier_seconds + time.time() - self._began,
             "epoch": self._epoch,
             "position": self._position.state_dict(self._length),

@@ -208,6 +208,9 @@ class _Fit:
         finally:
             self._training.unhook()
         self._resuming.close()  # in case no epoch has begun, as when max_steps has been lowered
+        if self._trainer.should_stop and not _has_stopped_early(self._trainer):
+            self._training.finish(None)  # Lightning has closed the epoch, and the last save has the rest before it
+            return
         self._finished = True
         self._training.finish(self._trainer.global_step)
 
@@ -232,7 +235,7 @@ class _Fit:
         return {
             "global_step": trainer.global_step,
             "finished": self._finished,
-            "should_stop": trainer.should_stop,
+            "should_stop": trainer.should_stop and _has_stopped_early(trainer),
             "accumulate_grad_batches": trainer.accumulate_grad_batches,
             "loops": loops,
             "last_reload": self._loop._last_train_dl_reload_epoch,
@@ -335,6 +338,13 @@ class _Fit:
         original(fetcher)
         self._position.batches += self._epoch_loop.batch_progress.current.ready - before
         self._epoch_metrics.merge()
+
+
+def _has_stopped_early(trainer: Any) -> bool:
+    """By an EarlyStopping. Any other early end, as at a signal, is a pause: the next start goes on from it."""
+    return any(
+        each.stopped_epoch > 0 or each.wait_count >= max(each.patience, 1) for each in trainer.early_stopping_callbacks
+    )
 
 
 def _nested_loops(loop: Any) -> Iterator[Any]:

@@ -44,6 +44,13 @@ def train(faults, folder, callback=None, data="noisy", samples=harness.SAMPLES, 
     callbacks = [events] + ([] if callback is None else [CheckpointerCallback(**callback)])
     if "patience" in options:
         callbacks.append(transformers.EarlyStoppingCallback(options["patience"], early_stopping_threshold=100))
+    if "pause_at" in options:
+
+        class Pause(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                control.should_training_stop |= state.global_step == options["pause_at"]
+
+        callbacks.append(Pause())
     if options.get("two_callbacks"):
         callbacks.append(CheckpointerCallback())
     trainer = Trainer(

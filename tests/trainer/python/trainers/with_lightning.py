@@ -122,6 +122,13 @@ def train(faults, folder, callback=None, data="noisy", samples=harness.SAMPLES, 
     callbacks = [] if callback is None else [CheckpointerCallback(**callback)]
     if "patience" in options:
         callbacks.append(package.callbacks.EarlyStopping("val_loss", min_delta=100, patience=options["patience"]))
+    if "pause_at" in options:
+
+        class Pause(package.Callback):
+            def on_train_batch_end(self, trainer, *_):
+                trainer.should_stop |= trainer.global_step == options["pause_at"]
+
+        callbacks.append(Pause())
     if options.get("averaging"):
         callbacks.append(package.callbacks.WeightAveraging())
     if options.get("own_checkpoints"):

@@ -81,7 +81,7 @@ class Training:
             path,
             settings.persist_every,
             keep=settings.keep,
-            name=f"training-{len(_finished) + 1}",
+            name=None if path else f"training-{len(_finished) + 1}",
         )
         self._hooks = contextlib.ExitStack()
         self.saved_step = 0  # or the step that training began with
@@ -99,9 +99,10 @@ class Training:
             self._checkpointer.save(step)
             self.saved_step = step
 
-    def finish(self, step: int) -> None:
-        """Saves the end of training, and waits until it is on disk."""
-        self._checkpointer.save(step, persist=True)
+    def finish(self, step: int | None) -> None:
+        """Saves the end of training, if given its step, and waits until the last save is on disk."""
+        if step is not None:
+            self._checkpointer.save(step, persist=True)
         self._checkpointer.close()
         _finished.append(self._folder)
 
