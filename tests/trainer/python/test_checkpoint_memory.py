@@ -14,10 +14,11 @@ import torch.distributed as dist
 from checkpointing import Holder, differences, network, states_of, stderr, steps_in, write
 
 from gradkeel._snapshots import disk
-from gradkeel._snapshots.memory import Room, SidecarMemory
+from gradkeel._snapshots.memory import Place, Room, SidecarMemory
 from gradkeel.torch import Checkpointer, CheckpointError, load_checkpoint
-from gradkeel.torch._checkpoint import snapshots
+from gradkeel.torch._checkpoint import arguments, snapshots
 from gradkeel.torch._checkpoint.copier import Copier
+from gradkeel.torch._checkpoint.ranks import Ranks
 
 
 class Killed(BaseException):
@@ -276,3 +277,70 @@ def test_too_little_room_is_told_to_all_ranks_at_the_first_save_and_when_the_sta
             assert run.checkpointer.save(step, persist=True)
             run.objects["held"].state["more"] = torch.zeros(1 << 18)
         run.checkpointer.close()
+
+
+def test_a_training_with_another_path_does_not_restore_what_the_one_before_has_left_in_memory(on_pods, tmp_path):
+    @on_pods
+    def _(rank, size):
+        Run(None, tmp_path / "first").save(3)
+        arguments._made.clear()  # as in a new process
+        assert Run(None, tmp_path / "second").restore() == 0
+        assert Run(None, tmp_path / "first").restore() == 3
+
+
+def test_close_makes_up_for_a_skipped_last_save_unless_the_state_has_changed(on_pods, tmp_path):
+    @on_pods
+    def _(rank, size):
+        for changes in False, True:
+            run = Run(None, tmp_path / str(changes))
+            run.save(1)
+            with mock.patch.object(SidecarMemory, "wait_for_copy", return_value=("sending", "")):
+                assert not run.save(2)
+            if changes and rank == 2:
+                with torch.no_grad():
+                    next(run.objects["model"].parameters()).add_(1)
+            with stderr() as text:
+                run.checkpointer.close()
+            assert ("step 2 was skipped, and is not saved" in text.getvalue()) == (changes and rank == 0)
+            saved = load_checkpoint(tmp_path / str(changes), rank=rank)
+            assert differences(saved, states_of(at_step(1 if changes else 2))) == []
+
+
+def test_the_last_save_that_has_copies_outlasts_three_whose_copies_fail(on_pods):
+    @on_pods
+    def _(rank, size):
+        run, kept = Run("failing"), []
+        run.save(1), run.save(2, persist=True)
+        with mock.patch.object(SidecarMemory, "wait_for_copy", return_value=("failed" if rank == 0 else "done", "")):
+            for step in 3, 4, 5, 6:
+                run.save(step)
+                dist.barrier()
+                parts = run.checkpointer._snapshots.parts()
+                kept.append(min(each.save.step for each in parts if each.role == "own"))
+        assert kept == [1, 1, 1, 5]
+        run.checkpointer.close()
+
+
+def test_a_periodic_write_that_fails_is_told_and_does_not_end_a_job_that_restarts_in_place(on_pods, tmp_path):
+    @on_pods
+    def _(rank, size):
+        run = Run(None, tmp_path, persist_every=1)
+        with mock.patch.object(disk, "write_part", side_effect=CheckpointError("the disk is full")), stderr() as text:
+            assert run.save(1)
+            assert run.save(2, persist=True)
+            with pytest.raises(CheckpointError, match="step 2 is not on disk: the disk is full"):
+                run.save(3)
+            with pytest.raises(CheckpointError, match="step 3 is not on disk: the disk is full"):
+                run.checkpointer.close()
+        assert ("error: step 1 is not on disk: the disk is full" in text.getvalue()) == (rank == 0)
+
+
+@pytest.mark.parametrize(
+    ("has_path", "in_place", "on_cluster", "asks"),
+    [(True, False, False, True), (False, True, True, True), (False, False, True, False), (False, True, False, False)],
+)
+def test_the_exit_program_is_asked_for_if_it_can_write_or_hand_over(has_path, in_place, on_cluster, asks):
+    memory = mock.Mock(SidecarMemory, place=Place("job", "node", 0, 1, in_place, on_cluster, on_cluster))
+    with mock.patch.object(snapshots, "_connect", return_value=memory):
+        snapshots.Snapshots("name", Ranks()).arrange_exit(has_path)
+    assert memory.ask_for_exit_program.called == asks

@@ -181,6 +181,12 @@ class Subclass(torch.Tensor):
     pass
 
 
+def freed():
+    tensor = torch.ones(9)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 def containing_itself():
     loop = []
     loop.append(loop)
@@ -200,6 +206,7 @@ UNSTORABLE = {
     "Subclass": lambda: torch.ones(1).as_subclass(Subclass),
     "UninitializedParameter": nn.UninitializedParameter,
     "on the meta device": lambda: torch.ones(1, device="meta"),
+    "memory has been freed": freed,
     "a quantized tensor": lambda: torch.quantize_per_tensor(torch.ones(1), 0.1, 0, torch.qint8),
     "a nested tensor": lambda: torch.nested.nested_tensor([torch.ones(1)]),
     "a torch.sparse_csr tensor": lambda: torch.ones(1, 1).to_sparse_csr(),

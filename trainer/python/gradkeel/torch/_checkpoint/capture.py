@@ -5,6 +5,7 @@ It runs on the thread that calls `save`. It copies no tensor that lies densely i
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from ... import _torch_compat as compat
-from .._any_group import bytes_of
 from .._optimizer_shards import memory_order
 from . import dtensors
 from .ranks import Ranks
@@ -55,20 +55,22 @@ def _describe_unusual(tensor: Tensor) -> str:
     return f"a {'quantized' if tensor.is_quantized else 'nested' if tensor.is_nested else tensor.layout} tensor"
 
 
-def _in_memory_order(tensor: Tensor) -> tuple[Tensor, list[int]]:
-    """Its bytes, and the order of its dimensions in them."""
-    tensor = tensor.resolve_conj().resolve_neg()
+def _in_memory_order(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """A contiguous tensor with its elements, and the order of its dimensions in that."""
     order = memory_order(tensor)
-    if not tensor.is_contiguous():
-        tensor = tensor.detach().permute(order).contiguous()
-    return bytes_of(tensor), order
+    return tensor.detach().resolve_conj().resolve_neg().permute(order).contiguous(), tuple(order)
+
+
+@functools.lru_cache(maxsize=4096)
+def _all_of(shape: torch.Size, order: tuple[int, ...] | None) -> Region:
+    return Region.all_of(Box.whole(shape, order))
 
 
 class Capture:
     def __init__(self, ranks: Ranks, replicated: Mapping[Identity, tuple[int, ...]]) -> None:
         """`replicated` gives the holders of parameters."""
         self._ranks, self._replicated = ranks, replicated
-        self._names: dict[Identity, str] = {}
+        self._names: dict[tuple[Identity, bool, bool], str] = {}
         self._taken = {"__metadata__"}  # which safetensors reserves
         self._alive: list[Tensor] = []  # so that no identity is used twice
         self.state: dict[str, Any] = {}
@@ -76,11 +78,16 @@ class Capture:
         self.has_subgroups = False  # some state is shared among only some of the ranks
         # These three go together.
         self.tensors: list[Held] = []
-        self.data: list[Tensor] = []
+        self.data: list[Tensor] = []  # contiguous
         self.optimizers: list[Any] = []
 
     def encode(self, value: Any, path: str) -> Any:
         return Encoder(self._add_tensor, self._add_entries).encode(value, path)
+
+    def version(self) -> Any:
+        """Differs between two captures if an object has changed meanwhile, other than through a tensor's `.data`."""
+        writes = [None if each.is_inference() else compat.count_of_writes(each) for each in self._alive]
+        return self.state["objects"], self.scattered, writes
 
     def _new_name(self, path: str, owners: tuple[int, ...]) -> str:
         """Ranks use the same name only for the same thing. Two stages of a pipeline may have the same paths."""
@@ -107,12 +114,17 @@ class Capture:
         if not is_plain(local):
             raise unstorable(path, _describe_unusual(local))
         identity = identity_of(local)
-        key = *identity, local.is_conj(), local.is_neg()
+        is_conj, is_neg = local.is_conj(), local.is_neg()
+        key = identity, is_conj, is_neg
         if key in self._names:
             return self._names[key]
 
-        data, order = _in_memory_order(local)
-        shape, region = tuple(whole.shape), Region(Box.whole(local.shape, order), 0, local.numel())
+        # This runs for each tensor at each save, so the usual kind makes no new tensor.
+        data, order = (local, None) if local.is_contiguous() and not (is_conj or is_neg) else _in_memory_order(local)
+        if data.nbytes > data.untyped_storage().nbytes():
+            raise unstorable(path, "a tensor whose memory has been freed")
+        region = _all_of(local.shape, order)
+        shape = region.box.sizes if shard is None else tuple(whole.shape)
         if shard is not None:
             owners, holders = shard.owners, shard.holders
             region = Region.all_of(Box(shard.offsets, *region.box[1:]))
@@ -124,7 +136,8 @@ class Capture:
             owners = holders = marked.holders or self._replicated.get(identity, ())
         name = self._names[key] = self._new_name(path, owners)
         placements = None if shard is None else shard.placements
-        self.tensors.append(Held(name, local.dtype, shape, region, holders, local.device.type, placements))
+        device = "cpu" if local.is_cpu else local.device.type
+        self.tensors.append(Held(name, local.dtype, shape, region, holders, device, placements))
         self.data.append(data)
         self.optimizers.append(marked.optimizer)
         self._alive.append(local)

@@ -10,34 +10,27 @@ from __future__ import annotations
 import atexit
 import collections
 import functools
-import hashlib
-import operator
 import os
 import time
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from ..._snapshots import disk
-from ..._snapshots.memory import SidecarMemory
 from ..._snapshots.parts import CheckpointError, DiskSettings, Part, Save, tell
-from .._any_group import AnyGroup, member_group
+from .arguments import check_name, folder_named, name_for, ranks_of, whole_number
 from .capture import Capture
-from .copier import Copier, Copy
+from .copier import Copier, Copy, cut
 from .disk_writer import DiskWriter
 from .part_format import Layout, Saved
-from .ranks import Ranks, cause_of, describe_ranks
+from .ranks import cause_of, describe_ranks
 from .reader import Source
 from .replicas import Replicas
 from .snapshots import Snapshots
 from .sources import find_in_memory, find_on_disk, refuse_to_overwrite
 from .state import TrainingState
 
-_LARGEST_STEP = 2**53
-_LONGEST_NAME = 64
-_made: dict[str, int] = collections.Counter()  # by group
+_SAVES_BEFORE_GIVING_UP_COPY = 3
 _closers: dict[str, weakref.WeakMethod[Callable[[], None]]] = {}  # by name
 
 
@@ -47,8 +40,10 @@ class _Status(NamedTuple):
     has_failed: int = 0
     step: int = 0
     persists: int = 0
+    asks_to_persist: int = 0
     lacks_last: int = 0  # its part of the last save never became whole
     is_copying: int = 0  # the last save, to its partner
+    copy_has_failed: int = 0
     is_writing: int = 0  # an earlier one, to disk
     write_has_failed: int = 0
     needs_plan: int = 0
@@ -56,51 +51,12 @@ class _Status(NamedTuple):
     sample: int = 0
 
 
-def _whole_number(name: str, value: Any, least: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or isinstance(value, bool) or not least <= number <= _LARGEST_STEP:
-        raise ValueError(f"gradkeel: {name} must be a whole number of at least {least}, not {value!r}")
-    return number
-
-
-def _folder_named(path: str | os.PathLike[str]) -> str:
-    text = os.fsdecode(path)
-    if not text:
-        raise ValueError("gradkeel: path is empty; name a folder, or pass None")
-    if "://" in text:
-        raise ValueError(f"gradkeel: path must be a folder and not a URL, so mount {text!r} as a volume")
-    return os.path.abspath(os.path.expanduser(text))
-
-
-def _ranks_of(process_group: Any) -> Ranks:
-    if process_group is None and not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") == "1":
-        return Ranks()
-    return Ranks(AnyGroup(member_group(process_group, "Checkpointer")))
-
-
-def _name_for(name: str | None, ranks: Ranks) -> str:
-    """The same in every attempt, and for the whole job at every size."""
-    if name is not None and not (
-        isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= _LONGEST_NAME
-    ):
-        raise ValueError(f"gradkeel: name must be a printable string of 1 to {_LONGEST_NAME} bytes, not {name!r}")
-    is_world = not dist.is_initialized() or ranks.size == dist.get_world_size()
-    group = "" if is_world else "@" + hashlib.blake2b(repr(ranks.in_job).encode(), digest_size=4).hexdigest()
-    if name is None:
-        name = f"default-{_made[group] + 1}" if _made[group] else "default"
-        _made[group] += 1
-    return name + group
-
-
 class Checkpointer:
     """Keeps `objects`, which are anything with state_dict() and load_state_dict(), and each rank's random state.
 
     With `path`, a folder that all ranks share, saves also go to disk: every `persist_every` steps, and when the job
     stops. The newest `keep` stay there. `replicated` names modules whose parameters are equal on all ranks, though no
-    DistributedDataParallel says so. `name` tells a script's Checkpointers apart, if their order does not.
+    DistributedDataParallel says so. `name` tells a job's Checkpointers apart, in place of their paths or order.
     """
 
     def __init__(
@@ -114,15 +70,16 @@ class Checkpointer:
         replicated: Collection[str] = (),
         name: str | None = None,
     ) -> None:
-        self._ranks = ranks = _ranks_of(process_group)
+        self._ranks = ranks = ranks_of(process_group)
         with ranks.checking():
-            self._name = _name_for(name, ranks)
+            check_name(name)
             if path is None and persist_every is not None:
                 raise ValueError("gradkeel: persist_every needs a path")
-            path = None if path is None else _folder_named(path)
-            self._persist_every = None if persist_every is None else _whole_number("persist_every", persist_every, 1)
-            keep = _whole_number("keep", keep, 1)
+            path = None if path is None else folder_named(path)
+            self._persist_every = None if persist_every is None else whole_number("persist_every", persist_every, 1)
+            keep = whole_number("keep", keep, 1)
             self._state = TrainingState(objects, ranks, replicated)
+        self._name = name_for(name, ranks.gather(path)[0], ranks)
         self._run = self._agree_on(
             {"name": self._name, "path": path is not None, "persist_every": self._persist_every, "keep": keep}
         )
@@ -142,8 +99,13 @@ class Checkpointer:
         self._lacks_last = False
         self._fallback: tuple[Save | None, Save | None] = None, None
         self._failure: CheckpointError | None = None  # of the last save, which the other ranks have yet to hear of
+        self._uncopied = 0  # saves in a row that some partner lacks
         self._has_skipped = False
+        self._skipped: tuple[int, Any] | None = None  # if the latest call skipped: its step, and the state's version
+        self._write_was_asked = False  # with `persist`, for the latest write
         self._writer = None if path is None else self._open_folder(path, keep)
+        with ranks.checking():
+            self._snapshots.arrange_exit(has_path=path is not None)
         if path is None and not self._snapshots.outlives_attempt and ranks.rank == 0:
             tell(
                 "warning: this Checkpointer's saves will not outlive a fault; give it a path, or restart in place "
@@ -165,12 +127,10 @@ class Checkpointer:
         return gathered[0][1]
 
     def _open_folder(self, path: str, keep: int) -> DiskWriter:
-        place, memory = self._snapshots.place, self._snapshots.memory
+        place = self._snapshots.place
         owner = self._ranks.gather(f"{'job ' + place.job if place else 'run ' + self._run} ({self._name})")[0]
         writer = DiskWriter(DiskSettings(path, keep, owner), self._ranks, self._snapshots.report)
-        if isinstance(memory, SidecarMemory):
-            memory.ask_for_exit_program()
-        else:
+        if place is None:
             atexit.register(self._write_at_exit, os.getpid())
         return writer
 
@@ -205,7 +165,7 @@ class Checkpointer:
         if self._last is not None:  # going back within one process: its later saves must not be taken for new ones
             self._run = self._agree_on({})
         self._last, self._last_part, self._serial = source.save, None, source.save.serial
-        self._lacks_last, self._failure = False, None
+        self._lacks_last, self._failure, self._skipped = False, None, None
         self._snapshots.report(f"restored_{source.origin}", source.save.step, time.monotonic() - began)
         self._tell(f"restored step {source.save.step} from {source.description}")
 
@@ -228,13 +188,14 @@ class Checkpointer:
         anyone = _Status(*map(max, zip(*statuses)))
         if anyone.lacks_last:
             self._forget_last()
-            anyone = anyone._replace(is_copying=False, is_writing=False)
+            anyone = anyone._replace(is_copying=False, copy_has_failed=False, is_writing=False)
         if anyone.has_failed:
             self._ranks.raise_together(failure)
         _refuse_different_steps(statuses)
         if anyone.is_copying:
-            self._skip(status.step)
+            self._skip(status.step, capture)
             return False
+        self._skipped = None
 
         if anyone.needs_plan or sum(each.sample for each in statuses) % 2**64 != 0:
             self._replicas.plan(capture, self._serial)
@@ -243,22 +204,27 @@ class Checkpointer:
         assert self._layout is not None
         if anyone.needs_room:
             self._snapshots.check_room(len(header) + self._layout.data_bytes)
+        # Before this save's own write can fail.
+        write_failure = self._writer.take_failure() if self._writer and anyone.write_has_failed else None
         try:
-            self._copy(status, capture, header, keep=self._on_disk if anyone.is_writing else self._last)
+            self._copy(status, capture, header, self._choose_kept(anyone))
             self._snapshots.report("saved", status.step, time.monotonic() - began)
         except Exception as error:
             self._note_failure(error)
         if anyone.needs_room:  # a slow save anyway. After any other, the ranks hear of a failure at their next call
             self._ranks.each(self._raise_failure)
+        was_asked = self._write_was_asked
+        if status.persists:
+            self._write_was_asked = bool(anyone.asks_to_persist)
         if anyone.write_has_failed:
-            self._raise_write_failure()
+            self._report_write_failure(write_failure, was_asked)
         return True
 
     def _prepare(self, step: int, persist: bool) -> tuple[_Status, Capture, bytes]:
         """All that needs no other rank. The header is empty if the ranks must first plan again."""
         self._finish_copies()
         self._raise_failure()
-        step = _whole_number("step", step, 0)
+        step = whole_number("step", step, 0)
         if self._last is not None and step < self._last.step:
             raise CheckpointError(
                 f"gradkeel: cannot save step {step} after step {self._last.step}; steps must not go back"
@@ -275,7 +241,9 @@ class Checkpointer:
         status = _Status(
             step=step,
             persists=must_save,
+            asks_to_persist=bool(persist),
             is_copying=is_copying,
+            copy_has_failed=self._last_part is not None and self._snapshots.copies_fail,
             is_writing=writer is not None and writer.is_writing,
             write_has_failed=writer is not None and writer.has_failed,
             needs_plan=not is_planned or self._state.may_have_diverged(),
@@ -283,6 +251,16 @@ class Checkpointer:
             sample=self._replicas.sample(capture, self._serial),
         )
         return status, capture, header
+
+    def _choose_kept(self, anyone: _Status) -> Save | None:
+        """The save that stays, while the other slot is overwritten."""
+        self._uncopied = self._uncopied + 1 if anyone.copy_has_failed else 0
+        if anyone.is_writing:
+            return self._on_disk
+        # A node that is failing may first fail to copy. Then only the save before would outlive its pod.
+        if 0 < self._uncopied <= _SAVES_BEFORE_GIVING_UP_COPY and self._fallback[0] is not None:
+            return self._fallback[0]
+        return self._last
 
     def _lay_out(self, capture: Capture) -> bytes:
         tensors = [Saved(each, *self._replicas.saved_by_this_rank(each)) for each in capture.tensors]
@@ -305,7 +283,7 @@ class Checkpointer:
         memory = self._snapshots.memory.begin(part, keep)
         memory[: len(header)] = header
         copies = [
-            Copy(capture.data[place][span], len(header) + position, capture.optimizers[place])
+            Copy(cut(capture.data[place], span), len(header) + position, capture.optimizers[place])
             for place, span, position in self._layout.copies
         ]
 
@@ -340,7 +318,18 @@ class Checkpointer:
         self._last, self._on_disk = self._fallback
         self._last_part, self._lacks_last = None, False
 
-    def _skip(self, step: int) -> None:
+    def _save_if_skipped(self) -> None:
+        """The last call of `save` may have skipped. That can be made up for, unless the state has changed since."""
+        if self._skipped is None:
+            return
+        step, version = self._skipped
+        if all(self._ranks.each(lambda: self._state.capture().version() == version)):
+            self.save(step, persist=True)
+        else:
+            self._tell(f"warning: step {step} was skipped, and is not saved; pass persist=True to the last save")
+
+    def _skip(self, step: int, capture: Capture) -> None:
+        self._skipped = step, capture.version()
         self._snapshots.report("skipped", step)
         if not self._has_skipped:
             self._has_skipped = True
@@ -361,6 +350,7 @@ class Checkpointer:
         if self._is_closed:
             return
         try:
+            self._save_if_skipped()
             self._ranks.each(self._finish_background_work)
             if self._writer and self._has_looked:
                 self._write_last(self._writer)
@@ -417,7 +407,7 @@ class Checkpointer:
 
         if source is not None:
             self._ranks.each(functools.partial(write, source))
-        self._raise_write_failure()
+        self._ranks.raise_together(writer.take_failure())
         writer.saves()  # completes a save whose ranks did not see each other's files in time
 
     def _write_at_exit(self, process: int) -> None:
@@ -433,13 +423,20 @@ class Checkpointer:
         except CheckpointError as error:
             tell(f"the last save is not on disk: {cause_of(error)}")
 
-    def _raise_write_failure(self) -> None:
-        assert self._writer is not None
-        self._ranks.raise_together(self._writer.take_failure())
+    def _report_write_failure(self, failure: CheckpointError | None, was_asked: bool) -> None:
+        """Where the state outlives a fault, raising at each periodic write would use up the restarts and lose it."""
+        try:
+            self._ranks.raise_together(failure)
+        except CheckpointError as error:
+            if was_asked or not self._snapshots.outlives_attempt:
+                raise
+            self._tell(f"error: {cause_of(error)}. The training goes on, with its state only in memory")
 
     def _refuse_if_closed(self) -> None:
         if self._is_closed:
-            raise CheckpointError("gradkeel: this Checkpointer has been closed, or replaced by one of the same name")
+            raise CheckpointError(
+                "gradkeel: this Checkpointer has been closed, or replaced by one of the same name or path"
+            )
 
     def _tell(self, text: str) -> None:
         if self._ranks.rank == 0:

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import mmap
 import threading
 import weakref
@@ -26,14 +27,21 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ... import _torch_compat as compat
 from ..._snapshots.parts import CheckpointError, describe_bytes, tell
+from .._any_group import bytes_of
 
 _SLOTS = 2
+_PARALLEL_BYTES = 1 << 20  # from here on PyTorch's threads make up for the cost of its call
 
 
 class Copy(NamedTuple):
-    source: Tensor  # flat bytes
+    source: Tensor  # contiguous
     position: int  # in the part
     optimizer: Any  # the one whose step alone changes it, or None
+
+
+def cut(data: Tensor, span: slice) -> Tensor:
+    """Those of a contiguous tensor's bytes."""
+    return data if span.stop - span.start == data.nbytes else bytes_of(data)[span]
 
 
 @compat.hidden_from_compiler
@@ -119,11 +127,15 @@ class Copier:
         """`commit` is called once all have been made, perhaps later and on another thread, unless they are torn."""
         part = torch.frombuffer(memory, dtype=torch.uint8)
         on_gpus = collections.defaultdict(list)
-        for each in copies:
-            if each.source.is_cuda:
-                on_gpus[each.source.device].append(each)
+        address, has_threads = part.data_ptr(), torch.get_num_threads() > 1
+        for source, position, optimizer in copies:
+            size = source.nbytes
+            if source.is_cuda:
+                on_gpus[source.device].append(Copy(bytes_of(source), position, optimizer))
+            elif source.is_cpu and position + size <= len(memory) and not (has_threads and size >= _PARALLEL_BYTES):
+                ctypes.memmove(address + position, source.data_ptr(), size)
             else:
-                part[each.position : each.position + len(each.source)].copy_(each.source)
+                part[position : position + size].copy_(bytes_of(source))
         if not on_gpus:
             commit()
             return

@@ -20,6 +20,7 @@ from ... import _abi
 from ..._plan import Members, Plan
 from ..._snapshots.parts import tell
 from ..._store import key_of
+from .._any_group import bytes_of
 from .._calls import type_of
 from .capture import Capture, Held
 from .ranks import Ranks
@@ -34,9 +35,21 @@ def _digest(*parts: bytes | bytearray) -> int:
     return int.from_bytes(hashlib.blake2b(b"".join(parts), digest_size=8).digest(), "little")
 
 
-def _sample_of(data: Tensor, serial: int) -> Tensor:
-    stride = len(data) // _SAMPLED_BYTES | 1  # odd, to reach every byte of an element
-    return data[serial * 7919 % stride :: stride]
+def _sampled(size: int, serial: int) -> slice:
+    stride = size // _SAMPLED_BYTES | 1  # odd, to reach every byte of an element
+    return slice(serial * 7919 % stride, size, stride)
+
+
+def _samples_of(tensors: Sequence[Tensor], serial: int) -> bytes | bytearray:
+    """Of contiguous tensors on one device. The host's are read through a pointer, which is several times as quick."""
+    if not tensors[0].is_cpu:
+        return bytes_from(torch.cat([bytes_of(each)[_sampled(each.nbytes, serial)] for each in tensors]))
+    pointer = ctypes.POINTER(ctypes.c_char).from_buffer(address := ctypes.c_void_p())
+    samples = bytearray()
+    for each in tensors:
+        address.value = each.data_ptr()
+        samples += pointer[_sampled(each.nbytes, serial)]  # type: ignore[arg-type]
+    return samples
 
 
 def checksum(data: Tensor, serial: int) -> int:
@@ -47,7 +60,7 @@ def checksum(data: Tensor, serial: int) -> int:
     words = data if data.storage_offset() % 8 == 0 else data.clone()
     in_rows = len(data) // (8 * _COLUMNS) * (8 * _COLUMNS)
     sums = [words[:in_rows].view(torch.int64).view(-1, _COLUMNS).sum(0).view(torch.uint8)] if in_rows else []
-    return _digest(bytes_from(torch.cat([*sums, data[in_rows:], _sample_of(data, serial)])))
+    return _digest(bytes_from(torch.cat([*sums, data[in_rows:], data[_sampled(len(data), serial)]])))
 
 
 def _split(tensors: Sequence[Held], position: int, holders: int) -> dict[str, tuple[int, int]]:
@@ -102,10 +115,10 @@ class Replicas:
         samples = collections.defaultdict(list)
         for place in sorted(self._places(capture), key=lambda place: capture.tensors[place].name):
             data, held = capture.data[place], capture.tensors[place]
-            samples[held.holders, data.device].append(_sample_of(data, serial))
+            samples[held.holders, data.get_device()].append(data)
         by_holders = collections.defaultdict(list)
         for (holders, _), taken in samples.items():
-            by_holders[holders].append(bytes_from(torch.cat(taken)))
+            by_holders[holders].append(_samples_of(taken, serial))
         return self._cancelling({holders: _digest(*parts) for holders, parts in by_holders.items()})
 
     def _cancelling(self, digests: dict[tuple[int, ...], int]) -> int:
@@ -119,7 +132,8 @@ class Replicas:
         for place in self._places(capture):
             held = capture.tensors[place]
             by_holders[held.holders][held.name] = _digest(
-                repr(held[1:4]).encode(), struct.pack("<qQ", hash(held.holders), checksum(capture.data[place], serial))
+                repr(held[1:4]).encode(),
+                struct.pack("<qQ", hash(held.holders), checksum(bytes_of(capture.data[place]), serial)),
             )
         if not self._all_agree(by_holders):
             self._find_differences(by_holders)

@@ -50,7 +50,13 @@ class Snapshots:
         self.partner = -1 if self.place is None else self._partners.get(self.place.worker, -1)
         self._checked_capacity = 0
         self._allowance, self._allowance_time = _LARGEST_ALLOWANCE, time.monotonic()
-        self._copies_fail = False
+        self.copies_fail = False
+
+    def arrange_exit(self, has_path: bool) -> None:
+        """Has the launcher run the exit program, if that may have something to write or to hand over."""
+        memory = self.memory
+        if isinstance(memory, SidecarMemory) and (has_path or (memory.place.in_place and memory.place.on_cluster)):
+            memory.ask_for_exit_program()
 
     def parts(self) -> list[Part]:
         return [each for each in self.memory.parts() if each.name == self.name]
@@ -83,13 +89,13 @@ class Snapshots:
         self._allowance_time = time.monotonic()
         if not must_wait:
             self._allowance = max(0.0, self._allowance - (self._allowance_time - began))
-        if state == "failed" and not self._copies_fail:
+        if state == "failed" and not self.copies_fail:
             tell(
                 f"warning: worker {self.partner} has no copy of step {part.save.step}, "
                 f"so it would be lost with this pod: {why}"
             )
         if state != "sending":
-            self._copies_fail = state == "failed"
+            self.copies_fail = state == "failed"
         return state == "sending"
 
     def report(self, event: str, step: int, seconds: float = 0.0) -> None:

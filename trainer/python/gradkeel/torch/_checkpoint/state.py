@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from ..._snapshots.parts import CheckpointError, tell
-from .capture import Capture, Identity, identity_of, is_plain
+from .capture import Capture, identity_of, is_plain
 from .objects import Mismatch, Stateful, compare_keys, plain_object, stored_in
 from .optimizers import optimizer_object
 from .ranks import Ranks, cause_of, describe_ranks
@@ -70,21 +70,22 @@ class TrainingState:
         used = {each.device: None for known in self._objects.values() for each in known.parameters() if each.is_cuda}
         return list(used) or [torch.device("cuda", torch.cuda.current_device())]
 
-    def _alike_parameters(self) -> dict[Identity, tuple[int, ...]]:
+    def _alike_parameters(self) -> list[tuple[Tensor, tuple[int, ...]]]:
         pairs = [pair for each in self._objects.values() for pair in each.alike_parameters()]
         pairs += [(each, self._ranks.all) for name in self._replicated for each in self._objects[name].parameters()]
-        return {identity_of(each): holders for each, holders in pairs if is_plain(each)}
+        return [(each, holders) for each, holders in pairs if is_plain(each)]
 
     def may_have_diverged(self) -> bool:
         return any(each.may_have_diverged() for each in self._objects.values())
 
     def capture(self) -> Capture:
         alike = self._alike_parameters()
+        by_id = {id(each): holders for each, holders in alike}
 
         def holders_of(parameter: Tensor) -> tuple[int, ...]:
-            return alike.get(identity_of(parameter), ()) if is_plain(parameter) else ()
+            return by_id.get(id(parameter), ())
 
-        capture, objects = Capture(self._ranks, alike), {}
+        capture, objects = Capture(self._ranks, {identity_of(each): holders for each, holders in alike}), {}
         for name, each in self._objects.items():
             objects[name] = {"about": each.about(), "state": capture.encode(each.state(holders_of), name)}
         capture.state = {"objects": objects, "random": capture.encode(_random_state(self._gpus()), "random")}

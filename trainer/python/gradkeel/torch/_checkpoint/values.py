@@ -110,7 +110,10 @@ class Encoder:
 
     def _pairs(self, values: dict[Any, Any], path: str, depth: int) -> list[Any]:
         return [
-            [self.encode(key, f"{path}/key", depth + 1), self.encode(each, f"{path}/{key}", depth + 1)]
+            [
+                key if type(key) in _PLAIN else self.encode(key, f"{path}/key", depth + 1),
+                self.encode(each, f"{path}/{key}", depth + 1),
+            ]
             for key, each in values.items()
         ]
 
