@@ -218,7 +218,7 @@ def report(arguments):
     # The two runs that do not save come on either side of gradkeel's, so that a drift in the machine's speed shows.
     ours = Setup(GRADKEEL, "Checkpointer")
     before, saving, killed, after = run(Setup(GRADKEEL)), run(ours), run_with_kills(ours), run(Setup(TORCHRUN))
-    plain_rate = (before.rate + after.rate) / 2
+    plain_rate = max(before.rate, after.rate)
 
     save_seconds = median_save(run(Setup(TORCHRUN, "torch.save"), options.undisturbed / 3))
     interval = best_interval(save_seconds, 1 / plain_rate, options.period)
@@ -227,7 +227,17 @@ def report(arguments):
     rivals = [run_with_kills(Setup(TORCHRUN, "torch.save", each)) for each in sorted(intervals)]
 
     undisturbed = {each.setup: each for each in runs if not each.kills}
-    titles = ["Run", "Kills", "Useful steps/s", "Of no saves", "Of its own saves", "Repeated/kill", "Kill to next step"]
+    # Noise only ever slows a run, so against any slower one a disturbed run would look too good.
+    plain_rate = max(each.rate for each in undisturbed.values())
+    titles = [
+        "Run",
+        "Kills",
+        "Useful steps/s",
+        "Of the fastest",
+        "Of its own saves",
+        "Repeated/kill",
+        "Kill to next step",
+    ]
     goodput, rival = killed.rate / plain_rate, max(each.rate for each in rivals) / plain_rate
     return "\n\n".join(
         [

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "common/arithmetic/kernels.h"
 #include "common/job/rank_map.h"
 #include "common/os/process.h"
 #include "common/text/text.h"
@@ -199,6 +200,11 @@ gradkeel_status gradkeel_alloc(gradkeel_client* client, uint64_t bytes, void** d
     *data = client->client->shared_buffers().allocate(bytes);
     return GRADKEEL_OK;
   });
+}
+
+void gradkeel_copy(void* to, const void* from, uint64_t bytes) {
+  gradkeel::cpu::instruction_sets().front().stream(static_cast<std::byte*>(to),
+                                                   static_cast<const std::byte*>(from), bytes);
 }
 
 gradkeel_status gradkeel_free(gradkeel_client* client, void* data) {

@@ -173,6 +173,10 @@ void gradkeel_work_release(gradkeel_work* work);
 gradkeel_status gradkeel_alloc(gradkeel_client* client, uint64_t bytes, void** data);
 gradkeel_status gradkeel_free(gradkeel_client* client, void* data);
 
+/* Copies between host buffers that do not overlap, past the processor's caches. For data that will not be
+ * read soon, such as a snapshot, that is faster than memcpy. It needs no client. */
+void gradkeel_copy(void* to, const void* from, uint64_t bytes);
+
 /* Stores: values under keys, each part of which one rank of a group owns. See docs/kvstore.md. */
 
 enum gradkeel_store_op {

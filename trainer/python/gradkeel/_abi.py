@@ -149,6 +149,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "gradkeel_work_release": (None, c_void_p),
     "gradkeel_alloc": (c_int, c_void_p, c_uint64, _HANDLE_OUT),
     "gradkeel_free": (c_int, c_void_p, c_void_p),
+    "gradkeel_copy": (None, c_void_p, c_void_p, c_uint64),
     "gradkeel_store_create": (c_int, c_void_p, c_char_p, POINTER(Placement), _HANDLE_OUT),
     "gradkeel_store_submit": (c_int, c_void_p, POINTER(StoreCall), _HANDLE_OUT),
     "gradkeel_store_owners": (c_int, c_void_p, Key, POINTER(POINTER(Shard)), POINTER(c_size_t)),

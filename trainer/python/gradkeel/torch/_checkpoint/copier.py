@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import ctypes
 import mmap
 import threading
 import weakref
@@ -25,6 +24,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ... import _abi
 from ... import _torch_compat as compat
 from ..._snapshots.parts import CheckpointError, describe_bytes, tell
 from .._any_group import bytes_of
@@ -128,12 +128,13 @@ class Copier:
         part = torch.frombuffer(memory, dtype=torch.uint8)
         on_gpus = collections.defaultdict(list)
         address, has_threads = part.data_ptr(), torch.get_num_threads() > 1
+        copy_bytes = _abi.library().gradkeel_copy
         for source, position, optimizer in copies:
             size = source.nbytes
             if source.is_cuda:
                 on_gpus[source.device].append(Copy(bytes_of(source), position, optimizer))
             elif source.is_cpu and position + size <= len(memory) and not (has_threads and size >= _PARALLEL_BYTES):
-                ctypes.memmove(address + position, source.data_ptr(), size)
+                copy_bytes(address + position, source.data_ptr(), size)
             else:
                 part[position : position + size].copy_(bytes_of(source))
         if not on_gpus:
