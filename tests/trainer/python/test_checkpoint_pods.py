@@ -71,7 +71,7 @@ def test_the_limit_that_is_asked_for_is_enough_and_little_more_than_two_copies_o
             "aa",
             {},
             [Room(0, 500 * MIB)],
-            r"on 'a' need 81\d\.\d MiB.* machine has only 500.0 MiB free, which is 31\d MiB",
+            r"on 'a' need 80\d\.\d MiB.* machine has only 500.0 MiB free, which is 30\d MiB",
         ),
         ("aa", {}, [PLENTY, Room(600 * MIB, 500 * MIB)], None),
         ("aa", {"on_cluster": False, "own_container": False}, [PLENTY, Room(0, 500 * MIB)], "raise that limit by"),
