@@ -20,12 +20,12 @@ struct alignas(cmsghdr) AttachmentBuffer {
   std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
 };
 
-Fd open_socket(const std::string& path, decltype(&::connect) attach, std::string_view verb) {
+Fd open_socket(const std::string& path, int type, decltype(&::connect) attach, std::string_view verb) {
   sockaddr_un address{.sun_family = AF_UNIX};
   if (path.size() >= sizeof address.sun_path)
     throw InvalidInput(cat("the socket path ", path, " is too long"));
   path.copy(address.sun_path, path.size());
-  Fd socket = Fd::checked(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0), "cannot make a socket");
+  Fd socket = Fd::checked(::socket(AF_UNIX, type | SOCK_CLOEXEC, 0), "cannot make a socket");
   if (attach(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
     throw_errno(cat("cannot ", verb, ' ', path));
   }
@@ -34,9 +34,9 @@ Fd open_socket(const std::string& path, decltype(&::connect) attach, std::string
 
 }  // namespace
 
-Fd Channel::listen(const std::string& path) {
+Fd listen_unix(const std::string& path, int type) {
   ::unlink(path.c_str());
-  Fd socket = open_socket(path, bind, "listen on");
+  Fd socket = open_socket(path, type, bind, "listen on");
   // The trainer may be any user. It is the folder that keeps others out: a pod's volume, or mode 700.
   if (::chmod(path.c_str(), 0666) != 0 || ::listen(socket.get(), SOMAXCONN) != 0) {
     throw_errno(cat("cannot listen on ", path));
@@ -44,8 +44,10 @@ Fd Channel::listen(const std::string& path) {
   return socket;
 }
 
+Fd Channel::listen(const std::string& path) { return listen_unix(path, SOCK_SEQPACKET); }
+
 Channel Channel::connect(const std::string& path) {
-  return Channel(open_socket(path, ::connect, "reach the gradkeel sidecar at"));
+  return Channel(open_socket(path, SOCK_SEQPACKET, ::connect, "reach the gradkeel sidecar at"));
 }
 
 bool Channel::send(MessageType type, std::string_view body, int attachment, bool wait) const {

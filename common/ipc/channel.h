@@ -13,6 +13,9 @@
 
 namespace gradkeel {
 
+// A Unix socket of that type, such as SOCK_STREAM, to which any user who can reach its folder may connect.
+Fd listen_unix(const std::string& path, int type);
+
 class Channel {
  public:
   explicit Channel(Fd socket) : socket_(std::move(socket)) {}

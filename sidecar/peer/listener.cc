@@ -3,6 +3,7 @@
 #include <array>
 
 #include "common/log/log.h"
+#include "common/text/text.h"
 
 namespace gradkeel {
 namespace {
@@ -25,6 +26,13 @@ void send_small(ByteStream& stream, std::string_view bytes) try {
 }
 
 }  // namespace
+
+Credentials member_credentials(const std::string& secret, const std::string& job_id,
+                               const std::string& member, int64_t purpose, int side) {
+  return {secret,
+          {.job = stable_hash(job_id), .layout = stable_hash(member), .attempt = purpose, .from = side},
+          2};
+}
 
 std::unique_ptr<ByteStream> dial(const Credentials& credentials, int worker, const Address& address,
                                  Milliseconds handshake_timeout) {

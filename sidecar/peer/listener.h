@@ -34,6 +34,11 @@ struct Credentials {
   int workers = 0;
 };
 
+// For one `side` of a connection to the member with this name, which outlasts the attempts. `purpose` stands
+// in for the attempt. The name makes sure that a later owner of its address is not taken for it.
+Credentials member_credentials(const std::string& secret, const std::string& job_id,
+                               const std::string& member, int64_t purpose, int side);
+
 // One try at connecting to a worker and making the handshake. Throws Refused or Error.
 std::unique_ptr<ByteStream> dial(const Credentials& credentials, int worker, const Address& address,
                                  Milliseconds handshake_timeout = kHandshakeTimeout);

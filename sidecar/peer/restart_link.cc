@@ -6,9 +6,7 @@ namespace gradkeel {
 
 Credentials RestartLink::credentials(const std::string& secret, const std::string& job_id,
                                      const std::string& member, int side) {
-  return {secret,
-          {.job = stable_hash(job_id), .layout = stable_hash(member), .attempt = kEveryAttempt, .from = side},
-          2};
+  return member_credentials(secret, job_id, member, kEveryAttempt, side);
 }
 
 RestartLink::RestartLink(std::unique_ptr<ByteStream> stream, std::chrono::seconds longest_silence)

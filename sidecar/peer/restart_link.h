@@ -22,8 +22,7 @@ class RestartLink {
   static constexpr int kCoordinator = 0;
   static constexpr int kMember = 1;
 
-  // For that `side` of a connection to the member with this name. The name makes sure that a later owner of
-  // its address is not taken for it.
+  // For that `side` of a connection to the member with this name.
   static Credentials credentials(const std::string& secret, const std::string& job_id,
                                  const std::string& member, int side);
 

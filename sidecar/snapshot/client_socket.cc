@@ -1,31 +1,15 @@
 #include "sidecar/snapshot/client_socket.h"
 
 #include <sys/socket.h>
-#include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <cstring>
 
+#include "common/ipc/channel.h"
 #include "common/log/log.h"
 
 namespace gradkeel::snapshot {
 namespace {
-
-// As on the sidecar's usual socket, any user may connect, and it is the folder that keeps others out.
-Fd listen_for_clients(const std::string& path) {
-  sockaddr_un address{.sun_family = AF_UNIX};
-  if (path.size() >= sizeof address.sun_path)
-    throw InvalidInput(cat("the socket path ", path, " is too long"));
-  path.copy(address.sun_path, path.size());
-  ::unlink(path.c_str());
-  Fd socket = Fd::checked(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot make a socket");
-  if (::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
-      ::chmod(path.c_str(), 0666) != 0 || ::listen(socket.get(), SOMAXCONN) != 0) {
-    throw_errno(cat("cannot listen on ", path));
-  }
-  return socket;
-}
 
 // The descriptor goes with the first byte.
 void send_reply(const Fd& socket, Reply reply) {
@@ -56,7 +40,7 @@ void send_reply(const Fd& socket, Reply reply) {
 
 ClientSocket::ClientSocket(const RequestContext& context)
     : context_(context),
-      listener_(listen_for_clients(context.config.socket_path)),
+      listener_(listen_unix(context.config.socket_path, SOCK_STREAM)),
       acceptor_([this](const std::stop_token& stop) { accept_clients(stop); }) {}
 
 void ClientSocket::accept_clients(const std::stop_token& stop) {

@@ -12,10 +12,7 @@ constexpr size_t kLargestMove = size_t{4} << 20;
 
 Credentials PartStream::credentials(const std::string& secret, const std::string& job_id,
                                     const std::string& member, int side) {
-  return {
-      secret,
-      {.job = stable_hash(job_id), .layout = stable_hash(member), .attempt = kSnapshotStream, .from = side},
-      2};
+  return member_credentials(secret, job_id, member, kSnapshotStream, side);
 }
 
 PartStream::PartStream(std::unique_ptr<ByteStream> stream, Milliseconds longest_stall, std::stop_token stop)
