@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import atexit
 import collections
-import functools
 import os
 import time
 import weakref
@@ -27,7 +26,7 @@ from .ranks import cause_of, describe_ranks
 from .reader import Source
 from .replicas import Replicas
 from .snapshots import Snapshots
-from .sources import find_in_memory, find_on_disk, refuse_to_overwrite
+from .sources import find_on_disk, refuse_to_overwrite
 from .state import TrainingState
 
 _SAVES_BEFORE_GIVING_UP_COPY = 3
@@ -106,8 +105,8 @@ class Checkpointer:
         self._writer = None if path is None else self._open_folder(path, keep)
         with ranks.checking():
             self._snapshots.arrange_exit(has_path=path is not None)
-        if path is None and not self._snapshots.outlives_attempt and ranks.rank == 0:
-            tell(
+        if path is None and not self._snapshots.outlives_attempt:
+            self._tell(
                 "warning: this Checkpointer's saves will not outlive a fault; give it a path, or restart in place "
                 "(restartStrategy: InPlace, or gradkeel run --max-restarts N)"
             )
@@ -139,7 +138,7 @@ class Checkpointer:
         self._refuse_if_closed()
         began = time.monotonic()
         self._ranks.each(self._finish_background_work)
-        in_memory, lost = find_in_memory(self._ranks, self._snapshots.parts(), self._snapshots.memory.open)
+        in_memory, lost = self._snapshots.find_newest()
         stored = self._writer.saves() if self._writer else []
         newer = [each for each in stored if in_memory is None or each.save > in_memory.save]
         try:
@@ -338,7 +337,7 @@ class Checkpointer:
             )
 
     def _refuse_to_overwrite(self) -> None:
-        in_memory, _ = find_in_memory(self._ranks, self._snapshots.parts(), self._snapshots.memory.open)
+        in_memory, _ = self._snapshots.find_newest()
         if in_memory is not None:
             raise refuse_to_overwrite(in_memory.save, "the sidecar")
         if self._writer and (stored := self._writer.saves()):
@@ -353,7 +352,7 @@ class Checkpointer:
             self._save_if_skipped()
             self._ranks.each(self._finish_background_work)
             if self._writer and self._has_looked:
-                self._write_last(self._writer)
+                self._writer.write_newest(self._snapshots)
             self._ranks.each(self._raise_failure)
         finally:
             self._release()
@@ -391,35 +390,13 @@ class Checkpointer:
         if self._writer:
             self._writer.wait()
 
-    def _write_last(self, writer: DiskWriter) -> None:
-        """The newest save that is whole in memory, which an earlier attempt may have made."""
-        held = {(each.save, each.rank): each for each in self._snapshots.parts()}
-        source, _ = find_in_memory(self._ranks, list(held.values()), self._snapshots.memory.open)
-
-        def write(source: Source) -> None:
-            writer.take_failure()  # of an older save, or of this one, which is tried again
-            if disk.has_save_as_new(writer.settings.path, source.save):
-                return
-            for number, reader in enumerate(source.readers):
-                if reader == self._ranks.rank and not writer.has_failed:
-                    writer.start(held[source.save, number]._replace(disk=writer.settings), source.local[number]())
-                    writer.wait()
-
-        if source is not None:
-            self._ranks.each(functools.partial(write, source))
-        self._ranks.raise_together(writer.take_failure())
-        writer.saves()  # completes a save whose ranks did not see each other's files in time
-
     def _write_at_exit(self, process: int) -> None:
-        """Outside a job. Other ranks may have got one save further, or not as far, so both slots are written."""
+        """Outside a job, where no exit program runs."""
         if os.getpid() != process or self._writer is None:
             return
         try:
             self._finish_background_work()
-            for part in sorted(self._snapshots.parts(), reverse=True):
-                is_needless = functools.partial(disk.has_save_as_new, self._writer.settings.path, part.save)
-                if not is_needless():
-                    disk.write_part(part, memoryview(self._snapshots.memory.open(part))[: part.size], is_needless)
+            self._writer.write_own_parts(self._snapshots)
         except CheckpointError as error:
             tell(f"the last save is not on disk: {cause_of(error)}")
 

@@ -6,6 +6,7 @@ is written at a time, and its memory must stay as it is until `is_writing` is fa
 
 from __future__ import annotations
 
+import functools
 import socket
 import threading
 from collections.abc import Callable
@@ -14,6 +15,9 @@ from typing import Any
 from ..._snapshots import disk
 from ..._snapshots.parts import CheckpointError, DiskSettings, Part
 from .ranks import Ranks, cause_of
+from .reader import Source
+from .snapshots import Snapshots
+from .sources import find_in_memory
 
 
 class DiskWriter:
@@ -64,6 +68,32 @@ class DiskWriter:
     def wait(self) -> None:
         if self._thread is not None:
             self._thread.join()
+
+    def write_newest(self, snapshots: Snapshots) -> None:
+        """A collective. Writes the newest save that is whole in memory, which an earlier attempt may have made."""
+        held = {(each.save, each.rank): each for each in snapshots.parts()}
+        source, _ = find_in_memory(self._ranks, list(held.values()), snapshots.memory.open)
+
+        def write(source: Source) -> None:
+            self.take_failure()  # of an older save, or of this one, which is tried again
+            if disk.has_save_as_new(self.settings.path, source.save):
+                return
+            for number, reader in enumerate(source.readers):
+                if reader == self._ranks.rank and not self.has_failed:
+                    self.start(held[source.save, number]._replace(disk=self.settings), source.local[number]())
+                    self.wait()
+
+        if source is not None:
+            self._ranks.each(functools.partial(write, source))
+        self._ranks.raise_together(self.take_failure())
+        self.saves()  # completes a save whose ranks did not see each other's files in time
+
+    def write_own_parts(self, snapshots: Snapshots) -> None:
+        """With no collective. Other ranks may have got one save further, or not as far, so both slots are written."""
+        for part in sorted(snapshots.parts(), reverse=True):
+            is_needless = functools.partial(disk.has_save_as_new, self.settings.path, part.save)
+            if not is_needless():
+                disk.write_part(part, memoryview(snapshots.memory.open(part))[: part.size], is_needless)
 
     def take_failure(self) -> CheckpointError | None:
         failure, self._failure = self._failure, None

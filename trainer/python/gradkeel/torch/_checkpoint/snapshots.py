@@ -13,6 +13,7 @@ from ..._snapshots.memory import OwnMemory, Place, SidecarMemory, capacity_for
 from ..._snapshots.parts import CheckpointError, Part, tell
 from .pods import Usage, choose_partners, find_shortage
 from .ranks import Ranks
+from .sources import InMemory, find_in_memory
 
 # `save` waits for the network out of an allowance. So it rides out a hiccup, and a slow link cannot slow the training.
 _LARGEST_ALLOWANCE = 2.0  # seconds
@@ -60,6 +61,10 @@ class Snapshots:
 
     def parts(self) -> list[Part]:
         return [each for each in self.memory.parts() if each.name == self.name]
+
+    def find_newest(self) -> InMemory:
+        """A collective."""
+        return find_in_memory(self._ranks, self.parts(), self.memory.open)
 
     def has_outgrown(self, size: int) -> bool:
         return size > self._checked_capacity
