@@ -9,10 +9,8 @@ import contextlib
 import dataclasses
 import json
 import math
-import os
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,6 +18,7 @@ from pathlib import Path
 
 import psutil
 import reports
+from processes import logged_process
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent))
@@ -115,19 +114,11 @@ def running(setup, options):
         GRADKEEL: ["gradkeel", "run", "--cpu-ranks", RANKS, "--max-restarts", restarts, "--", sys.executable],
         TORCHRUN: ["torchrun", "--standalone", "--nproc-per-node", RANKS, "--max-restarts", restarts],
     }[setup.launcher]
-    with tempfile.TemporaryDirectory(prefix="gradkeel-bench-") as folder, tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryDirectory(prefix="gradkeel-bench-") as folder:
         script = [HERE / "goodput_rank.py", folder, setup.saver, setup.interval]
         command = [str(word) for word in (*launcher, *script, options.width, options.layers, options.batch)]
-        environment = {**os.environ, **VARIABLES}
-        with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
-            try:
-                yield Job(process, Path(folder))
-            except AssertionError as error:
-                log.seek(0)
-                error.add_note(log.read()[-4000:])
-                raise
-            finally:
-                process.terminate()
+        with logged_process(command, VARIABLES) as process:
+            yield Job(process, Path(folder))
 
 
 def kill_times(options):

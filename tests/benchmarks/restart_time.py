@@ -20,6 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+from processes import logged_process
 
 TESTS = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(TESTS)]
@@ -85,18 +86,11 @@ def measure(running, rounds, deletes=False):
 
 @contextlib.contextmanager
 def local_job(launcher, variables, has_standbys=False):
-    with tempfile.NamedTemporaryFile() as notes, tempfile.TemporaryFile("w+") as log:
-        command = [*launcher.split(), SCRIPT, notes.name]
-        environment = {**os.environ, **variables}
-        with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
-            try:
-                yield Running(Path(notes.name), psutil.Process(process.pid), has_standbys)
-            except AssertionError as error:
-                log.seek(0)
-                error.add_note(log.read()[-4000:])
-                raise
-            finally:
-                process.terminate()
+    with (
+        tempfile.NamedTemporaryFile() as notes,
+        logged_process([*launcher.split(), SCRIPT, notes.name], variables) as process,
+    ):
+        yield Running(Path(notes.name), psutil.Process(process.pid), has_standbys)
 
 
 def local_rows(rounds):
