@@ -22,6 +22,7 @@ inline constexpr const char* kToolsVolume = "gradkeel-tools";
 inline constexpr const char* kSocketVolume = "gradkeel-socket";
 inline constexpr const char* kSharedMemoryVolume = "gradkeel-shm";
 inline constexpr const char* kMembersVolume = "gradkeel-members";         // only under InPlace
+inline constexpr const char* kTrainerVolume = "gradkeel-trainer";         // only with finishTimeoutSeconds
 inline constexpr const char* kTrainerAnnotation = "gradkeel.io/trainer";  // that container's name
 inline constexpr const char* kMountRoot = "/gradkeel";
 inline constexpr int kMetricsPort = 9410;
@@ -91,6 +92,7 @@ struct TrainingJob {
   int64_t start_timeout_seconds = kDefaultStartTimeoutSeconds;
   std::optional<int64_t> hang_timeout_seconds;
   std::optional<int64_t> stall_timeout_seconds;
+  std::optional<int64_t> finish_timeout_seconds;
   std::optional<int64_t> active_deadline_seconds;
   std::optional<int64_t> ttl_seconds_after_finished;
   std::shared_ptr<const Json> source;

@@ -45,6 +45,7 @@ struct CoordinatorObservation {
 struct Observed {
   Status status;
   Time now;
+  bool suspend = false;                 // read apart from the spec, like the next
   std::optional<Seconds> time_to_live;  // read apart from the spec, since an invalid job has one too
   bool has_service = false;             // it is made after the Secret, which the operator may not read
   std::vector<Pod> pods;                // the job's own, of every attempt
@@ -73,8 +74,9 @@ struct Decision {
   std::vector<int> create_pods;                            // by worker
   std::optional<std::pair<Pod, MemberList>> give_members;  // only ever a list that has been stored
   // These wait until the status has been stored.
-  std::vector<JobEvent> events;  // of a job that restarts in place, beyond what its reason tells
-  std::vector<Pod> stop_pods;    // they keep their logs
+  std::vector<JobEvent> events;     // of a job that restarts in place, beyond what its reason tells
+  std::vector<Pod> stop_pods;       // they keep their logs
+  std::vector<Pod> announce_exits;  // of their trainers, to their other containers
   std::vector<Pod> delete_pods;
   std::vector<Claim> delete_claims;
   bool delete_job = false;

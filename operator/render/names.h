@@ -17,6 +17,8 @@ inline constexpr const char* kHeldGpusAnnotation = "gradkeel.io/gpus";
 inline constexpr const char* kMetricsPortAnnotation = "gradkeel.io/metrics-port";
 // A MemberList, which the operator puts on the list's first pod. That pod's sidecar reads it as a file.
 inline constexpr const char* kMembersAnnotation = "gradkeel.io/members";
+// The trainer's exit code, which the operator sets once it has one. Other containers read it as a file.
+inline constexpr const char* kExitCodeAnnotation = "gradkeel.io/trainer-exit-code";
 
 // The two numbers that end a pod's name. Under Recreate they are its attempt and its worker. In place a pod
 // outlasts both: its serial is higher than that of any earlier pod with its number, and its number is one

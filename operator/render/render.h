@@ -33,8 +33,9 @@ struct ResolvedJob {
   Layout layout;
   Names names;
   Ports ports;
-  int attempt = 0;             // in place, the one for which the job last got a whole set of pods
-  std::vector<PodId> pod_ids;  // in place, by worker, once the operator has planned them
+  int attempt = 0;                     // in place, the one for which the job last got a whole set of pods
+  std::vector<PodId> pod_ids;          // in place, by worker, once the operator has planned them
+  bool refuses_unknown_fields = true;  // of its pods, which the API server would otherwise drop
   bool scrape_annotations = false;
   bool sidecar_may_be_older = false;  // the chart's sidecar image is not known to be of this release
   std::optional<Assignment> gpus;     // a job that uses GPUs has no children without it

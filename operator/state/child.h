@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "common/worker/restarts.h"
 #include "operator/layout/assignment.h"
@@ -70,6 +71,9 @@ struct Pod : WorkersChild {
   std::optional<Time> running_since;
   std::optional<Obstacle> obstacle;
   std::optional<std::string> other_container_error;  // for the job's message; it fails nothing
+  std::optional<std::string> late_container_error;   // likewise, once the trainer has ended
+  std::vector<std::string> running_others;           // the names of the containers that run beside it
+  std::optional<int> exit_code_to_announce;          // the trainer's, until the pod's annotation has it
   std::optional<Failure> failure;
   WorkerGpus held;              // under direct allocation
   std::string sidecar_address;  // while it may be listening

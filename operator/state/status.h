@@ -65,6 +65,14 @@ struct LastFailure {
   std::string message;
 };
 
+// How a job will end, once the containers beside its trainers have finished.
+struct PendingEnd {
+  Phase phase{};
+  Reason reason{};
+  std::string message;
+  Time since;
+};
+
 struct Status {
   bool has_gpus() const { return gpus && gpus->reserved; }
   bool finished() const { return phase == Phase::kSucceeded || phase == Phase::kFailed; }
@@ -96,6 +104,11 @@ struct Status {
   int master_port = 0;
   std::vector<RankStatus> ranks;    // empty until every pod has been made
   std::set<int> succeeded_workers;  // their pods may be deleted while the others run
+
+  int64_t observed_generation = 0;
+  std::string suspended_spec_hash;    // while it is suspended, to tell whether it has been edited
+  bool drops_unknown_fields = false;  // of the template, as the release that began the job did
+  std::optional<PendingEnd> pending_end;
 
   std::optional<InPlaceStatus> in_place;
   BadNodes bad_nodes;
