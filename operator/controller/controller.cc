@@ -41,6 +41,8 @@ std::optional<kube::EventType> event_for(Reason reason) {
     case Reason::kBlocked:
     case Reason::kRankLate:
     case Reason::kRequeued:
+    case Reason::kClusterTooSmall:
+    case Reason::kPreempted:
     case Reason::kBackoffLimitExceeded:
     case Reason::kFatalExitCode:
     case Reason::kDeadlineExceeded:

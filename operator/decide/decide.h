@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "operator/admission/admission.h"
 #include "operator/admission/retry_order.h"
 #include "operator/render/render.h"
 #include "operator/state/child.h"
@@ -28,6 +29,9 @@ struct GpuObservation {
   std::optional<Assignment> assignment;     // to be stored
   std::optional<std::string> wait_message;  // why it cannot have its GPUs, or a pod its node
   std::map<int, std::vector<Gpu>> found;    // by worker: what the pods turned out to get
+  std::optional<Admission> admission;       // of a job that is, or has been, in the operator's line
+  int64_t sequence = 0;                     // to be stored in status.queue, if that has none
+  bool is_undecided = false;                // admission has yet to consider the job, and will queue it then
 };
 
 // What has come of asking the first member of a job that restarts in place. All is unset until it is known.

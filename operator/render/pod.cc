@@ -333,6 +333,8 @@ Json pod(const ResolvedJob& resolved, int worker, const Json& sidecar_defaults) 
   annotate(resolved, worker, metadata["annotations"]);
   join_kueue_group(resolved, worker, metadata);
   attach_gpus(resolved, worker, pod);
+  if (const auto found = resolved.exclusions.find(worker); found != resolved.exclusions.end())
+    exclude_nodes(found->second, pod);
   return pod;
 }
 

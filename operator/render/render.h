@@ -10,6 +10,7 @@
 #include "operator/layout/assignment.h"
 #include "operator/layout/bad_nodes.h"
 #include "operator/layout/layout.h"
+#include "operator/render/excluded_nodes.h"
 #include "operator/render/names.h"
 #include "operator/render/ports.h"
 
@@ -37,9 +38,10 @@ struct ResolvedJob {
   std::vector<PodId> pod_ids;          // in place, by worker, once the operator has planned them
   bool refuses_unknown_fields = true;  // of its pods, which the API server would otherwise drop
   bool scrape_annotations = false;
-  bool sidecar_may_be_older = false;  // the chart's sidecar image is not known to be of this release
-  std::optional<Assignment> gpus;     // a job that uses GPUs has no children without it
-  std::vector<Avoided> avoided;       // from the job's status
+  bool sidecar_may_be_older = false;       // the chart's sidecar image is not known to be of this release
+  std::optional<Assignment> gpus;          // a job that uses GPUs has no children without it
+  std::vector<Avoided> avoided;            // from the job's status
+  std::map<int, PodExclusion> exclusions;  // by worker, from admission
 };
 
 inline constexpr const char* kSecretKey = "secret";

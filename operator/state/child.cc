@@ -6,7 +6,9 @@
 #include "common/text/text.h"
 #include "operator/api/training_job.h"
 #include "operator/layout/inventory.h"
+#include "operator/render/excluded_nodes.h"
 #include "operator/render/names.h"
+#include "operator/state/gpu_requests.h"
 #include "operator/state/pod_json.h"
 
 namespace gradkeel::control {
@@ -131,6 +133,8 @@ Pod summarize_pod(const Json& object) {
   if (!pod.succeeded) pod.failure = find_failure(object, pod);
   read_restarts(object, pod);
   pod.held = held_gpus(object);
+  pod.plugin_gpus = plugin_gpus_of(object);
+  pod.excluded_nodes = text_at(object, {"metadata", "annotations", render::kExcludedNodesAnnotation});
   if (!pod.ended && !pod.trainer_ended &&
       (pod.trainer_started || at(sidecar_status(object), {"state"}).contains("running")))
     pod.sidecar_address = text_at(object, {"status", "podIP"});
@@ -143,6 +147,8 @@ Pod summarize_pod(const Json& object) {
 Claim summarize_claim(const Json& object) {
   Claim claim{summarize_workers_child(object)};
   claim.key = cat(text_at(object, {"metadata", "namespace"}), '/', claim.name);
+  if (const Json& users = at(object, {"status", "reservedFor"}); !users.empty())
+    claim.pod = text_at(users.front(), {"name"});
   for (const Json& result : at(object, {"status", "allocation", "devices", "results"})) {
     // Administrative access, as a monitor has, keeps no one else out.
     if (text_at(result, {"driver"}) != kGpuDriver || at(result, {"adminAccess"}) == true) continue;

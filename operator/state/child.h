@@ -75,7 +75,9 @@ struct Pod : WorkersChild {
   std::vector<std::string> running_others;           // the names of the containers that run beside it
   std::optional<int> exit_code_to_announce;          // the trainer's, until the pod's annotation has it
   std::optional<Failure> failure;
-  WorkerGpus held;              // under direct allocation
+  WorkerGpus held;  // under direct allocation
+  int plugin_gpus = 0;
+  std::string excluded_nodes;   // their hash, if it may go only to a new node
   std::string sidecar_address;  // while it may be listening
   int metrics_port = 0;
 
@@ -90,6 +92,7 @@ struct Pod : WorkersChild {
 // Any ResourceClaim, also one that no job owns.
 struct Claim : WorkersChild {
   std::string key;
+  std::string pod;  // the name of the first pod that uses it
   std::string pool;
   std::set<std::string> devices;  // the GPUs allocated to it
 

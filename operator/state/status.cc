@@ -14,9 +14,11 @@ namespace {
 constexpr size_t kLongestMessage = 4096;
 
 // Stored in jobs, so a name never changes.
-constexpr std::array<std::string_view, 19> kReasonNames{"",
+constexpr std::array<std::string_view, 21> kReasonNames{"",
                                                         "Creating",
                                                         "WaitingForGpus",
+                                                        "ClusterTooSmall",
+                                                        "Preempted",
                                                         "WaitingForPods",
                                                         "Blocked",
                                                         "Scheduling",
@@ -159,6 +161,7 @@ Status read_status(const Json& status) {
                 .succeeded_workers = read_workers(text_at(status, {"succeededWorkers"})),
                 .in_place = read_in_place_status(at(status, {"inPlace"})),
                 .bad_nodes = read_bad_nodes(at(status, {"badNodes"}))};
+  result.queue = read_queue_status(at(status, {"queue"}));
   read_history(status, result);
   for (const Json& rank : at(status, {"ranks"})) {
     result.ranks.push_back(
@@ -188,6 +191,7 @@ Json write_status(const Status& status, const Json& previous, const std::string&
   }
   if (!status.succeeded_workers.empty()) result["succeededWorkers"] = write_workers(status.succeeded_workers);
   if (status.gpus) result["gpuAssignment"] = write_assignment(*status.gpus);
+  if (status.queue != QueueStatus()) result["queue"] = write_queue_status(status.queue);
   if (status.in_place) result["inPlace"] = write_in_place_status(*status.in_place);
   if (status.bad_nodes != BadNodes()) result["badNodes"] = write_bad_nodes(status.bad_nodes);
   return result;

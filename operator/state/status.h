@@ -15,6 +15,7 @@
 #include "operator/render/ports.h"
 #include "operator/state/failure.h"
 #include "operator/state/in_place_status.h"
+#include "operator/state/queue_status.h"
 #include "operator/state/time.h"
 
 namespace gradkeel::control {
@@ -29,6 +30,8 @@ enum class Reason : uint8_t {
   kNone,  // no status has been stored, or another release stored a reason that this one lacks
   kCreating,
   kWaitingForGpus,
+  kClusterTooSmall,
+  kPreempted,
   kWaitingForPods,  // of the last attempt, to end
   kBlocked,         // the API server refuses a child for the time being, as for a quota
   kScheduling,
@@ -112,6 +115,7 @@ struct Status {
 
   std::optional<InPlaceStatus> in_place;
   BadNodes bad_nodes;
+  QueueStatus queue;
 };
 
 // Only whole, valid characters, and not too many: the API server would alter others, and the status would

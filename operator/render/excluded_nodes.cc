@@ -1,0 +1,28 @@
+#include "operator/render/excluded_nodes.h"
+
+#include <nlohmann/json.hpp>
+
+#include "common/text/text.h"
+#include "operator/render/node_affinity.h"
+
+namespace gradkeel::render {
+
+ExcludedNodes::ExcludedNodes(std::set<std::string> names) {
+  if (names.empty()) return;
+  hash_ = to_hex(bytes_of(stable_hash(join(std::vector(names.begin(), names.end()), ","))));
+  names_ = std::make_shared<const std::set<std::string>>(std::move(names));
+}
+
+const std::set<std::string>& ExcludedNodes::names() const {
+  static const std::set<std::string> none;
+  return names_ ? *names_ : none;
+}
+
+void exclude_nodes(const PodExclusion& exclusion, Json& pod) {
+  if (exclusion.nodes.empty()) return;
+  require_other_nodes(pod["spec"], exclusion.nodes.names());
+  if (exclusion.needs_new_node)
+    pod["metadata"]["annotations"][kExcludedNodesAnnotation] = exclusion.nodes.hash();
+}
+
+}  // namespace gradkeel::render
