@@ -17,13 +17,17 @@ bool is_wanted(const std::vector<WorkerGpus>& wanted, const std::string& node, c
   });
 }
 
-std::string name_for(const Holder& holder, const std::string& name_space) {
-  if (!holder.key.starts_with(name_space + '/'))
-    return holder.job_uid.empty() ? "a claim in another namespace" : "a job in another namespace";
-  return cat(holder.job_uid.empty() ? "ResourceClaim " : "job ", holder.key.substr(name_space.size() + 1));
-}
-
 }  // namespace
+
+std::string namespace_of(const Holder& holder) { return holder.key.substr(0, holder.key.find('/')); }
+
+std::string name_for(const Holder& holder, const std::string& name_space) {
+  const bool is_claim = holder.job_uid.empty() && !holder.is_pod;
+  const char* kind = holder.is_pod ? "pod" : "job";
+  if (namespace_of(holder) != name_space)
+    return cat("a ", is_claim ? "claim" : kind, " in another namespace");
+  return cat(is_claim ? "ResourceClaim" : kind, ' ', holder.key.substr(name_space.size() + 1));
+}
 
 Holding holding_of(const Claim& claim, const Inventory& inventory) {
   Holding holding{{}, {claim.owner_uid.empty() ? claim.key : claim.owner_key, claim.owner_uid}};
@@ -47,7 +51,10 @@ GpuConflicts find_conflicts(const std::vector<WorkerGpus>& wanted, const std::ve
     for (const Gpu& gpu : holding.gpus) {
       if (is_wanted(wanted, holding.node, gpu)) gpus.push_back(gpu);
     }
-    if (!gpus.empty()) conflicts.push_back({{holding.node, std::move(gpus)}, holding.holder});
+    // No named GPU is like one of which nothing is known.
+    const int unnamed = is_wanted(wanted, holding.node, Gpu()) ? holding.unnamed : 0;
+    if (!gpus.empty() || unnamed > 0)
+      conflicts.push_back({{holding.node, std::move(gpus)}, holding.holder, unnamed});
   }
   return conflicts;
 }
@@ -55,9 +62,12 @@ GpuConflicts find_conflicts(const std::vector<WorkerGpus>& wanted, const std::ve
 std::string describe_conflicts(const GpuConflicts& conflicts, const std::string& name_space) {
   // By node and holder. A reservation and its claim or pod are the same holding, seen twice.
   std::map<std::pair<std::string, std::string>, std::set<std::pair<std::optional<int>, std::string>>> taken;
+  std::map<std::pair<std::string, std::string>, size_t> unnamed;
   for (const Holding& holding : conflicts) {
-    for (const Gpu& gpu : holding.gpus)
-      taken[{holding.node, name_for(holding.holder, name_space)}].emplace(gpu.index, gpu.name());
+    const std::pair where(holding.node, name_for(holding.holder, name_space));
+    auto& gpus = taken[where];
+    for (const Gpu& gpu : holding.gpus) gpus.emplace(gpu.index, gpu.name());
+    unnamed[where] += holding.unnamed;
   }
   std::vector<std::string> sentences;
   for (const auto& [where, gpus] : taken) {
@@ -67,9 +77,10 @@ std::string describe_conflicts(const GpuConflicts& conflicts, const std::string&
     }
     std::vector<std::string> names;
     for (const auto& [index, name] : gpus) names.push_back(name);
-    const bool one = names.size() == 1;
-    sentences.push_back(cat(one ? "GPU " : "GPUs ", join(names, ", "), " of ", where.first,
-                            one ? " is" : " are", " held by ", where.second));
+    const size_t count = names.size() + unnamed[where];
+    const char* noun = count == 1 ? "GPU" : "GPUs";
+    sentences.push_back(cat(count > names.size() ? cat(count, ' ', noun) : cat(noun, ' ', join(names, ", ")),
+                            " of ", where.first, count == 1 ? " is" : " are", " held by ", where.second));
   }
   return join(sentences, "; ");
 }

@@ -1,5 +1,5 @@
-// Who holds which GPU, and which of those a job wants. Reservations are decided by it, and a waiting job's
-// message comes from it. Pure functions, for any thread.
+// Who holds which GPU, and which of those a job wants. A waiting job's message comes from it.
+// Pure functions, for any thread.
 #pragma once
 
 #include <string>
@@ -12,12 +12,21 @@
 namespace gradkeel::control {
 
 struct Holder {
-  std::string key;      // "namespace/name" of a job, or of a claim that no job owns
-  std::string job_uid;  // empty for such a claim
+  std::string key;      // "namespace/name" of a job, or of a claim or pod that no job owns
+  std::string job_uid;  // empty for those
+  bool is_pod = false;
+
+  bool operator==(const Holder&) const = default;
 };
+
+std::string namespace_of(const Holder& holder);
+
+// "job first", or "a job in another namespace" for one outside `name_space`.
+std::string name_for(const Holder& holder, const std::string& name_space);
 
 struct Holding : WorkerGpus {
   Holder holder;
+  int unnamed = 0;  // further GPUs, of which only the number is known
 };
 
 // The GPUs of a claim's allocation, in the order of the node's listing.

@@ -99,7 +99,7 @@ Controller::Controller(kube::Client& client, const Settings& settings, kube::Wor
       pods_(summarize_pod,
             [this](const Pod& pod) {
               queue_.add(pod.owner_key);
-              if (!pod.held.gpus.empty()) allocator_.wake_waiting_jobs();
+              allocator_.note_change(pod);
             }),
       allocator_(client, settings.allocation, settings.name_space, pods_, queue_),
       children_(client, settings, services_, pods_, allocator_.claims()),
@@ -146,6 +146,7 @@ void Controller::work(const std::stop_token& stop) {
       result = outcome.blocked ? Result::kBlocked : Result::kSuccess;
       if (outcome.next_reconcile) again = Clock::now() + (*outcome.next_reconcile - kube::WallClock::now());
     } catch (const std::exception& error) {
+      allocator_.note_seen(*key);  // one job that cannot be read must not hold up all others
       if (follows_from_stale_cache(error)) result = Result::kConflict;
       log::write(result == Result::kConflict ? log::Level::kDebug : log::Level::kWarning,
                  cat(*key, ": ", error.what()));
@@ -155,13 +156,13 @@ void Controller::work(const std::stop_token& stop) {
   }
 }
 
-// Rebuilds the reservations, retry order and host ports from a stored status. That is done for every job
-// before any is reconciled, so that nothing is handed out twice or out of turn.
+// Rebuilds the retry order and host ports from a stored status, and makes admission wait for the job. That is
+// done for every job before any is reconciled, so that nothing is handed out twice or out of turn.
 void Controller::restore(const Json& job) {
   const std::string key = kube::key_of(job);
   const Status status = read_status(at(job, {"status"}));
   if (status.finished()) return;
-  allocator_.restore({key, text_at(job, {"metadata", "uid"})}, creation_time(job), status);
+  allocator_.expect(key);
   retry_order_.update(key, creation_time(job), start_timeout_of(job), status, present_time());
   if (status.host_ports) ports_.record(key, *status.host_ports);
 }
@@ -193,6 +194,8 @@ Controller::Outcome Controller::reconcile(const std::string& key) {
     release(key);
   } else {
     resolved = prepare(job, observed);
+    allocator_.note_seen(key);
+    if (observed.gpus.is_undecided) return {};
     if (resolved) spec_warnings_.report(resolved->job, observed.status.gpus, resolved->sidecar_may_be_older);
     next_event_lookup = pod_events_.find_obstacle(key, observed.status, observed.pods, observed.now);
     poll_sidecars(key, observed);

@@ -14,6 +14,8 @@ struct JobFigures {
   Phase phase{};
   int gpus = 0;
   std::map<std::string, int> restarts;
+  bool is_in_line = false;
+  int preemptions = 0;
 };
 
 namespace {
@@ -33,12 +35,21 @@ void add_jobs(const std::map<std::string, JobFigures>& jobs, prometheus::Registr
                        .Name("gradkeel_operator_restarts_total")
                        .Help("Restarts of a job")
                        .Register(registry);
+  auto& in_line =
+      gauges(registry, "gradkeel_operator_jobs_in_line", "TrainingJobs that wait in line for GPUs");
+  auto& preemptions = prometheus::BuildCounter()
+                          .Name("gradkeel_operator_preemptions_total")
+                          .Help("Times that a job has given up all its pods for one of higher priority")
+                          .Register(registry);
   std::map<std::string, std::array<int, kPhaseNames.size()>> counts;
   for (const auto& [key, job] : jobs) {
     const std::string name_space = key.substr(0, key.find('/'));
     const std::string name = key.substr(name_space.size() + 1);
     ++counts[name_space].at(static_cast<size_t>(job.phase));
     gpus.Add({{"namespace", name_space}, {"training_job", name}}).Set(job.gpus);
+    in_line.Add({{"namespace", name_space}}).Increment(job.is_in_line ? 1 : 0);
+    if (job.preemptions > 0)
+      preemptions.Add({{"namespace", name_space}, {"training_job", name}}).Increment(job.preemptions);
     for (const auto& [cause, count] : job.restarts)
       restarts.Add({{"namespace", name_space}, {"training_job", name}, {"cause", cause}}).Increment(count);
   }
@@ -76,7 +87,8 @@ Metrics::~Metrics() = default;
 
 void Metrics::set_job(const std::string& key, const Status& status, int gpus) {
   const std::scoped_lock lock(impl_->mutex);
-  impl_->jobs[key] = {status.phase, gpus, status.restarts_by_cause};
+  impl_->jobs[key] = {status.phase, gpus, status.restarts_by_cause, status.queue.position > 0,
+                      status.queue.preemptions};
 }
 
 void Metrics::forget_job(const std::string& key) {

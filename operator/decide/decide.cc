@@ -100,10 +100,12 @@ void advance(const render::ResolvedJob& resolved, const Observed& observed, Deci
   const Step step{resolved, resolved.job, observed, pods, decision, status};
   if (step.all_made()) status.ranks = list_ranks(step);
 
-  const bool settled =
-      finish_if_succeeded(step) || fail_past_deadline(step) || handle_failure(step) || follow_suspend(step) ||
-      (!step.has_begun() && (wait_for_earlier_pods(step) || wait_for_retry(step))) || reserve(step);
+  const bool settled = finish_if_succeeded(step) || fail_past_deadline(step) || handle_failure(step) ||
+                       follow_suspend(step) || follow_admission(step) ||
+                       (!step.has_begun() && (wait_for_earlier_pods(step) || wait_for_retry(step))) ||
+                       reserve(step);
   if (!settled) run_attempt(step);
+  withhold_pods(step);
 
   status.world_size = resolved.layout.ranks.world_size();
   status.master_addr = resolved.names.host(status.attempt, "0");
@@ -267,6 +269,7 @@ Decision decide(const render::ResolvedJob* resolved, const Observed& observed) {
       status.requeued = false;
       if (status.gpus) status.gpus->reserved = false;
     }
+    record_admission(observed, status);
   }
   clean_up(observed, decision);
   return decision;

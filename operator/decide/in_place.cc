@@ -22,10 +22,12 @@ bool follow_suspend_in_place(const InPlaceStep& step) {
 
 void run_in_place(const InPlaceStep& step) {
   if (replace_lost_pods(step)) return;
+  drop_unadmitted_pods(step);
   follow_replicas(step);
   describe_job(step, update_members(step));
   if (requeue_if_short_of_nodes(step)) return;
   create_planned_pods(step);
+  withhold_pods(step);
   hand_out_members(step);
 }
 
@@ -86,7 +88,7 @@ void advance_in_place(const render::ResolvedJob& resolved, const Observed& obser
   record_sidecars_restarts(step);
   forget_stopped_lists(step);
   const bool settled = finish_if_ended(step) || fail_past_deadline(step) || follow_suspend_in_place(step) ||
-                       plan_first_pods(step);
+                       follow_admission_in_place(step) || plan_first_pods(step);
   if (!settled) run_in_place(step);
 
   for (BadNodeChange& change : changes_between(observed.status.bad_nodes, status.bad_nodes))

@@ -244,8 +244,7 @@ bool holds_part_of_cluster(const InPlaceStep& step) {
   }
   // Pods without a node still hold their share of a quota. Those that wait in Kueue's queue are left alone,
   // since requeueing would lose their place.
-  const bool named = step.status.has_gpus() && !step.status.gpus->named.empty();
-  return any && !gated && (named || step.observed.refusal);
+  return !gated && (keeps_others_waiting(step) || (any && (withholds_gpus(step) || step.observed.refusal)));
 }
 
 }  // namespace
@@ -292,7 +291,7 @@ bool requeue_if_short_of_nodes(const InPlaceStep& step) {
     if (!is_short[planned.entry]) return false;
     const Pod* pod = step.pod_of(planned);
     if (pod != nullptr) return pod->node.empty();
-    return step.observed.refusal || blocking_pod(step, planned) != nullptr;
+    return step.observed.refusal || lacks_gpus(step) || blocking_pod(step, planned) != nullptr;
   });
   if (!is_due_for_requeue(step, stuck && holds_part_of_cluster(step))) return false;
   give_up_all_pods(step);

@@ -25,7 +25,8 @@ bool wait_for_pods_given_up(const InPlaceStep& step) {
         pod.deletion_deadline.value_or(step.observed.now + Seconds(step.job.grace_seconds())) + kKubeletDelay;
     if (pod.ended || pod.node.empty() || step.observed.now >= overdue) continue;
     step.decision.reconcile_by(overdue);
-    if (step.status.phase == Phase::kPending && !step.status.requeued)
+    if (step.status.phase == Phase::kPending && !step.status.requeued &&
+        step.status.reason != Reason::kPreempted)
       step.wait(Phase::kPending, Reason::kWaitingForPods, "waiting for the pods of the last attempt to end");
     return true;
   }

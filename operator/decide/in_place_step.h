@@ -38,6 +38,11 @@ struct InPlaceStep : Step {
 // in_place.cc: the order of the steps.
 void advance_in_place(const render::ResolvedJob& resolved, const Observed& observed, Decision& decision);
 
+// admission.cc
+bool follow_admission_in_place(const InPlaceStep& step);
+// Those that the job must surrender, and those whose place is to have another pod.
+void drop_unadmitted_pods(const InPlaceStep& step);
+
 // in_place_history.cc: counts, attempts, failures and the job's end.
 void record_sidecars_restarts(const InPlaceStep& step);
 bool finish_if_ended(const InPlaceStep& step);

@@ -8,6 +8,7 @@ namespace gradkeel::control {
 namespace {
 
 constexpr Seconds kLongestPause = 1min;
+constexpr Seconds kLongestRefusal = 10s;
 
 // When a pod of an earlier attempt has had its time to write a checkpoint and end.
 Time overdue_at(const Step& step, const Pod& pod) {
@@ -36,8 +37,14 @@ bool is_partly_scheduled(const Step& step) {
   }
   // Pods without a node still hold their share of a quota. A whole group that waits in Kueue's queue is left
   // alone, since requeueing would lose its place.
-  const bool named = step.status.has_gpus() && !step.status.gpus->named.empty();
-  return stuck && (scheduled || (!gated && (named || (any && step.observed.refusal))));
+  return stuck && (scheduled || (!gated && (withholds_gpus(step) || (any && step.observed.refusal))));
+}
+
+Seconds scheduling_limit(const Step& step) {
+  const Seconds limit(step.job.start_timeout_seconds);
+  // Otherwise the jobs of a namespace that is at its quota would hold up those of all others, each in turn.
+  const bool is_refused = step.observed.refusal && step.status.phase == Phase::kPending;
+  return is_refused && keeps_others_waiting(step) ? std::min(limit, kLongestRefusal) : limit;
 }
 
 }  // namespace
@@ -47,7 +54,8 @@ bool wait_for_earlier_pods(const Step& step) {
     if (pod.attempt == step.status.attempt || pod.ended || pod.node.empty()) continue;
     if (const Time overdue = overdue_at(step, pod); step.observed.now < overdue) {
       step.decision.reconcile_by(overdue);
-      if (step.status.phase == Phase::kPending && !step.status.requeued)
+      if (step.status.phase == Phase::kPending && !step.status.requeued &&
+          step.status.reason != Reason::kPreempted)
         step.wait(Phase::kPending, Reason::kWaitingForPods,
                   "waiting for the pods of the last attempt to end");
       return true;
@@ -88,7 +96,7 @@ bool is_due_for_requeue(const Step& step, bool partly_scheduled) {
     return false;
   }
   const Time now = step.observed.now;
-  const Seconds limit(step.job.start_timeout_seconds);
+  const Seconds limit = scheduling_limit(step);
   since = since.value_or(now);
   if (now < *since + limit || step.observed.retry_priority.younger_requeues_first) {
     step.decision.reconcile_by(std::max(*since + limit, now + 1s));
@@ -105,11 +113,12 @@ bool requeue_if_partly_scheduled(const Step& step) {
 
 void requeue(const Step& step, const std::string& why) {
   Status& status = step.status;
+  const Seconds limit = scheduling_limit(step);
   status.next_attempt();
   status.requeued = true;
   if (status.gpus) status.gpus->reserved = false;
   status.enter(Phase::kPending, Reason::kRequeued,
-               cat("not every pod was scheduled within ", step.job.start_timeout_seconds,
+               cat("not every pod was scheduled within ", limit.count(),
                    " s, so the job has given back what it held and will try again: ", why));
 }
 

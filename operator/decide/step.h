@@ -34,6 +34,15 @@ int master_port_of(const Step& step);
 // All that is known of a rank's GPU, given what the status had.
 Gpu gpu_of(const Step& step, int worker, int local_rank, const Gpu& stored);
 
+// admission.cc: a GPU job has only the pods that admission allows it.
+bool follow_admission(const Step& step);
+void withhold_pods(const Step& step);
+void record_admission(const Observed& observed, Status& status);
+bool keeps_others_waiting(
+    const Step& step);                  // it is admitted, has pods without a node, and others are in line
+bool withholds_gpus(const Step& step);  // likewise, or it has reserved named GPUs
+bool lacks_gpus(const Step& step);      // for some of its pods
+
 // restart.cc: once the attempt has failed, decides between a restart and the job's end.
 bool handle_failure(const Step& step);
 

@@ -21,8 +21,8 @@ const std::set<std::string>& ExcludedNodes::names() const {
 void exclude_nodes(const PodExclusion& exclusion, Json& pod) {
   if (exclusion.nodes.empty()) return;
   require_other_nodes(pod["spec"], exclusion.nodes.names());
-  if (exclusion.needs_new_node)
-    pod["metadata"]["annotations"][kExcludedNodesAnnotation] = exclusion.nodes.hash();
+  pod["metadata"]["annotations"][kExcludedNodesAnnotation] =
+      exclusion.needs_new_node ? exclusion.nodes.hash() : kReservedNodes;
 }
 
 }  // namespace gradkeel::render

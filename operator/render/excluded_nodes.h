@@ -12,6 +12,8 @@ namespace gradkeel::render {
 
 // On a pod that may go only to a node which has yet to be added: the hash of the nodes that it is kept off.
 inline constexpr const char* kExcludedNodesAnnotation = "gradkeel.io/excluded-nodes";
+// Its value on an admitted pod that is kept off some nodes.
+inline constexpr const char* kReservedNodes = "reserved";
 
 // Cheap to copy and to compare, since many jobs may exclude the same thousands of nodes.
 class ExcludedNodes {

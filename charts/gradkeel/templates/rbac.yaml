@@ -16,6 +16,9 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [list, watch]
   {{- if $dra }}
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceslices]

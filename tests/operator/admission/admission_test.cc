@@ -1,8 +1,4 @@
-#include <atomic>
-#include <thread>
-
 #include "common/os/clock.h"
-#include "operator/admission/gpu_reservations.h"
 #include "operator/admission/host_ports.h"
 #include "operator/admission/retry_order.h"
 #include "support/errors.h"
@@ -10,85 +6,6 @@
 
 namespace gradkeel::control {
 namespace {
-
-using enum GpuAllocation;
-
-class GpuReservationsTest : public testing::Test {
- protected:
-  // Who holds the GPUs; empty if the job got them.
-  std::string reserve(const std::string& name, const std::string& workers, const char* name_space = "team",
-                      Seconds age = 0s) {
-    render::ResolvedJob resolved = assigned("workers: " + workers);
-    resolved.job.name = resolved.job.uid = name;
-    resolved.job.name_space = name_space;
-    const GpuConflicts conflicts =
-        reservations.reserve(resolved.job, Time() - age, *resolved.gpus, [&] { return in_use; });
-    EXPECT_EQ(resolved.gpus->reserved, conflicts.empty());
-    return describe_conflicts(conflicts, name_space);
-  }
-
-  GpuReservations reservations;
-  std::vector<Holding> in_use;
-};
-
-TEST_F(GpuReservationsTest, NameAHolderOnlyWithinItsNamespace) {
-  EXPECT_EQ(reserve("first", "[{node: a, gpus: [1, 2, 3]}]"), "");
-  EXPECT_EQ(reserve("second", "[{gpus: [GPU-a3, GPU-a2, GPU-a0]}]"), "GPUs 2, 3 of a are held by job first");
-  EXPECT_EQ(reserve("third", "[{node: a, gpus: [1]}]", "tea"),
-            "GPU 1 of a is held by a job in another namespace");
-}
-
-TEST_F(GpuReservationsTest, AWaitingJobHoldsNothingAndGetsAllOnceTheyAreFree) {
-  const std::string both = "[{node: a, gpus: [0]}, {node: b, gpus: [0]}]";
-  EXPECT_EQ(reserve("first", "[{node: b, gpus: [0]}]"), "");
-  EXPECT_NE(reserve("second", both), "");
-  EXPECT_EQ(reserve("third", "[{node: a, gpus: [0]}]"), "");
-  EXPECT_FALSE(reservations.release("team/first", "first"));
-  EXPECT_TRUE(reservations.release("team/first") && reservations.release("team/third"));
-  EXPECT_EQ(reserve("second", both), "");
-  EXPECT_EQ(reserve("second", both), "");
-}
-
-TEST_F(GpuReservationsTest, FreedGpusGoToTheOldestJobThatWaits) {
-  const std::string same = "[{node: a, gpus: [0]}]";
-  EXPECT_EQ(reserve("first", same), "");
-  EXPECT_NE(reserve("young", same, "team", 1s), "");
-  EXPECT_NE(reserve("old", same, "team", 2s), "");
-  reservations.release("team/first");
-  EXPECT_EQ(reserve("young", same, "team", 1s), "GPU 0 of a is held by job old");
-  EXPECT_EQ(reserve("old", same, "team", 2s), "");
-}
-
-TEST_F(GpuReservationsTest, CountStoredReservationsAndOtherPeoplesClaims) {
-  reservations.restore({"team/old", "uid"}, Time(), {kDirect, {{0, {"b", {{1}}}}}, true});
-  EXPECT_EQ(reserve("new", "[{node: b, gpus: [1]}]"), "GPU 1 of b is held by job old");
-  in_use.push_back(holding_of(summarize_claim(yaml(R"(
-    metadata: {name: notebook, namespace: team}
-    status: {allocation: {devices: {results: [{driver: gpu.nvidia.com, pool: a, device: gpu-0},
-      {driver: gpu.nvidia.com, pool: a, device: gpu-1, adminAccess: true}, {driver: nic, pool: a, device: gpu-2}]}}})")),
-                              inventory_of()));
-  EXPECT_EQ(reserve("new", "[{node: a, gpus: [0, 1, 2, 3]}]"),
-            "GPU 3 of a is held by ResourceClaim notebook");
-}
-
-TEST_F(GpuReservationsTest, JustOneOfManyRacingJobsWins) {
-  std::atomic<int> winners = 0;
-  std::vector<std::jthread> threads;
-  threads.reserve(8);
-  for (int i = 0; i < 8; ++i) {
-    threads.emplace_back([&, i] {
-      render::ResolvedJob resolved = assigned("workers: [{node: a, gpus: [2]}]");
-      resolved.job.name = resolved.job.uid = cat("job-", i);
-      const auto slowly = [] {
-        std::this_thread::sleep_for(5ms);
-        return std::vector<Holding>();
-      };
-      if (reservations.reserve(resolved.job, Time(), *resolved.gpus, slowly).empty()) ++winners;
-    });
-  }
-  threads.clear();
-  EXPECT_EQ(winners, 1);
-}
 
 TEST(RetryOrderTest, TheYoungestRequeuesFirstAndTheOldestRetriesFirst) {
   RetryOrder order;

@@ -1,0 +1,523 @@
+#include "operator/admission/plan.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "common/text/text.h"
+#include "operator/admission/gpu_pool.h"
+#include "operator/admission/victims.h"
+#include "operator/admission/wait_messages.h"
+
+namespace gradkeel::control {
+namespace {
+
+// Of the jobs that are too large and ask for the same nodes, so many have pods for an autoscaler.
+constexpr int kMostJobsShown = 16;
+
+// Pods without a node, by the nodes that accept them and by their number of GPUs.
+using PodShape = std::pair<const std::vector<int>*, int>;
+struct PendingPods {
+  int pods = 0;
+  GpuAllocation allocation{};
+  bool exclude_nodes = false;
+  std::map<int, int> counted;  // GPUs, by node
+};
+using PendingShapes = std::map<PodShape, PendingPods>;
+
+void add_pending(const PlannedJob& job, const std::vector<Slot>& slots, PendingShapes& shapes) {
+  for (const Slot& slot : slots) {
+    const PodGroup& group = job.groups()[slot.group];
+    if (!group.named.empty()) continue;
+    PendingPods& pending = shapes[{job.nodes[slot.group], group.gpus}];
+    ++pending.pods;
+    pending.allocation = job.allocation();
+    const std::map<int, Admission::Pods>& before = job.input->last.admission.entries;
+    if (before.contains(group.entry) && !before.at(group.entry).reserved_nodes.empty())
+      pending.exclude_nodes = true;
+    pending.counted[slot.node] += group.gpus;
+  }
+}
+
+bool overlap(const PodShape& one, const PodShape& other) {
+  const auto [few, many] = std::minmax(one.first, other.first, [](const auto* left, const auto* right) {
+    return left->size() < right->size();
+  });
+  return std::ranges::any_of(*few, [all = many](int node) { return std::ranges::binary_search(*all, node); });
+}
+
+class Planner {
+  using State = Admission::State;
+  using View = GpuPool::View;
+  using Kind = PoolUse::Kind;
+  using Wait = PlannedJob::Wait;
+
+ public:
+  Planner(const Cluster& cluster, const std::vector<const QueuedJob*>& jobs)
+      : cluster_(cluster), pool_(cluster) {
+    jobs_.reserve(jobs.size());
+    for (const QueuedJob* input : jobs) {
+      PlannedJob& job = jobs_.emplace_back(PlannedJob{input});
+      for (const PodGroup& group : job.groups())
+        job.nodes.push_back(&cluster.nodes_for(group.filter, job.allocation()));
+      job.off_cluster.resize(job.groups().size());
+      job.is_being_placed = input->is_being_placed;
+      job.admission = {.state = input->last.admission.state, .priority = input->priority};
+      if (job.admission.state == State::kPreempted) job.admission.message = input->last.admission.message;
+    }
+    form_line();
+  }
+
+  std::vector<JobPlan> run(std::vector<GpuUse> uses) {
+    count_uses(std::move(uses));
+    for (PlannedJob* job : line_) keep_own_nodes(*job);
+    for (PlannedJob* job : line_) find_other_nodes(*job);
+    for (PlannedJob* job : line_) {
+      if (job->is_being_placed) add_pending(*job, job->unplaced(), being_placed_);
+    }
+    for (PlannedJob* job : line_) {
+      if (job->admission.state != State::kPreempted) consider(*job);
+      exclude_reserved_nodes(*job);
+    }
+    for (PlannedJob* job : line_) grow(*job);
+    for (PlannedJob* job : line_) show_to_autoscaler(*job);
+    WaitMessages messages(pool_);
+    std::vector<JobPlan> plans;
+    plans.reserve(jobs_.size());
+    for (PlannedJob& job : jobs_) plans.push_back(finish(job, messages));
+    return plans;
+  }
+
+ private:
+  // By priority, and then by age. A job that was admitted in vain goes behind all that existed by then.
+  void form_line() {
+    std::vector<PlannedJob*> refused;
+    for (PlannedJob& job : jobs_) line_.push_back(&job);
+    std::ranges::sort(line_, {}, [](const PlannedJob* job) {
+      const QueuedJob& input = *job->input;
+      return std::tuple(input.request->is_ordered, -int64_t{input.priority}, input.created, input.sequence,
+                        std::string_view(input.holder.key));
+    });
+    std::ranges::copy_if(line_, std::back_inserter(refused),
+                         [](const PlannedJob* job) { return job->input->refused_time.has_value(); });
+    std::ranges::stable_sort(refused, {}, [](const PlannedJob* job) { return job->input->refused_time; });
+    for (PlannedJob* job : refused) {
+      const auto own = std::ranges::find(line_, job);
+      const auto last =
+          std::find_if(line_.rbegin(), std::reverse_iterator(own + 1), [&](const PlannedJob* other) {
+            return other->input->refused_time.value_or(other->input->created) <= job->input->refused_time;
+          });
+      std::rotate(own, own + 1, last.base());
+    }
+  }
+
+  static int group_of(const PlannedJob& job, int entry) {
+    return static_cast<int>(std::ranges::find(job.groups(), entry, &PodGroup::entry) - job.groups().begin());
+  }
+
+  void count_uses(std::vector<GpuUse> uses) {
+    std::map<std::pair<std::string_view, std::string_view>, GpuUse*> by_pod;
+    for (GpuUse& use : uses) {
+      if (!use.is_foreign) by_pod[{use.holder.job_uid, use.pod}] = &use;
+    }
+    std::map<std::string_view, PlannedJob*> by_uid;
+    for (PlannedJob& job : jobs_) {
+      by_uid[job.input->holder.job_uid] = &job;
+      for (const PlacedPod& pod : job.input->placed) {
+        const auto found = by_pod.find({job.input->holder.job_uid, pod.name});
+        count_placed(job, pod, found == by_pod.end() ? nullptr : found->second);
+      }
+    }
+    for (const GpuUse& use : uses) {
+      const std::optional<int> node = cluster_.find(use.node);
+      if (!node) continue;
+      const auto job = by_uid.find(use.holder.job_uid);
+      const bool has_job = !use.is_foreign && job != by_uid.end();
+      pool_.add(
+          {use, use.is_foreign ? Kind::kForeign : Kind::kLeaving, has_job ? job->second : nullptr, *node});
+    }
+  }
+
+  // Takes the node out of `known`, so that it is not counted again.
+  void count_placed(PlannedJob& job, const PlacedPod& pod, GpuUse* known) {
+    const int group = group_of(job, pod.entry);
+    const PodGroup& wanted = job.groups()[group];
+    const bool is_surrendered = job.input->last.admission.surrendered.contains(pod.name);
+    if (is_surrendered) job.admission.surrendered.insert(pod.name);
+    const std::optional<int> node = cluster_.find(pod.node);
+    if (!node) {
+      if (!is_surrendered) ++job.off_cluster[group];
+      return;
+    }
+    const bool leaves = is_surrendered || job.admission.state == State::kPreempted;
+    PoolUse use{
+        .kind = leaves ? Kind::kLeaving : Kind::kPlaced, .job = &job, .node_number = *node, .group = group};
+    use.node = pod.node;
+    use.holder = job.input->holder;
+    use.pod = pod.name;
+    use.gpus = known == nullptr || !wanted.named.empty() ? wanted.named : known->gpus;
+    use.unnamed = std::max(wanted.gpus - static_cast<int>(use.gpus.size()), 0);
+    use.is_unidentified = use.gpus.empty() && !pod.has_ended && job.allocation() == GpuAllocation::kDra;
+    if (known != nullptr) known->node.clear();
+    pool_.add(std::move(use));
+  }
+
+  // Counts the GPUs of one of the job's own ending pods for its successor.
+  bool reuse(PlannedJob& job, int group, std::optional<int> node) {
+    const PodGroup& wanted = job.groups()[group];
+    for (PoolUse* use : job.uses) {
+      if (use->kind != Kind::kLeaving || use->group >= 0 || use->count() != wanted.gpus ||
+          use->node_number != node.value_or(use->node_number))
+        continue;
+      if (wanted.named.empty() ? !std::ranges::binary_search(*job.nodes[group], use->node_number) ||
+                                     std::ranges::count(wanted.unhealthy, use->node, &NodeOrGpu::node) > 0
+                               : !shares_gpu(use->gpus, wanted.named))
+        continue;
+      use->group = group;
+      pool_.change(*use, Kind::kReused);
+      return true;
+    }
+    return false;
+  }
+
+  // For as long as it may make a pod, its named GPUs are nobody else's, even on a node that takes no pods.
+  void keep_named_gpus(PlannedJob& job) {
+    const std::vector<int> missing = job.missing_pods();
+    for (int group = 0; group < std::ssize(missing); ++group) {
+      const PodGroup& wanted = job.groups()[group];
+      const std::optional<int> node = cluster_.find(wanted.node);
+      if (wanted.named.empty() || missing[group] == 0 || !node || reuse(job, group, node)) continue;
+      const bool is_taken = std::ranges::any_of(pool_.node(*node).uses, [&](const PoolUse* use) {
+        return use->kind != Kind::kVoid && shares_gpu(use->gpus, wanted.named);
+      });
+      pool_.take(job, {group, *node});
+      if (is_taken) pool_.change(*job.uses.back(), Kind::kLeaving);
+    }
+  }
+
+  // An admitted job keeps its GPUs while its pods are being made or replaced.
+  void keep_own_nodes(PlannedJob& job) {
+    if (job.input->may_make_pods || job.admission.state == State::kAdmitted) keep_named_gpus(job);
+    if (job.admission.state != State::kAdmitted) return give_back_unplaced(job);
+    std::multiset<std::pair<int, std::string_view>> placed;
+    for (const PlacedPod& pod : job.input->placed) {
+      if (!job.admission.surrendered.contains(pod.name)) placed.emplace(pod.entry, pod.node);
+    }
+    std::vector<int> pods = job.admitted_pods();
+    std::vector<int> before(pods.size());
+    for (const auto& [entry, node] : job.input->last.nodes) ++before[group_of(job, entry)];
+    for (const auto& [entry, name] : job.input->last.nodes) {
+      if (const auto same = placed.find({entry, name}); same != placed.end()) {
+        placed.erase(same);
+        continue;
+      }
+      const int group = group_of(job, entry);
+      const PodGroup& wanted = job.groups()[group];
+      const std::optional<int> node = cluster_.find(name);
+      const int most =
+          job.input->surplus_is_stuck ? wanted.min_pods : std::min(before[group], wanted.max_pods);
+      if (!wanted.named.empty() || pods[group] >= most || !node ||
+          !std::ranges::binary_search(*job.nodes[group], *node))
+        continue;
+      if (!reuse(job, group, node)) {
+        if (pool_.room(job, group, *node, View::kFree) < wanted.gpus) continue;
+        pool_.take(job, {group, *node});
+      }
+      ++pods[group];
+    }
+    for (int group = 0; group < std::ssize(pods); ++group) {
+      const PodGroup& wanted = job.groups()[group];
+      while (wanted.named.empty() && pods[group] < wanted.min_pods && reuse(job, group, std::nullopt))
+        ++pods[group];
+    }
+  }
+
+  void give_back_unplaced(PlannedJob& job) {
+    for (PoolUse* use : job.uses) {
+      if (!use->is_unplaced()) continue;
+      pool_.change(*use, use->kind == Kind::kReused || !use->gpus.empty() ? Kind::kLeaving : Kind::kVoid);
+    }
+  }
+
+  // For pods whose GPUs have gone, as with a drained node. If there are none, the job is in line again.
+  void find_other_nodes(PlannedJob& job) {
+    if (job.admission.state != State::kAdmitted) return;
+    const std::vector<int> missing = job.missing_pods();
+    if (total_of(missing) == 0) return;
+    std::optional<std::vector<Slot>> slots = pool_.fit(job, missing, View::kNow);
+    const bool counts_only =
+        std::ranges::all_of(job.groups(), [](const PodGroup& each) { return each.named.empty(); });
+    if (!slots && counts_only) slots = pool_.fit(job, missing, View::kSoon);
+    if (slots) return take(job, *slots);
+    if (job.input->keeps_pods) return;
+    job.admission.state = State::kWaiting;
+    give_back_unplaced(job);
+  }
+
+  void take(PlannedJob& job, const std::vector<Slot>& slots) {
+    for (const Slot& slot : slots) {
+      pool_.take(job, slot);
+      for (PoolUse* use : pool_.node(slot.node).uses) {
+        if (pool_.free(slot.node, job.allocation()) + pool_.node(slot.node).leaving >= 0) break;
+        if (use->kind != Kind::kForeign || use->priority.value_or(INT_MAX) >= job.input->priority) continue;
+        pool_.change(*use, Kind::kLeaving);
+        evicting_.insert(&job);
+      }
+    }
+  }
+
+  // Whether all these pods find room in whatever order, and on whichever nodes, the scheduler places them.
+  // `uncounted` are those of them whose GPUs the pool does not have as used.
+  bool fit_anyhow(const PendingShapes& all, const PendingShapes& uncounted) const {
+    for (const auto& [shape, pending] : all) {
+      std::map<int, int> counted;
+      int at_risk = 0;
+      for (const auto& [other_shape, other] : all) {
+        if (!overlap(shape, other_shape)) continue;
+        for (const auto& [node, gpus] : other.counted) counted[node] += gpus;
+        if (other_shape != shape)
+          at_risk += other.pods * ((other_shape.second + shape.second - 1) / shape.second);
+      }
+      if (at_risk == 0) continue;
+      for (const auto& [other_shape, other] : uncounted) {
+        if (!overlap(shape, other_shape)) continue;
+        for (const auto& [node, gpus] : other.counted) counted[node] -= gpus;
+      }
+      int room = 0;
+      for (const int node : *shape.first) {
+        const int free = std::min(pool_.free(node, pending.allocation), pool_.node(node).allowance);
+        room += std::max(free + counted[node], 0) / shape.second;
+      }
+      if (room - at_risk < pending.pods) return false;
+    }
+    return true;
+  }
+
+  // The scheduler may put the pods of jobs that were just admitted elsewhere than they were counted.
+  bool must_let_others_settle(const PlannedJob& job, const std::vector<Slot>& slots) const {
+    PendingShapes own;
+    add_pending(job, slots, own);
+    PendingShapes all;
+    for (const auto& [shape, pending] : being_placed_) {
+      for (const Slot& slot : slots) {
+        if (!job.groups()[slot.group].named.empty() && std::ranges::binary_search(*shape.first, slot.node))
+          return true;
+      }
+      if (std::ranges::any_of(own, [&](const auto& each) { return overlap(each.first, shape); }))
+        all[shape] = pending;
+    }
+    if (all.empty()) return false;
+    // Pods that may go anywhere could take the only nodes that are left to the others.
+    const auto must_keep_off = [&](int node) {
+      return pool_.must_keep_off(job, 0, static_cast<int>(slots.size()), node);
+    };
+    if (job.groups().size() > 1 || std::ranges::any_of(*job.nodes[0], must_keep_off) ||
+        std::ranges::any_of(all, [](const auto& each) { return each.second.exclude_nodes; }))
+      return true;
+    add_pending(job, slots, all);
+    return !fit_anyhow(all, own);
+  }
+
+  void admit(PlannedJob& job, const std::vector<Slot>& slots) {
+    job.admission.state = State::kAdmitted;
+    job.is_being_placed = job.is_being_placed || !slots.empty();
+    take(job, slots);
+    add_pending(job, slots, being_placed_);
+  }
+
+  void consider(PlannedJob& job) {
+    const bool is_admitted = job.admission.state == State::kAdmitted;
+    const std::vector<int> missing = job.missing_pods();
+    // Also a job that was thought too large, if the scheduler has found nodes for it all the same.
+    if (total_of(missing) == 0) return admit(job, {});
+    if (job.input->lacks_class && !is_admitted) {
+      job.admission.state = State::kUnknownClass;
+      job.admission.message =
+          cat("spec.template.spec.priorityClassName: there is no PriorityClass ",
+              job.input->request->priority_class, "; create it, or suspend the job and name another");
+      return;
+    }
+    if (!is_admitted) job.admission.state = State::kWaiting;
+    std::optional<std::vector<Slot>> slots = pool_.fit(job, missing, View::kNow);
+    if (!slots && pool_.has_evictable_pods()) slots = fit_by_eviction(job, missing);
+    if (slots && !must_let_others_settle(job, *slots)) return admit(job, *slots);
+    if (!slots && !can_hold(job, missing)) {
+      if (!is_admitted) job.admission.state = State::kTooLarge;
+      return;
+    }
+    job.wait = slots || pool_.fit(job, missing, View::kFree) ? Wait::kAhead : Wait::kHeld;
+    if (!job.input->request->is_ordered) return;
+    job.admission.position = ++positions_;
+    if (!slots) slots = pool_.fit(job, missing, View::kSoon);
+    if (!slots && job.input->may_preempt && preempt_for(job, missing, line_, pool_))
+      slots = pool_.fit(job, missing, View::kSoon);
+    if (slots && job.wait == Wait::kHeld) job.wait = Wait::kEnding;
+    if (!slots) slots = pool_.fit(job, missing, View::kAfterLine);
+    if (!slots) slots = pool_.fit_some(job, missing, View::kIdle);
+    // The first in line waits for the nodes where it lacks least, so that must never grow.
+    pool_.promise(job, *slots, waiting_++ == 0 && pool_.has_choice(job, missing));
+  }
+
+  std::optional<std::vector<Slot>> fit_by_eviction(const PlannedJob& job,
+                                                   const std::vector<int>& pods) const {
+    // Otherwise it would only be a way around the nodes that the job must keep off.
+    if (pool_.fit(job, pods, View::kFree)) return std::nullopt;
+    return pool_.fit(job, pods, View::kEvicting);
+  }
+
+  // Nothing says when foreign pods end, so a job that needs their GPUs holds up no other.
+  bool can_hold(PlannedJob& job, const std::vector<int>& missing) {
+    const std::vector<Slot> idle = pool_.fit_some(job, missing, View::kIdle);
+    if (std::ssize(idle) == total_of(missing)) return true;
+    const std::vector<Slot> empty = pool_.fit_some(job, missing, View::kEmpty);
+    job.wait = std::ssize(empty) == total_of(missing) ? Wait::kForeign : Wait::kTooSmall;
+    if (job.wait == Wait::kForeign && job.input->request->is_ordered) job.admission.position = ++positions_;
+    job.never_fit = missing;
+    for (const Slot& slot : job.wait == Wait::kForeign ? idle : empty) --job.never_fit[slot.group];
+    return false;
+  }
+
+  // Called at the job's place in the line, so that later waiting jobs do not narrow the scheduler's choice.
+  void exclude_reserved_nodes(PlannedJob& job) {
+    const std::vector<Slot> slots = job.unplaced();
+    if (slots.empty()) return;
+    PendingShapes own;
+    add_pending(job, slots, own);
+    // Its small pods could take the only nodes that its large ones fit on.
+    const bool is_confined = own.size() > 1 && !fit_anyhow(own, {});
+    std::vector<std::multiset<int>> counted(job.groups().size());
+    for (const Slot& slot : slots) counted[slot.group].insert(slot.node);
+    for (int group = 0; group < std::ssize(counted); ++group) {
+      if (counted[group].empty() || !job.groups()[group].node.empty()) continue;
+      std::set<std::string> excluded;
+      for (const int node : *job.nodes[group]) {
+        if (!counted[group].contains(node) &&
+            (is_confined || pool_.must_keep_off(job, group, static_cast<int>(counted[group].size()), node)))
+          excluded.insert(cluster_.name(node));
+      }
+      const auto pending = being_placed_.find({job.nodes[group], job.groups()[group].gpus});
+      if (!excluded.empty() && job.is_being_placed && pending != being_placed_.end())
+        pending->second.exclude_nodes = true;
+      job.admission.entries[job.groups()[group].entry].reserved_nodes =
+          render::ExcludedNodes(std::move(excluded));
+    }
+  }
+
+  // An elastic job gets what is left once every waiting job has been considered.
+  void grow(PlannedJob& job) {
+    if (job.admission.state != State::kAdmitted || job.wait) return;
+    std::vector<int> more = job.admitted_pods();
+    for (size_t group = 0; group < more.size(); ++group)
+      more[group] = std::max(job.groups()[group].max_pods - more[group], 0);
+    if (total_of(more) == 0) return;
+    std::vector<Slot> slots;
+    // With many pods it may have to keep off a node that has room for one, so each is tried alone too.
+    for (const int most : {INT_MAX, 1}) {
+      std::vector<int> tried = more;
+      for (int& pods : tried) pods = std::min(pods, most);
+      if (slots.empty()) slots = pool_.fit_some(job, tried, View::kNow);
+    }
+    if (!slots.empty() && must_let_others_settle(job, slots)) slots.clear();
+    if (!slots.empty()) {
+      admit(job, slots);
+      exclude_reserved_nodes(job);
+    }
+    if (std::ssize(slots) < total_of(more))
+      job.wait = pool_.fit_some(job, more, View::kFree).empty() ? Wait::kHeld : Wait::kAhead;
+  }
+
+  // Karpenter ignores a pod that excludes nodes by name. So on its nodes none are excluded, while no other
+  // job can lose by that.
+  bool leaves_nodes_open(const PlannedJob& job, const std::vector<int>& nodes) const {
+    return waiting_ == 0 && std::ranges::all_of(nodes, [&](int node) {
+             return cluster_.is_karpenters(node) &&
+                    std::ranges::none_of(pool_.node(node).uses, [&](const PoolUse* use) {
+                      return use->is_admitted() && use->job != &job &&
+                             (use->is_unplaced() || use->job->input->priority < job.input->priority);
+                    });
+           });
+  }
+
+  // Pods that are not admitted stay off every present node. Otherwise they would take GPUs out of turn, and
+  // the scheduler would preempt single pods for them.
+  void show_to_autoscaler(PlannedJob& job) {
+    const bool is_too_large = job.admission.state == State::kTooLarge;
+    if (!job.wait || (!is_too_large && job.admission.state != State::kAdmitted)) return;
+    const std::vector<int> pods = job.admitted_pods();
+    for (size_t number = 0; number < pods.size(); ++number) {
+      const PodGroup& group = job.groups()[number];
+      const PodShape shape{job.nodes[number], group.gpus};
+      std::vector<int> nodes;
+      std::ranges::copy_if(*shape.first, std::back_inserter(nodes),
+                           [&](int node) { return cluster_.capacity(node, job.allocation()) >= group.gpus; });
+      const bool is_open = leaves_nodes_open(job, nodes);
+      Admission::Pods& entry = job.admission.entries[group.entry];
+      if (!is_open) {
+        const auto [known, is_new] = present_nodes_.try_emplace(shape);
+        std::set<std::string> names;
+        for (size_t each = 0; is_new && each < nodes.size(); ++each) names.insert(cluster_.name(nodes[each]));
+        if (is_new) known->second = render::ExcludedNodes(std::move(names));
+        entry.present_nodes = known->second;
+      }
+      // No autoscaler adds a node of a given name.
+      if (!group.named.empty() || (!group.node.empty() && !nodes.empty())) continue;
+      if (!is_too_large) {
+        entry.for_autoscaler = std::max(group.max_pods - pods[number], 0);
+      } else if (++jobs_shown_[shape] <= kMostJobsShown) {
+        entry.for_autoscaler = is_open ? std::max(group.min_pods - pods[number], 0) : job.never_fit[number];
+      }
+    }
+  }
+
+  // The scheduler would preempt a single pod of lower priority for one that has to wait for an ending pod.
+  bool would_be_too_early(const PlannedJob& job) const {
+    if (job.allocation() != GpuAllocation::kDevicePlugin || !job.input->may_preempt ||
+        evicting_.contains(&job))
+      return false;
+    const auto is_early = [&](const PoolUse* use) {
+      return use->kind == Kind::kReused ||
+             (use->kind == Kind::kCounted && pool_.free(use->node_number, job.allocation()) < 0);
+    };
+    return std::ranges::any_of(job.uses, is_early) &&
+           std::ranges::any_of(jobs_, [&](const PlannedJob& other) {
+             return other.input->priority < job.input->priority && !other.input->placed.empty();
+           });
+  }
+
+  JobPlan finish(PlannedJob& job, WaitMessages& messages) const {
+    JobPlan result{job.admission};
+    Admission& admission = result.admission;
+    if (admission.state == State::kPreempted)
+      return {{.state = admission.state, .priority = admission.priority, .message = admission.message}};
+    if (job.wait) admission.message = messages.of(job);
+    const std::vector<int> pods = job.admitted_pods();
+    for (size_t group = 0; group < pods.size(); ++group)
+      admission.entries[job.groups()[group].entry].admitted = pods[group];
+    if (admission.state != State::kAdmitted) return result;
+    for (const PoolUse* use : job.uses) {
+      if (use->is_admitted()) result.nodes.emplace_back(job.groups()[use->group].entry, use->node);
+    }
+    admission.delays_pods = would_be_too_early(job);
+    admission.others_wait = waiting_ > (admission.position > 0 ? 1 : 0) && !job.unplaced().empty();
+    return result;
+  }
+
+  const Cluster& cluster_;
+  GpuPool pool_;
+  std::vector<PlannedJob> jobs_;
+  std::vector<PlannedJob*> line_;  // all of them, admitted or not
+  PendingShapes being_placed_;
+  std::set<const PlannedJob*> evicting_;
+  std::map<PodShape, render::ExcludedNodes> present_nodes_;
+  std::map<PodShape, int> jobs_shown_;
+  int positions_ = 0;
+  int waiting_ = 0;  // those of them that GPUs are kept for
+};
+
+}  // namespace
+
+std::vector<JobPlan> plan(const Cluster& cluster, std::vector<GpuUse> uses,
+                          const std::vector<const QueuedJob*>& jobs) {
+  return Planner(cluster, jobs).run(std::move(uses));
+}
+
+}  // namespace gradkeel::control
