@@ -198,7 +198,7 @@ void record_admission(const Observed& observed, Status& status) {
   if (queue.sequence == 0) queue.sequence = observed.gpus.sequence;
   if (status.phase == Phase::kRunning || status.phase == Phase::kSuspended) queue.refused_time.reset();
   if (admission) queue.priority = admission->priority;
-  if (admission && status.requeued && admission->state == State::kAdmitted && admission->message.empty())
+  if (admission && status.requeued && admission->state == State::kAdmitted && admission->position == 0)
     queue.refused_time = observed.now;
   if (!admission || status.finished() || status.requeued || status.phase == Phase::kSuspended) {
     queue.position = 0;
@@ -224,9 +224,10 @@ bool withholds_gpus(const Step& step) {
          (is_stored_as_admitted(step.status) && !step.status.gpus->named.empty());
 }
 
-bool lacks_gpus(const Step& step) {
+bool lacks_gpus(const Step& step, const api::Worker& entry) {
   const std::optional<Admission>& admission = step.observed.gpus.admission;
-  return admission && !admission->message.empty();
+  return admission && admission->entries.contains(entry.entry) &&
+         admission->entries.at(entry.entry).admitted < entry.min_replicas.value_or(entry.replicas);
 }
 
 }  // namespace gradkeel::control

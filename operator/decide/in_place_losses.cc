@@ -291,7 +291,8 @@ bool requeue_if_short_of_nodes(const InPlaceStep& step) {
     if (!is_short[planned.entry]) return false;
     const Pod* pod = step.pod_of(planned);
     if (pod != nullptr) return pod->node.empty();
-    return step.observed.refusal || lacks_gpus(step) || blocking_pod(step, planned) != nullptr;
+    return step.observed.refusal || lacks_gpus(step, step.job.workers[planned.entry]) ||
+           blocking_pod(step, planned) != nullptr;
   });
   if (!is_due_for_requeue(step, stuck && holds_part_of_cluster(step))) return false;
   give_up_all_pods(step);

@@ -30,7 +30,8 @@ Delay delay_of_unmade(const InPlaceStep& step, const PlannedPod& planned) {
         !step.observed.lost_nodes.contains(earlier->node)};
   }
   if (step.observed.refusal) return {Reason::kBlocked, step.observed.refusal->message};
-  if (lacks_gpus(step)) return {Reason::kWaitingForGpus, step.observed.gpus.admission->message};
+  if (const auto& admission = step.observed.gpus.admission; admission && !admission->message.empty())
+    return {Reason::kWaitingForGpus, admission->message};
   return {Reason::kCreating, "creating the pods", true};
 }
 

@@ -38,10 +38,10 @@ Gpu gpu_of(const Step& step, int worker, int local_rank, const Gpu& stored);
 bool follow_admission(const Step& step);
 void withhold_pods(const Step& step);
 void record_admission(const Observed& observed, Status& status);
-bool keeps_others_waiting(
-    const Step& step);                  // it is admitted, has pods without a node, and others are in line
-bool withholds_gpus(const Step& step);  // likewise, or it has reserved named GPUs
-bool lacks_gpus(const Step& step);      // for some of its pods
+// It is admitted, has pods without a node, and others are in line.
+bool keeps_others_waiting(const Step& step);
+bool withholds_gpus(const Step& step);                        // likewise, or it has reserved named GPUs
+bool lacks_gpus(const Step& step, const api::Worker& entry);  // for the entry's minimum
 
 // restart.cc: once the attempt has failed, decides between a restart and the job's end.
 bool handle_failure(const Step& step);
