@@ -156,7 +156,9 @@ def test_in_one_namespace_the_operator_only_reads_nodes_and_gpu_listings_beyond_
     objects = render("--skip-tests", watchNamespace="team", aggregateRoles=False, networkPolicy={"enabled": True})
     (role,) = (each for each in objects.values() if each["kind"] == "ClusterRole")
     assert {(resource, verb) for rule in role["rules"] for resource in rule["resources"] for verb in rule["verbs"]} == {
-        (resource, verb) for resource in ("nodes", "deviceclasses", "resourceslices") for verb in ("list", "watch")
+        (resource, verb)
+        for resource in ("nodes", "priorityclasses", "deviceclasses", "resourceslices")
+        for verb in ("list", "watch")
     }
 
 

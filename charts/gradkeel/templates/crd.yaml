@@ -695,7 +695,7 @@ spec:
                       description: How often it has given up all its pods for a job of higher priority.
                       type: integer
                     tooLarge:
-                      description: Whether the cluster cannot hold it at its present size.
+                      description: Whether the cluster cannot hold it at its present size, beside what is not in the line.
                       type: boolean
                     refusedTime:
                       description: When it was last requeued although it had been admitted, unless it has run since.
@@ -794,7 +794,7 @@ spec:
                       type: string
                       enum: [dra, devicePlugin, direct]
                     reserved:
-                      description: Whether they are reserved for this job.
+                      description: Whether the job may have pods. Unless queue.tooLarge is set, it is admitted and its GPUs are reserved.
                       type: boolean
                     workers:
                       description: Each worker's node and GPUs.
