@@ -5,7 +5,9 @@
 #include "common/job/cause.h"
 #include "common/text/text.h"
 #include "common/worker/nccl_variables.h"
+#include "common/worker/placeholders.h"
 #include "operator/api/field.h"
+#include "operator/api/references.h"
 #include "operator/layout/layout.h"
 #include "operator/render/worker_config.h"
 
@@ -65,6 +67,7 @@ void add_missing_inputs(const api::TrainingJob& job, std::vector<std::string>& p
   if (at(pod, {"containers"}).size() > 1)
     paths.emplace_back("spec.template.spec.containers, after the first,");
   if (job.suspend) paths.emplace_back("spec.suspend");
+  if (job.finish_timeout_seconds) paths.emplace_back("spec.finishTimeoutSeconds");
   if (job.ttl_seconds_after_finished) paths.emplace_back("spec.ttlSecondsAfterFinished");
 }
 
@@ -95,20 +98,22 @@ std::vector<std::string> other_unused_fields(const api::TrainingJob& job) {
 
 LocalJob make_local_job(const api::TrainingJob& job, const Environment& inherited) {
   const Layout layout(job);
+  const Json trainer = api::resolve_rank_references(job, {});
   std::vector<std::string> ignored;
   LocalJob local{.config = render::worker_config(job, layout.ranks),
                  .master_port = job.master_port,
                  .backoff_limit = job.backoff_limit,
                  .fatal_exit_codes = job.fatal_exit_codes,
                  .active_deadline = std::chrono::seconds(job.active_deadline_seconds.value_or(-1)),
-                 .command = {api::command_of(job.trainer()),
-                             variables_of(job.trainer(), "spec.template.spec.containers[0]", ignored),
+                 .command = {api::command_of(trainer),
+                             variables_of(trainer, "spec.template.spec.containers[0]", ignored),
                              text_at(job.trainer(), {"workingDir"})},
                  .sidecar_environment = variables_of(job.sidecar(), "spec.sidecar", ignored)};
   if (job.name.empty()) local.config.job_name = text_at(*job.source, {"metadata", "generateName"});
   add_gpu_requests(layout, local);
   for (std::string& word : local.command.argv) word = expand(word, local.command.environment);
-  for (const auto& [name, value] : local.command.environment) {
+  const Command as_written = fill_placeholders(local.command, {});
+  for (const auto& [name, value] : as_written.environment) {
     if (is_nccl_variable(name) || name == "CUDA_MPS_PIPE_DIRECTORY")
       local.sidecar_environment.emplace(name, value);
   }

@@ -28,8 +28,8 @@ struct LocalJob {
   std::vector<std::string> warnings;
 };
 
-// The job's variables go on top of `inherited`, and $(NAME) is expanded as a kubelet would. The sidecar
-// also gets the trainer's variables for NCCL and MPS.
+// The job's variables go on top of `inherited`, and $(NAME) is expanded as a kubelet would. The rank
+// variables become placeholders. The sidecar also gets the trainer's variables for NCCL and MPS.
 LocalJob make_local_job(const api::TrainingJob& job, const Environment& inherited);
 
 }  // namespace gradkeel::cli

@@ -6,27 +6,10 @@
 
 #include "common/text/text.h"
 #include "common/worker/nccl_variables.h"
+#include "operator/api/references.h"
 
 namespace gradkeel::render {
 namespace {
-
-// Replaces the NAME of each $(NAME) that a kubelet would expand with what `rename` returns for it.
-std::string rename_references(std::string_view text, const auto& rename) {
-  std::string renamed;
-  while (!text.empty()) {
-    size_t length = text.starts_with("$$") ? 2 : 1;
-    if (text.starts_with("$(")) {
-      const size_t close = text.find(')');
-      if (close == std::string_view::npos) break;
-      renamed += cat("$(", rename(std::string(text.substr(2, close - 2))), ')');
-      length = close + 1;
-    } else {
-      renamed += text.substr(0, length);
-    }
-    text.remove_prefix(length);
-  }
-  return cat(renamed, text);
-}
 
 std::string name_in_sidecar(const std::string& name) {
   return is_nccl_variable(name) ? name : cat(kTrainerVariablePrefix, name);
@@ -46,11 +29,11 @@ std::vector<Json> variables_for_nccl(const Json& env, bool has_env_from) {
     Json& variable = variables.emplace_back(env[place]);
     variable["name"] = name_in_sidecar(name);
     if (!at(variable, {"value"}).is_string()) continue;
-    variable["value"] = rename_references(text_at(variable, {"value"}), [&](const std::string& other) {
+    variable["value"] = api::replace_references(text_at(variable, {"value"}), [&](const std::string& other) {
       if (const auto found = first_place.find(other); found == first_place.end() || found->second >= place)
-        return has_env_from ? cat(kTrainerVariablePrefix, other) : other;
+        return cat("$(", has_env_from ? kTrainerVariablePrefix : "", other, ')');
       referred_to.insert(other);
-      return name_in_sidecar(other);
+      return cat("$(", name_in_sidecar(other), ')');
     });
   }
   std::ranges::reverse(variables);

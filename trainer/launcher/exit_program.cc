@@ -11,6 +11,7 @@
 
 #include "common/error/error.h"
 #include "common/text/text.h"
+#include "common/worker/placeholders.h"
 #include "common/worker/restarts.h"
 #include "trainer/launcher/process_tree.h"
 
@@ -164,7 +165,7 @@ std::optional<ExitProgram> find_exit_program(const WorkerConfig& config, const W
   if (job_goes_on) command.argv.emplace_back("--job-goes-on");
   command.environment = worker_environment(config, runtime, std::move(command.environment));
   return ExitProgram{config.is_on_cluster() ? "exit program" : cat("exit program ", config.worker),
-                     config.socket_path, std::move(command)};
+                     config.socket_path, fill_placeholders(std::move(command), {})};
 }
 
 void run_exit_programs(Children& children, const std::vector<ExitProgram>& programs,

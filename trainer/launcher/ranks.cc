@@ -4,6 +4,7 @@
 #include "common/ipc/nccl_call_log.h"
 #include "common/job/cause.h"
 #include "common/text/text.h"
+#include "common/worker/placeholders.h"
 
 namespace gradkeel {
 
@@ -55,22 +56,25 @@ std::vector<Child> rank_processes(const WorkerConfig& config, const WorkerRuntim
 
   if (config.watches && !runtime.gpus.empty()) load_nccl_plugin(environment, runtime.prefix);
 
+  Environment of_pod{{"WORLD_SIZE", cat(config.ranks.world_size())},
+                     {"LOCAL_WORLD_SIZE", cat(local_ranks)},
+                     {"GROUP_RANK", cat(config.worker)},
+                     {"MASTER_ADDR", config.master.host},
+                     {"MASTER_PORT", cat(config.master.port)}};
   if (config.per_pod) {
     environment["PET_NNODES"] = cat(config.ranks.workers());
     environment["PET_NPROC_PER_NODE"] = cat(local_ranks);
     environment["PET_NODE_RANK"] = cat(config.worker);
     environment["PET_MASTER_ADDR"] = config.master.host;
     environment["PET_MASTER_PORT"] = cat(config.master.port);
-    return {{cat("worker ", config.worker), command, config.worker == 0, config.worker,
-             config.ranks.first_rank(config.worker), local_ranks, location_of(runtime, std::nullopt),
-             !runtime.gpus.empty()}};
+    // The command can refer to the pod's variables, though it is left to set them for its ranks.
+    of_pod.insert(environment.begin(), environment.end());
+    return {{cat("worker ", config.worker), fill_placeholders(command, of_pod), config.worker == 0,
+             config.worker, config.ranks.first_rank(config.worker), local_ranks,
+             location_of(runtime, std::nullopt), !runtime.gpus.empty()}};
   }
 
-  environment["WORLD_SIZE"] = cat(config.ranks.world_size());
-  environment["LOCAL_WORLD_SIZE"] = cat(local_ranks);
-  environment["GROUP_RANK"] = cat(config.worker);
-  environment["MASTER_ADDR"] = config.master.host;
-  environment["MASTER_PORT"] = cat(config.master.port);
+  for (const auto& [name, value] : of_pod) environment[name] = value;
   std::vector<Child> children;
   for (int local = 0; local < local_ranks; ++local) {
     const int rank = config.ranks.first_rank(config.worker) + local;
@@ -81,15 +85,15 @@ std::vector<Child> rank_processes(const WorkerConfig& config, const WorkerRuntim
       environment["CUDA_VISIBLE_DEVICES"] = runtime.gpus.at(local).uuid;
       environment["LOCAL_RANK"] = "0";
     }
-    children.push_back({cat("rank ", rank), command, rank == 0, config.worker, rank, 1,
-                        location_of(runtime, local), !runtime.gpus.empty()});
+    children.push_back({cat("rank ", rank), fill_placeholders(command, environment), rank == 0, config.worker,
+                        rank, 1, location_of(runtime, local), !runtime.gpus.empty()});
   }
   return children;
 }
 
 Command sidecar_command(std::vector<std::string> arguments, Environment environment) {
   arguments.insert(arguments.begin(), install_prefix() + "/bin/gradkeel-sidecar");
-  return {std::move(arguments), std::move(environment)};
+  return fill_placeholders({std::move(arguments), std::move(environment)}, {});
 }
 
 Command sidecar_command(const WorkerConfig& config, Environment environment) {

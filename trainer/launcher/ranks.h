@@ -40,7 +40,8 @@ std::string metrics_url(int port);
 Environment worker_environment(const WorkerConfig& config, const WorkerRuntime& runtime,
                                Environment environment);
 
-// The processes that a worker runs, each with its place in the job added to the command's environment.
+// The processes that a worker runs, each with its place in the job added to the command's environment,
+// and filled into its placeholders.
 std::vector<Child> rank_processes(const WorkerConfig& config, const WorkerRuntime& runtime, Command command);
 
 // The worker's sidecar, for a launcher that starts it. `arguments` follow the program's name.

@@ -30,7 +30,12 @@ pid_t Standbys::start(const Child& rank, const ChildFiles& files) {
     say_once(rank, "starts cold: " + *reason);
     return process;
   }
-  const bool is_restart = known != places_.end();
+  // A standby is a process of the old command, and its packages may have read those arguments.
+  const bool is_restart = known != places_.end() && known->second.rank.command.argv == rank.command.argv;
+  if (known != places_.end() && !is_restart) {
+    places_.erase(known);
+    say_once(rank, "starts cold: a variable in its command has another value in this attempt");
+  }
   Place& place = places_[rank.place];
   read_notes(place);
   place.rank = rank;
