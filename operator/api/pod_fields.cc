@@ -4,7 +4,8 @@
 #include "operator/api/field.h"
 #include "operator/api/warnings.h"
 
-// The fields of Kubernetes 1.34. A later one may have more, so an unknown field is only ever a warning.
+// The fields of Kubernetes 1.34. A later one may have more, so here an unknown field is only a warning. The
+// cluster's API server has the last word, when the operator creates the pods.
 namespace gradkeel::api {
 namespace {
 
@@ -32,7 +33,7 @@ constexpr std::string_view kSecurityFields =
     "readOnlyRootFilesystem runAsGroup runAsNonRoot runAsUser seLinuxChangePolicy seLinuxOptions "
     "seccompProfile supplementalGroups supplementalGroupsPolicy sysctls windowsOptions";
 
-// Reports the keys that are close to one of `fields`. `nearby` are the fields of a parent or child, which a
+// Reports the keys that are not among `fields`. `nearby` are the fields of a parent or child, which a
 // wrong indentation would bring here.
 void check_keys(const Field& mapping, std::string_view fields, std::string_view nearby = "",
                 std::string_view their_place = "") {
@@ -42,10 +43,10 @@ void check_keys(const Field& mapping, std::string_view fields, std::string_view 
     const std::string& key = entry.key();
     if (std::ranges::count(known, key) != 0) continue;
     if (std::ranges::count(split(nearby, ' '), key) != 0) {
-      mapping[key].report("is a field of ", their_place,
-                          ", and would be ignored here; check the indentation");
-    } else if (const std::string nearest = nearest_name(key, known); !nearest.empty()) {
-      mapping[key].report("unknown field, which would be ignored; did you mean ", nearest, '?');
+      mapping[key].report("is a field of ", their_place, ", and cannot be here; check the indentation");
+    } else {
+      mapping[key].report("unknown field in Kubernetes 1.34; ",
+                          suggestion(key, known, "remove it, unless your cluster is newer and has it"));
     }
   }
 }
@@ -58,19 +59,35 @@ void check_container_keys(const Field& container) {
   for (const Field& variable : entries_of(container["env"])) {
     check_keys(variable, "name value valueFrom");
     check_keys(variable["valueFrom"], "configMapKeyRef fieldRef fileKeyRef resourceFieldRef secretKeyRef");
+    for (const char* kind : {"configMapKeyRef", "secretKeyRef"})
+      check_keys(variable["valueFrom"][kind], "key name optional");
+    check_keys(variable["valueFrom"]["fieldRef"], "apiVersion fieldPath");
   }
-  for (const Field& source : entries_of(container["envFrom"]))
+  for (const Field& source : entries_of(container["envFrom"])) {
     check_keys(source, "configMapRef prefix secretRef");
+    for (const char* kind : {"configMapRef", "secretRef"}) check_keys(source[kind], "name optional");
+  }
+  for (const Field& port : entries_of(container["ports"]))
+    check_keys(port, "containerPort hostIP hostPort name protocol");
+  for (const char* probe : {"livenessProbe", "readinessProbe", "startupProbe"}) {
+    check_keys(container[probe],
+               "exec failureThreshold grpc httpGet initialDelaySeconds periodSeconds successThreshold "
+               "tcpSocket terminationGracePeriodSeconds timeoutSeconds");
+  }
+  check_keys(container["lifecycle"], "postStart preStop stopSignal");
   check_keys(container["securityContext"], kSecurityFields);
+  check_keys(container["securityContext"]["capabilities"], "add drop");
   for (const Field& mount : entries_of(container["volumeMounts"])) check_keys(mount, kMountFields);
 }
 
-// A volume whose source is dropped becomes an emptyDir, and what is saved there is lost with the pod.
 void check_volume_keys(const Field& volume) {
   check_keys(volume, kVolumeFields, "claimName path medium sizeLimit secretName", "the volume's source");
   check_keys(volume["persistentVolumeClaim"], "claimName readOnly");
   check_keys(volume["emptyDir"], "medium sizeLimit");
   check_keys(volume["hostPath"], "path type");
+  check_keys(volume["configMap"], "defaultMode items name optional");
+  check_keys(volume["secret"], "defaultMode items optional secretName");
+  check_keys(volume["nfs"], "path readOnly server");
 }
 
 }  // namespace
@@ -80,7 +97,10 @@ std::vector<std::string> misspelt_pod_fields(const Json& job) {
   const Field spec = Field(job, "", warnings)["spec"];
   const Field pod = spec["template"]["spec"];
   check_keys(spec["template"], "metadata spec", kPodFields, "spec.template.spec");
-  check_keys(spec["template"]["metadata"], "annotations labels");
+  check_keys(
+      spec["template"]["metadata"],
+      "annotations creationTimestamp deletionGracePeriodSeconds deletionTimestamp finalizers generateName "
+      "generation labels managedFields name namespace ownerReferences resourceVersion selfLink uid");
   check_keys(pod, kPodFields, kContainerFields, "a container");
   check_keys(pod["securityContext"], kSecurityFields);
   check_keys(pod["affinity"], "nodeAffinity podAffinity podAntiAffinity");

@@ -22,6 +22,7 @@ void read_lifecycle(const Json& spec, TrainingJob& job) {
   job.stall_timeout_seconds = seconds("stallTimeoutSeconds");
   job.restarts_in_place = text_at(spec, {"restartStrategy"}) == "InPlace";
   job.warm_standby = at(spec, {"warmStandby"}) != false;
+  job.finish_timeout_seconds = seconds("finishTimeoutSeconds");
   job.active_deadline_seconds = seconds("activeDeadlineSeconds");
   job.ttl_seconds_after_finished = seconds("ttlSecondsAfterFinished");
 }

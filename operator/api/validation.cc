@@ -3,6 +3,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "common/job/cause.h"
 #include "common/job/nested_launcher.h"
 #include "common/job/rank_map.h"
 #include "common/text/text.h"
@@ -165,9 +166,15 @@ void check_mounts(const Field& mounts) {
 
 void check_trainer(const Field& trainer, bool per_pod, int64_t pods) {
   if (trainer["command"].value.empty()) {
+    const std::string image = printable(text_at(trainer.value, {"image"}));
     trainer["command"].report(
         "the trainer needs one, since gradkeel wraps it and cannot see the image's entrypoint; "
-        "add one, such as [python, train.py]");
+        "add one, such as [python, train.py]. To run what the image runs, get its Entrypoint and Cmd from "
+        "`docker image inspect ",
+        image.empty() ? "IMAGE" : image, "`, and write ",
+        trainer["args"].value.empty()
+            ? "both as the command, in that order"
+            : "the Entrypoint as the command; if it has none, rename args to command");
   }
   for (const char* list : {"command", "args"}) {
     for (const Field& word : trainer[list].items()) {
@@ -296,6 +303,7 @@ void check_lifecycle(const Field& spec) {
   spec["startTimeoutSeconds"].count(kMaxSeconds, "leave it out for 600");
   spec["hangTimeoutSeconds"].count(kMaxSeconds, "leave it out for the timeout of the process group");
   spec["stallTimeoutSeconds"].count(kMaxSeconds, "leave it out for no limit");
+  spec["finishTimeoutSeconds"].count(kMaxSeconds, "leave it out to stop the other containers with the job");
   spec["activeDeadlineSeconds"].count(kMaxSeconds, "leave it out for no deadline");
   spec["ttlSecondsAfterFinished"].between(0, kMaxSeconds, "leave it out to keep the job");
 }
@@ -318,7 +326,7 @@ std::vector<std::string> validate(const Json& job) {
   const Field spec = root["spec"];
   spec.allow_only({"workers", "template", "sidecar", "launch", "gpuVisibility", "aggregation", "masterPort",
                    "restartStrategy", "warmStandby", "backoffLimit", "fatalExitCodes", "suspend",
-                   "startTimeoutSeconds", "hangTimeoutSeconds", "stallTimeoutSeconds",
+                   "startTimeoutSeconds", "hangTimeoutSeconds", "stallTimeoutSeconds", "finishTimeoutSeconds",
                    "activeDeadlineSeconds", "ttlSecondsAfterFinished"});
   check_lifecycle(spec);
   const std::string launch = spec["launch"].choice("perRank", "perPod");

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "operator/api/field.h"
+#include "operator/api/references.h"
 #include "operator/api/sidecar_container.h"
 
 namespace gradkeel::api {
@@ -35,6 +36,8 @@ void warn_of_modes(const TrainingJob& job, const Field& spec) {
         "has no effect, since only ranks that restart in place have a standby; remove it, or set "
         "restartStrategy: InPlace");
   }
+  if (job.finish_timeout_seconds && at(job.pod_template(), {"spec", "containers"}).size() == 1)
+    spec["finishTimeoutSeconds"].report("has no effect, since the trainer is the only container; remove it");
   if (job.placement.policy == placement::Policy::kPinned && !job.placement.exclude.empty()) {
     spec["aggregation"]["placement"]["exclude"].report(
         "has no effect, since under the policy pinned only the pinned ranks own anything; remove it");
@@ -110,6 +113,22 @@ std::string_view why_unused_by_sidecar(const TrainingJob& job, std::string_view 
   return "";
 }
 
+// These differ between a pod's ranks, so only a command that is one rank has them.
+void warn_of_rank_references(const TrainingJob& job, const Field& pod) {
+  for (const char* list : {"containers", "initContainers"}) {
+    for (const Field& container : pod[list].items()) {
+      const bool is_trainer = &container.value == &job.trainer();
+      if (is_trainer ? !job.per_pod : !container["envFrom"].value.empty()) continue;
+      for (const std::string& name : outside_references(container.value)) {
+        if (!one_of(name, {"RANK", "LOCAL_RANK"})) continue;
+        container.report("$(", name, ") is not expanded, since ",
+                         is_trainer ? "under perPod the command" : "this container",
+                         " runs once in each pod; use $(GROUP_RANK)");
+      }
+    }
+  }
+}
+
 void warn_of_pod_metadata(const TrainingJob& job, const Field& metadata) {
   const auto replaced = [](const Field& mapping, Words keys, std::string_view why) {
     for (const std::string_view key : keys) {
@@ -124,8 +143,10 @@ void warn_of_pod_metadata(const TrainingJob& job, const Field& metadata) {
   const Field annotations = metadata["annotations"];
   replaced(labels, {"gradkeel.io/job", "gradkeel.io/job-uid", "gradkeel.io/node-rank", "gradkeel.io/attempt"},
            "gradkeel sets it");
-  replaced(annotations, {kTrainerAnnotation, "gradkeel.io/gpus", "gradkeel.io/metrics-port"},
-           "gradkeel sets it");
+  replaced(
+      annotations,
+      {kTrainerAnnotation, "gradkeel.io/gpus", "gradkeel.io/metrics-port", "gradkeel.io/trainer-exit-code"},
+      "gradkeel sets it");
 
   if (job.restarts_in_place) replaced(annotations, {"gradkeel.io/members"}, "gradkeel sets it");
 
@@ -204,6 +225,7 @@ std::vector<std::string> find_warnings(const TrainingJob& job) {
   warn_of_variables(spec["sidecar"], [&](std::string_view name, std::string_view) {
     return why_unused_by_sidecar(job, name);
   });
+  warn_of_rank_references(job, spec["template"]["spec"]);
   warn_of_pod_metadata(job, spec["template"]["metadata"]);
   return warnings;
 }
@@ -213,14 +235,22 @@ std::vector<std::string> sidecar_image_warnings(const TrainingJob& job, bool def
   const Field spec = Field(*job.source, "", warnings)["spec"];
   const bool has_own = spec["sidecar"]["image"].present();
   if (!has_own && !default_may_be_older) return warnings;
+  const char* image = has_own ? "spec.sidecar.image" : "the chart's sidecar.image";
   const auto warn = [&](const char* field) {
     spec[field].report(
-        "needs a sidecar image that supports it, and ",
-        has_own ? "spec.sidecar.image" : "the chart's sidecar.image",
+        "needs a sidecar image that supports it, and ", image,
         " may be too old; if the pods fail with an unknown flag, use the image of the operator's release");
   };
   if (job.restarts_in_place) warn("restartStrategy");
   if (job.stall_timeout_seconds) warn("stallTimeoutSeconds");
+  for (const std::string& name : outside_references(job.trainer())) {
+    // The operator writes out the others itself, and an image that can restart in place has been warned of.
+    if (!is_rank_variable(job, name) || !(name.starts_with("PET_") || one_of(name, {"RANK", "LOCAL_RANK"})))
+      continue;
+    spec["template"]["spec"]["containers"].items().front().report(
+        "$(", name, ") needs a sidecar image that expands it, and ", image,
+        " may be too old; if the ranks get $(", name, ":...), use the image of the operator's release");
+  }
   return warnings;
 }
 

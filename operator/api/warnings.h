@@ -22,7 +22,7 @@ std::vector<std::string> container_warnings(const TrainingJob& job, bool device_
 // image is. That holds for an image that the job names, and with `default_may_be_older` for the chart's.
 std::vector<std::string> sidecar_image_warnings(const TrainingJob& job, bool default_may_be_older);
 
-// Fields of the pod template that are misspelt or wrongly indented, and that Kubernetes would drop.
+// Fields of the pod template that are misspelt or wrongly indented, or else newer than Kubernetes 1.34.
 // The job need not be valid.
 std::vector<std::string> misspelt_pod_fields(const Json& job);
 

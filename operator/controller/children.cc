@@ -92,14 +92,16 @@ void Children::create_worker(const render::ResolvedJob& resolved, int worker) {
   }
   Json pod = render::pod(resolved, worker, settings_.sidecar_defaults);
   render::add_pull_secrets(pod, settings_.pull_secrets);
-  create_owned(kube::kPods, pod, pods_);
+  // Only the API server knows which fields its version of Kubernetes has.
+  create_owned(kube::kPods, pod, pods_, resolved.refuses_unknown_fields ? "?fieldValidation=Strict" : "");
 }
 
 template <typename T>
-void Children::create_owned(const kube::Resource& resource, const Json& object, kube::Cache<T>& cache) {
+void Children::create_owned(const kube::Resource& resource, const Json& object, kube::Cache<T>& cache,
+                            std::string_view query) {
   const std::string name_space = text_at(object, {"metadata", "namespace"});
   try {
-    cache.put_written(client_.create(resource.path(name_space), object));
+    cache.put_written(client_.create(cat(resource.path(name_space), query), object));
   } catch (const kube::ApiError& error) {
     if (error.kind != ApiErrorKind::kAlreadyExists) throw;
     // Ours, if the answer to an earlier request was lost. Anything else is never adopted.
@@ -117,6 +119,12 @@ void Children::stop_and_delete(const std::string& name_space, const Decision& de
   // Last, since a policy that forbids changing pods would otherwise keep the rest from being done.
   pool_.for_each(batch_size(decision.stop_pods),
                  [&](size_t index) { stop(name_space, decision.stop_pods[index]); });
+  pool_.for_each(batch_size(decision.announce_exits), [&](size_t index) {
+    const Pod& pod = decision.announce_exits[index];
+    patch(
+        name_space, pod,
+        {{"metadata", {{"annotations", {{render::kExitCodeAnnotation, cat(*pod.exit_code_to_announce)}}}}}});
+  });
 }
 
 std::optional<std::string> Children::give_members(const std::string& name_space, const Pod& pod,

@@ -34,7 +34,8 @@ class Children {
   void create_workers(const render::ResolvedJob& resolved, std::span<const int> workers);
   void create_worker(const render::ResolvedJob& resolved, int worker);
   template <typename T>
-  void create_owned(const kube::Resource& resource, const Json& object, kube::Cache<T>& cache);
+  void create_owned(const kube::Resource& resource, const Json& object, kube::Cache<T>& cache,
+                    std::string_view query = "");
   void stop(const std::string& name_space, const Pod& pod);
   void patch(const std::string& name_space, const Pod& pod, Json change);
   template <typename T>

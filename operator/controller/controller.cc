@@ -3,7 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "common/log/log.h"
+#include "operator/decide/other_containers.h"
 #include "operator/decide/shared_nodes.h"
+#include "operator/decide/spec_edits.h"
 
 namespace gradkeel::control {
 namespace {
@@ -187,6 +189,7 @@ Controller::Outcome Controller::reconcile(const std::string& key) {
   // the cause in place of one that was deleted.
   if (sequence % 2 == 1 || sequence != pod_watcher.list_sequence())
     return {.next_reconcile = observed.now + 1s};
+  follow_spec(*job, observed);
   observed.lost_nodes = allocator_.lost_nodes(observed.pods);
   std::unique_ptr<render::ResolvedJob> resolved;
   std::optional<Time> next_event_lookup;
@@ -225,6 +228,8 @@ Controller::Outcome Controller::reconcile(const std::string& key) {
         {{"preconditions", {{"uid", metadata["uid"]}, {"resourceVersion", metadata["resourceVersion"]}}}});
   }
   children_.stop_and_delete(text_at(*job, {"metadata", "namespace"}), decision);
+  if (const auto stopped = describe_stopped_containers(decision))
+    events_.record_once(*job, kube::EventType::kWarning, "ContainerStopped", *stopped);
   if (next_event_lookup) decision.reconcile_by(*next_event_lookup);
   return {(observed.refusal && !observed.refusal->final) || observed.list_refusal, decision.next_reconcile};
 }
@@ -291,10 +296,17 @@ void Controller::release(const std::string& key) {
 
 // The write names the job's version, so a decision from an outdated status is never stored.
 void Controller::store_status(const Json& job, const Status& before, const Decision& decision) {
-  if (before.finished()) return;
+  if (decision.delete_job) return;
   const Status& status = decision.status;
   const Json& previous = at(job, {"status"});
   Json updated = {{"status", write_status(status, previous, kube::timestamp(kube::WallClock::now()))}};
+  if (before.finished()) {
+    // The rest of a finished job's status stays as it is, whichever release wrote it.
+    const Json fresh = std::exchange(updated["status"], previous);
+    for (const char* field : {"observedGeneration", "conditions", "message"}) {
+      if (fresh.contains(field)) updated["status"][field] = fresh[field];
+    }
+  }
   if (updated["status"] == previous) return;
   for (const char* field : {"apiVersion", "kind", "metadata"}) updated[field] = job[field];
   jobs_.put_written(client_.replace(path_of(job) + "/status", updated));

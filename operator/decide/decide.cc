@@ -5,6 +5,7 @@
 
 #include "common/text/text.h"
 #include "operator/decide/in_place_step.h"
+#include "operator/decide/other_containers.h"
 
 namespace gradkeel::control {
 namespace {
@@ -241,6 +242,7 @@ PodsByWorker by_worker(const render::ResolvedJob& resolved, const std::vector<Po
 
 void apply_status(render::ResolvedJob& resolved, const Status& status) {
   resolved.attempt = status.attempt;
+  resolved.refuses_unknown_fields = !status.drops_unknown_fields;
   resolved.gpus = status.gpus;
   if (status.host_ports) resolved.ports.use(*status.host_ports);
   if (!resolved.job.restarts_in_place) return;
@@ -256,7 +258,13 @@ Decision decide(const render::ResolvedJob* resolved, const Observed& observed) {
   Decision decision{observed.status};
   Status& status = decision.status;
   if (!observed.status.finished()) {
-    if (observed.refusal && observed.refusal->final) {
+    if (const auto& end = observed.status.pending_end) {
+      status.enter(end->phase, end->reason, end->message);
+    } else if (resolved == nullptr && observed.suspend && status.phase == Phase::kSuspended) {
+      // A mistake in an edit can still be put right.
+      status.enter(Phase::kSuspended, Reason::kInvalid,
+                   "the job is suspended, and would fail if it were resumed: " + observed.refusal->message);
+    } else if (observed.refusal && observed.refusal->final) {
       status.enter(Phase::kFailed, Reason::kInvalid, observed.refusal->message);
     } else if (resolved->job.restarts_in_place) {
       advance_in_place(*resolved, observed, decision);
@@ -272,6 +280,7 @@ Decision decide(const render::ResolvedJob* resolved, const Observed& observed) {
     record_admission(observed, status);
   }
   clean_up(observed, decision);
+  let_other_containers_finish(resolved, observed, decision);
   return decision;
 }
 

@@ -2,6 +2,7 @@
 
 #include "common/os/clock.h"
 #include "common/text/text.h"
+#include "operator/decide/other_containers.h"
 #include "operator/decide/step.h"
 
 namespace gradkeel::control {
@@ -13,6 +14,8 @@ constexpr Seconds kLongestRefusal = 10s;
 // When a pod of an earlier attempt has had its time to write a checkpoint and end.
 Time overdue_at(const Step& step, const Pod& pod) {
   const Seconds grace(step.job.grace_seconds());
+  if (const std::optional<Time> stop = finish_deadline(step.job, step.observed, step.status, pod))
+    return *stop + grace + kKubeletDelay;
   const auto& last = step.status.last_failure;
   const Time by_deletion = pod.deletion_deadline.value_or(step.observed.now + grace);
   return (last && last->attempt == pod.attempt ? last->time + grace : by_deletion) + kKubeletDelay;
@@ -20,6 +23,8 @@ Time overdue_at(const Step& step, const Pod& pod) {
 
 bool has_named_gpus(const Step& step, const Pod& pod) {
   const std::vector<api::Worker>& workers = step.resolved.layout.workers;
+  // An edit may have given the GPUs that it holds to another worker.
+  if (!pod.held.gpus.empty()) return true;
   return pod.worker >= 0 && pod.worker < std::ssize(workers) && !workers[pod.worker].gpus.empty();
 }
 

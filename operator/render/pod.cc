@@ -7,6 +7,7 @@
 #include "operator/render/gpus.h"
 #include "operator/render/nccl_settings.h"
 #include "operator/render/node_affinity.h"
+#include "operator/render/user_containers.h"
 #include "operator/render/worker_config.h"
 
 namespace gradkeel::render {
@@ -232,6 +233,7 @@ Json members_volume() {
 
 Json render_spec(const ResolvedJob& resolved, int worker, const Json& sidecar_defaults) {
   Json spec = at(resolved.job.pod_template(), {"spec"});
+  inform_user_containers(resolved, worker, spec);
   spec["restartPolicy"] = "Never";
   spec["hostname"] = resolved.pod_name(worker);
   spec["subdomain"] = resolved.names.base();
@@ -279,6 +281,7 @@ void annotate(const ResolvedJob& resolved, int worker, Json& annotations) {
   // A template that was copied from a running pod may have these.
   if (resolved.job.restarts_in_place) annotations.erase(kMembersAnnotation);
   annotations.erase(kMetricsPortAnnotation);
+  annotations.erase(kExitCodeAnnotation);
   if (resolved.ports.on_host()) annotations[kMetricsPortAnnotation] = metrics_port;
   // There is room for one port, so a template that has its own keeps it.
   if (resolved.scrape_annotations && !annotations.contains("prometheus.io/scrape")) {

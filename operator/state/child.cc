@@ -45,6 +45,13 @@ bool runs_beside_trainer(const Json& object, const Json& init_container) {
   });
 }
 
+bool awaits_exit_code(const Json& object) {
+  const Json& volumes = at(object, {"spec", "volumes"});
+  return at(object, {"metadata", "annotations", render::kExitCodeAnnotation}).is_null() &&
+         std::any_of(volumes.begin(), volumes.end(),
+                     [](const Json& volume) { return at(volume, {"name"}) == api::kTrainerVolume; });
+}
+
 void read_containers(const Json& object, Pod& pod) {
   const Json& trainer = trainer_status(object);
   pod.has_logs = pod.trainer_started = has_started(trainer);
@@ -61,10 +68,15 @@ void read_containers(const Json& object, Pod& pod) {
   for (const Json& container : at(object, {"status", "containerStatuses"})) {
     if (&container == &trainer) continue;
     pod.others_run = pod.others_run || !at(container, {"state"}).contains("terminated");
-    const int64_t code = integer_at(container, {"state", "terminated", "exitCode"});
-    if (code != 0 && !pod.trainer_ended)
-      pod.other_container_error = cat("container ", text_at(container, {"name"}), " exited with code ", code);
+    const std::string name = text_at(container, {"name"});
+    if (!at(container, {"state"}).contains("terminated")) pod.running_others.push_back(name);
+    if (const int64_t code = integer_at(container, {"state", "terminated", "exitCode"}); code != 0) {
+      (pod.trainer_ended ? pod.late_container_error : pod.other_container_error) =
+          cat("container ", name, " exited with code ", code);
+    }
   }
+  if (pod.trainer_ended && pod.others_run && !pod.ended && awaits_exit_code(object))
+    pod.exit_code_to_announce = static_cast<int>(integer_at(trainer, {"state", "terminated", "exitCode"}));
 }
 
 void read_obstacle(const Json& object, Pod& pod) {

@@ -62,9 +62,22 @@ std::set<int> read_workers(std::string_view text) {
   return workers;
 }
 
-Json condition(Phase type, const Status& status, const Json& previous, const std::string& now) {
-  const bool holds = status.phase == type && !status.diagnosing_failure();
-  Json result = {{"type", phase_name(type)},
+// Complete is a batch Job's name for Succeeded. Reconciling and Stalled are what kstatus reads, and with them
+// it judges as for a batch Job: one that runs, is suspended or has succeeded is current.
+std::array<std::pair<std::string_view, bool>, 7> conditions_of(const Status& status) {
+  const auto is = [&](Phase phase) { return status.phase == phase && !status.diagnosing_failure(); };
+  return {{{"Running", is(Phase::kRunning)},
+           {"Succeeded", is(Phase::kSucceeded)},
+           {"Failed", is(Phase::kFailed)},
+           {"Suspended", is(Phase::kSuspended)},
+           {"Complete", is(Phase::kSucceeded)},
+           {"Reconciling", !status.finished() && !is(Phase::kRunning) && !is(Phase::kSuspended)},
+           {"Stalled", is(Phase::kFailed)}}};
+}
+
+Json condition(std::string_view type, bool holds, const Status& status, const Json& previous,
+               const std::string& now) {
+  Json result = {{"type", type},
                  {"status", holds ? "True" : "False"},
                  {"reason", name_of(status.reason)},
                  {"message", holds ? fit_to_store(status.message) : ""},
@@ -89,12 +102,29 @@ void read_history(const Json& stored, Status& status) {
     status.last_failure = {count_at(last, {"attempt"}), time_at(last, {"time"}).value_or(Time()),
                            failure_named(text_at(last, {"reason"})), text_at(last, {"message"})};
   }
+  if (const Json& end = at(stored, {"pendingEnd"}); end.is_object()) {
+    status.pending_end = {enum_named<Phase>(kPhaseNames, text_at(end, {"phase"})),
+                          enum_named<Reason>(kReasonNames, text_at(end, {"reason"})),
+                          text_at(end, {"message"}), time_at(end, {"since"}).value_or(Time())};
+  }
   for (const Json& each : at(stored, {"conditions"})) {
     status.reason = enum_named<Reason>(kReasonNames, text_at(each, {"reason"}));
     // The first release kept no completionTime.
     if (!status.completion_time && status.finished() && at(each, {"status"}) == "True")
       status.completion_time = time_at(each, {"lastTransitionTime"});
   }
+}
+
+void read_spec_state(const Json& stored, Status& status) {
+  status.observed_generation = integer_at(stored, {"observedGeneration"});
+  status.suspended_spec_hash = text_at(stored, {"suspendedSpecHash"});
+  status.drops_unknown_fields = at(stored, {"dropsUnknownFields"}) == true;
+}
+
+void write_spec_state(const Status& status, Json& stored) {
+  if (status.observed_generation > 0) stored["observedGeneration"] = status.observed_generation;
+  if (!status.suspended_spec_hash.empty()) stored["suspendedSpecHash"] = status.suspended_spec_hash;
+  if (status.drops_unknown_fields) stored["dropsUnknownFields"] = true;
 }
 
 void write_history(const Status& status, Json& stored) {
@@ -112,6 +142,12 @@ void write_history(const Status& status, Json& stored) {
                              {"time", kube::timestamp(last->time)},
                              {"reason", name_of(last->kind)},
                              {"message", fit_to_store(last->message)}};
+  }
+  if (const auto& end = status.pending_end) {
+    stored["pendingEnd"] = {{"phase", phase_name(end->phase)},
+                            {"reason", name_of(end->reason)},
+                            {"message", fit_to_store(end->message)},
+                            {"since", kube::timestamp(end->since)}};
   }
   if (status.requeued) stored["requeued"] = true;
 }
@@ -163,6 +199,7 @@ Status read_status(const Json& status) {
                 .bad_nodes = read_bad_nodes(at(status, {"badNodes"}))};
   result.queue = read_queue_status(at(status, {"queue"}));
   read_history(status, result);
+  read_spec_state(status, result);
   for (const Json& rank : at(status, {"ranks"})) {
     result.ranks.push_back(
         {count_at(rank, {"rank"}), text_at(rank, {"pod"}), text_at(rank, {"node"}), read_gpu(rank, "gpu")});
@@ -178,9 +215,9 @@ Json write_status(const Status& status, const Json& previous, const std::string&
                    {"masterAddr", status.master_addr},
                    {"masterPort", status.master_port}});
   }
-  for (const Phase type : {Phase::kRunning, Phase::kSucceeded, Phase::kFailed, Phase::kSuspended}) {
-    result["conditions"].push_back(condition(type, status, previous, now));
-  }
+  for (const auto& [type, holds] : conditions_of(status))
+    result["conditions"].push_back(condition(type, holds, status, previous, now));
+  write_spec_state(status, result);
   write_history(status, result);
   if (status.host_ports) result["hostPorts"] = status.host_ports->to_string();
   for (const RankStatus& rank : status.ranks) {

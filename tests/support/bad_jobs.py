@@ -54,7 +54,7 @@ BAD_JOBS = [
     _bad("template missing", "spec.template.spec.containers", "add a container", without="template"),
     _bad("no containers", "spec.template.spec.containers", "add a container", pod={"containers": []}),
     _bad("command missing", COMMAND, "add one, such as [python, train.py]", without="command"),
-    _bad("command empty", COMMAND, "add one, such as [python, train.py]", command=[]),
+    _bad("command empty", COMMAND, "get its Entrypoint and Cmd from `docker image inspect ", command=[]),
     _bad("restart policy", "spec.template.spec.restartPolicy", "set it to Never", pod={"restartPolicy": "OnFailure"}),
     _bad("unknown launch", "spec.launch", "perPod", launch="perNode"),
     _bad("port zero", "spec.masterPort", "leave it out", masterPort=0),
@@ -140,6 +140,7 @@ BAD_JOBS = [
     _bad(
         "endless deadline", "spec.activeDeadlineSeconds", "leave it out for no deadline", activeDeadlineSeconds=10**12
     ),
+    _bad("no time to finish", "spec.finishTimeoutSeconds", "with the job", finishTimeoutSeconds=0),
     _bad("negative time to live", "spec.ttlSecondsAfterFinished", "to keep the job", ttlSecondsAfterFinished=-1),
     _bad("unknown field", "spec.workers[0].cpuRank", "unknown field", workers=[{"cpuRanks": 1, "cpuRank": 1}]),
 ]

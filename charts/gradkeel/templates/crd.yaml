@@ -35,64 +35,180 @@ spec:
           description: A distributed training job, run as one pod per worker.
           type: object
           required: [spec]
+          x-kubernetes-validations:
+            # The rules of the spec allow edits once suspend is true. They cannot see whether the operator has ended the
+            # attempt yet, so until then this one holds the same fields still. Optional values are compared in lists, since
+            # the cost of comparing them alone is estimated to be over the budget.
+            - rule: >-
+                !oldSelf.spec.?suspend.orValue(false) || oldSelf.?status.?phase.orValue('Suspended') == 'Suspended' ||
+                has(self.spec.template) == has(oldSelf.spec.template) &&
+                (!has(self.spec.template) || self.spec.template == oldSelf.spec.template) &&
+                has(self.spec.sidecar) == has(oldSelf.spec.sidecar) &&
+                (!has(self.spec.sidecar) || self.spec.sidecar == oldSelf.spec.sidecar) &&
+                [self.spec.?launch] == [oldSelf.spec.?launch] &&
+                [self.spec.?gpuVisibility] == [oldSelf.spec.?gpuVisibility] &&
+                self.spec.aggregation == oldSelf.spec.aggregation &&
+                [self.spec.?masterPort] == [oldSelf.spec.?masterPort] &&
+                [self.spec.?restartStrategy] == [oldSelf.spec.?restartStrategy] &&
+                [self.spec.?warmStandby] == [oldSelf.spec.?warmStandby] &&
+                [self.spec.?backoffLimit] == [oldSelf.spec.?backoffLimit] &&
+                [self.spec.?fatalExitCodes] == [oldSelf.spec.?fatalExitCodes] &&
+                has(self.spec.workers) &&
+                self.spec.workers.map(w, w.?gpus) == oldSelf.spec.workers.map(w, w.?gpus) &&
+                self.spec.workers.map(w, w.?gpuCount) == oldSelf.spec.workers.map(w, w.?gpuCount) &&
+                self.spec.workers.map(w, w.?cpuRanks) == oldSelf.spec.workers.map(w, w.?cpuRanks) &&
+                self.spec.workers.map(w, w.?node) == oldSelf.spec.workers.map(w, w.?node) &&
+                self.spec.workers.map(w, w.?minReplicas) == oldSelf.spec.workers.map(w, w.?minReplicas) &&
+                self.spec.workers.map(w, w.?resources) == oldSelf.spec.workers.map(w, w.?resources) &&
+                self.spec.workers.map(w, w.?replicas.orValue(1)) ==
+                oldSelf.spec.workers.map(w, w.?replicas.orValue(1))
+              fieldPath: .spec
+              messageExpression: >-
+                oldSelf.status.phase in ['Succeeded', 'Failed'] ?
+                'cannot be changed, since the job has finished; delete it and apply it again' :
+                'cannot be changed until the operator has suspended the job; use kubectl wait --for=condition=Suspended'
           properties:
             spec:
               type: object
               # Rules in place of `required` and `minimum`, so that each refusal can give its remedy.
               x-kubernetes-validations:
-                # One rule for each field that cannot change, so that the refusal names it. Those of workers are below.
+                # One rule for each field that only a suspended job can change, so that the refusal names it.
                 - rule: >-
-                    has(self.template) == has(oldSelf.template) &&
+                    oldSelf.?suspend.orValue(false) || has(self.template) == has(oldSelf.template) &&
                     (!has(self.template) || self.template == oldSelf.template)
                   fieldPath: .template
-                  message: &fixed cannot be changed; delete the job and apply it again
+                  message: &fixed >-
+                    cannot be changed unless the job is suspended; suspend it first, or delete it and apply it again
                 - rule: >-
-                    has(self.sidecar) == has(oldSelf.sidecar) &&
+                    oldSelf.?suspend.orValue(false) || has(self.sidecar) == has(oldSelf.sidecar) &&
                     (!has(self.sidecar) || self.sidecar == oldSelf.sidecar)
                   fieldPath: .sidecar
                   message: *fixed
-                - rule: self.launch == oldSelf.launch
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) ||
+                    [self.?launch.orValue('perRank')] == [oldSelf.?launch.orValue('perRank')]
                   fieldPath: .launch
                   message: *fixed
-                - rule: self.gpuVisibility == oldSelf.gpuVisibility
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) ||
+                    [self.?gpuVisibility.orValue('pod')] == [oldSelf.?gpuVisibility.orValue('pod')]
                   fieldPath: .gpuVisibility
                   message: *fixed
-                - rule: self.aggregation.mode == oldSelf.aggregation.mode
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) ||
+                    [self.aggregation.?mode.orValue('sidecar')] == [oldSelf.aggregation.?mode.orValue('sidecar')]
                   fieldPath: .aggregation.mode
                   message: *fixed
-                - rule: self.aggregation.?intercept.orValue(false) == oldSelf.aggregation.?intercept.orValue(false)
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) ||
+                    self.aggregation.?intercept.orValue(false) == oldSelf.aggregation.?intercept.orValue(false)
                   fieldPath: .aggregation.intercept
                   message: *fixed
-                - rule: self.aggregation.?watch.orValue(true) == oldSelf.aggregation.?watch.orValue(true)
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) ||
+                    self.aggregation.?watch.orValue(true) == oldSelf.aggregation.?watch.orValue(true)
                   fieldPath: .aggregation.watch
                   message: *fixed
-                - rule: self.aggregation.?mps.orValue(false) == oldSelf.aggregation.?mps.orValue(false)
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) ||
+                    self.aggregation.?mps.orValue(false) == oldSelf.aggregation.?mps.orValue(false)
                   fieldPath: .aggregation.mps
                   message: *fixed
                 - rule: >-
+                    oldSelf.?suspend.orValue(false) ||
                     has(self.aggregation.placement) == has(oldSelf.aggregation.placement) &&
                     (!has(self.aggregation.placement) || self.aggregation.placement == oldSelf.aggregation.placement)
                   fieldPath: .aggregation.placement
                   message: *fixed
-                - rule: self.masterPort == oldSelf.masterPort
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) ||
+                    self.?masterPort.orValue(29500) == oldSelf.?masterPort.orValue(29500)
                   fieldPath: .masterPort
                   message: *fixed
                 - rule: >-
-                    (self.?restartStrategy.orValue('') == 'InPlace') ==
+                    oldSelf.?suspend.orValue(false) || (self.?restartStrategy.orValue('') == 'InPlace') ==
                     (oldSelf.?restartStrategy.orValue('') == 'InPlace')
                   fieldPath: .restartStrategy
                   message: *fixed
-                - rule: self.?warmStandby.orValue(true) == oldSelf.?warmStandby.orValue(true)
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) ||
+                    self.?warmStandby.orValue(true) == oldSelf.?warmStandby.orValue(true)
                   fieldPath: .warmStandby
                   message: *fixed
-                - rule: self.?backoffLimit.orValue(3) == oldSelf.?backoffLimit.orValue(3)
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) || self.?backoffLimit.orValue(3) == oldSelf.?backoffLimit.orValue(3)
                   fieldPath: .backoffLimit
                   message: *fixed
                 - rule: >-
-                    has(self.fatalExitCodes) == has(oldSelf.fatalExitCodes) &&
+                    oldSelf.?suspend.orValue(false) || has(self.fatalExitCodes) == has(oldSelf.fatalExitCodes) &&
                     (!has(self.fatalExitCodes) || self.fatalExitCodes == oldSelf.fatalExitCodes)
                   fieldPath: .fatalExitCodes
                   message: *fixed
+                # A rule on an entry cannot see what that entry was before, so these compare the whole list.
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) || !has(self.workers) ||
+                    size(self.workers) == size(oldSelf.workers)
+                  fieldPath: .workers
+                  message: >-
+                    the number of entries cannot be changed
+                    unless the job is suspended; suspend it first, or delete it and apply it again
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) || !has(self.workers) ||
+                    size(self.workers) != size(oldSelf.workers) ||
+                    self.workers.map(w, w.?gpus) == oldSelf.workers.map(w, w.?gpus)
+                  fieldPath: .workers
+                  message: >-
+                    gpus cannot be changed
+                    unless the job is suspended; suspend it first, or delete it and apply it again
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) || !has(self.workers) ||
+                    size(self.workers) != size(oldSelf.workers) ||
+                    self.workers.map(w, w.?gpuCount) == oldSelf.workers.map(w, w.?gpuCount)
+                  fieldPath: .workers
+                  message: >-
+                    gpuCount cannot be changed
+                    unless the job is suspended; suspend it first, or delete it and apply it again
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) || !has(self.workers) ||
+                    size(self.workers) != size(oldSelf.workers) ||
+                    self.workers.map(w, w.?cpuRanks) == oldSelf.workers.map(w, w.?cpuRanks)
+                  fieldPath: .workers
+                  message: >-
+                    cpuRanks cannot be changed
+                    unless the job is suspended; suspend it first, or delete it and apply it again
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) || !has(self.workers) ||
+                    size(self.workers) != size(oldSelf.workers) ||
+                    self.workers.map(w, w.?node) == oldSelf.workers.map(w, w.?node)
+                  fieldPath: .workers
+                  message: >-
+                    node cannot be changed
+                    unless the job is suspended; suspend it first, or delete it and apply it again
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) || !has(self.workers) ||
+                    size(self.workers) != size(oldSelf.workers) ||
+                    self.workers.map(w, w.?minReplicas) == oldSelf.workers.map(w, w.?minReplicas)
+                  fieldPath: .workers
+                  message: >-
+                    minReplicas cannot be changed
+                    unless the job is suspended; suspend it first, or delete it and apply it again
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) || !has(self.workers) ||
+                    size(self.workers) != size(oldSelf.workers) ||
+                    self.workers.map(w, w.?resources) == oldSelf.workers.map(w, w.?resources)
+                  fieldPath: .workers
+                  message: >-
+                    resources cannot be changed
+                    unless the job is suspended; suspend it first, or delete it and apply it again
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) || !has(self.workers) ||
+                    self.workers.map(w, has(w.minReplicas)) != oldSelf.workers.map(w, has(w.minReplicas)) ||
+                    self.workers.map(w, has(w.minReplicas) ? 0 : w.?replicas.orValue(1)) ==
+                    oldSelf.workers.map(w, has(w.minReplicas) ? 0 : w.?replicas.orValue(1))
+                  fieldPath: .workers
+                  message: >-
+                    replicas cannot be changed on an entry without minReplicas
+                    unless the job is suspended; suspend it first, or delete it and apply it again
                 # A pod keeps the limits that it was made with, and under InPlace it outlives its attempts.
                 - rule: >-
                     self.?restartStrategy.orValue('') != 'InPlace' || self.?suspend.orValue(false) ||
@@ -115,7 +231,7 @@ spec:
                     size(self.template.spec.containers) > 0
                   fieldPath: .template.spec.containers
                   message: a job needs a trainer; add a container with an image and a command
-                - rule: self.gpuVisibility != 'own' || self.launch != 'perPod'
+                - rule: self.?gpuVisibility.orValue('') != 'own' || self.?launch.orValue('') != 'perPod'
                   fieldPath: .gpuVisibility
                   message: "own needs launch: perRank, since under perPod the command starts the ranks"
                 - rule: >-
@@ -137,7 +253,7 @@ spec:
                   message: "minReplicas needs restartStrategy: InPlace; set that, or remove minReplicas"
                 - rule: >-
                     self.?restartStrategy.orValue('') != 'InPlace' || !has(self.workers) ||
-                    self.workers.map(w, w.replicas).sum() <= 2048
+                    self.workers.map(w, w.?replicas.orValue(1)).sum() <= 2048
                   fieldPath: .workers
                   message: >-
                     a job that restarts in place has at most 2048 pods; give each more ranks, or use
@@ -147,7 +263,7 @@ spec:
                     !has(self.workers) || !has(self.aggregation.placement) ||
                     !has(self.aggregation.placement.ranks) || size(self.aggregation.placement.ranks) == 0 ||
                     self.aggregation.placement.ranks.max() <
-                    self.workers.map(w, w.?minReplicas.orValue(w.replicas) * (has(w.gpus) ? size(w.gpus) :
+                    self.workers.map(w, w.?minReplicas.orValue(w.?replicas.orValue(1)) * (has(w.gpus) ? size(w.gpus) :
                     has(w.gpuCount) ? w.gpuCount : has(w.cpuRanks) ? w.cpuRanks : 0)).sum()
                   fieldPath: .aggregation.placement.ranks
                   messageExpression: &no-such-rank >-
@@ -158,7 +274,7 @@ spec:
                     !has(self.workers) || !has(self.aggregation.placement) ||
                     !has(self.aggregation.placement.exclude) || size(self.aggregation.placement.exclude) == 0 ||
                     self.aggregation.placement.exclude.max() <
-                    self.workers.map(w, w.?minReplicas.orValue(w.replicas) * (has(w.gpus) ? size(w.gpus) :
+                    self.workers.map(w, w.?minReplicas.orValue(w.?replicas.orValue(1)) * (has(w.gpus) ? size(w.gpus) :
                     has(w.gpuCount) ? w.gpuCount : has(w.cpuRanks) ? w.cpuRanks : 0)).sum()
                   fieldPath: .aggregation.placement.exclude
                   messageExpression: *no-such-rank
@@ -166,7 +282,7 @@ spec:
                     !has(self.workers) || !has(self.aggregation.placement) ||
                     !has(self.aggregation.placement.exclude) || size(self.aggregation.placement.exclude) == 0 ||
                     size(self.aggregation.placement.exclude) <
-                    self.workers.map(w, w.?minReplicas.orValue(w.replicas) * (has(w.gpus) ? size(w.gpus) :
+                    self.workers.map(w, w.?minReplicas.orValue(w.?replicas.orValue(1)) * (has(w.gpus) ? size(w.gpus) :
                     has(w.gpuCount) ? w.gpuCount : has(w.cpuRanks) ? w.cpuRanks : 0)).sum()
                   fieldPath: .aggregation.placement.exclude
                   messageExpression: >-
@@ -177,7 +293,7 @@ spec:
                     !has(self.workers) || !has(self.aggregation.placement) ||
                     !has(self.aggregation.placement.reserved) || size(self.aggregation.placement.reserved) == 0 ||
                     self.aggregation.placement.reserved.map(rank, rank.matches('^[0-9]{1,5}$') ? int(rank) : 0).max() <
-                    self.workers.map(w, w.?minReplicas.orValue(w.replicas) * (has(w.gpus) ? size(w.gpus) :
+                    self.workers.map(w, w.?minReplicas.orValue(w.?replicas.orValue(1)) * (has(w.gpus) ? size(w.gpus) :
                     has(w.gpuCount) ? w.gpuCount : has(w.cpuRanks) ? w.cpuRanks : 0)).sum()
                   fieldPath: .aggregation.placement.reserved
                   messageExpression: *no-such-rank
@@ -190,30 +306,9 @@ spec:
                   maxItems: 1024
                   x-kubernetes-validations:
                     - rule: >-
-                        self.map(w, w.replicas * (has(w.gpus) ? size(w.gpus) : has(w.gpuCount) ? w.gpuCount :
+                        self.map(w, w.?replicas.orValue(1) * (has(w.gpus) ? size(w.gpus) : has(w.gpuCount) ? w.gpuCount :
                         has(w.cpuRanks) ? w.cpuRanks : 0)).sum() <= 16384
                       message: a job has at most 16384 ranks; use fewer
-                    # A rule on an entry cannot see what that entry was before, so these compare the whole list.
-                    - rule: size(self) == size(oldSelf)
-                      message: the number of entries cannot be changed; delete the job and apply it again
-                    - rule: size(self) != size(oldSelf) || self.map(w, w.?gpus) == oldSelf.map(w, w.?gpus)
-                      message: gpus cannot be changed; delete the job and apply it again
-                    - rule: size(self) != size(oldSelf) || self.map(w, w.?gpuCount) == oldSelf.map(w, w.?gpuCount)
-                      message: gpuCount cannot be changed; delete the job and apply it again
-                    - rule: size(self) != size(oldSelf) || self.map(w, w.?cpuRanks) == oldSelf.map(w, w.?cpuRanks)
-                      message: cpuRanks cannot be changed; delete the job and apply it again
-                    - rule: size(self) != size(oldSelf) || self.map(w, w.?node) == oldSelf.map(w, w.?node)
-                      message: node cannot be changed; delete the job and apply it again
-                    - rule: size(self) != size(oldSelf) || self.map(w, w.?minReplicas) == oldSelf.map(w, w.?minReplicas)
-                      message: minReplicas cannot be changed; delete the job and apply it again
-                    - rule: size(self) != size(oldSelf) || self.map(w, w.?resources) == oldSelf.map(w, w.?resources)
-                      message: resources cannot be changed; delete the job and apply it again
-                    - rule: >-
-                        self.map(w, has(w.minReplicas)) != oldSelf.map(w, has(w.minReplicas)) ||
-                        self.map(w, has(w.minReplicas) ? 0 : w.replicas) ==
-                        oldSelf.map(w, has(w.minReplicas) ? 0 : w.replicas)
-                      message: >-
-                        replicas cannot be changed on an entry without minReplicas; delete the job and apply it again
                   items:
                     type: object
                     x-kubernetes-validations:
@@ -223,13 +318,13 @@ spec:
                         message: say how many ranks this worker runs, or give gpus or gpuCount
                       - rule: "(has(self.gpus) ? 1 : 0) + (has(self.gpuCount) ? 1 : 0) + (has(self.cpuRanks) ? 1 : 0) <= 1"
                         message: keep just one of gpus, gpuCount and cpuRanks
-                      - rule: "!has(self.gpus) || self.replicas <= 1"
+                      - rule: "!has(self.gpus) || self.?replicas.orValue(1) <= 1"
                         fieldPath: .replicas
                         message: pods cannot share the named GPUs; use gpuCount, or one worker for each pod
                       - rule: "!has(self.minReplicas) || !has(self.gpus)"
                         fieldPath: .minReplicas
                         message: a worker with named GPUs is always one pod; use gpuCount, or remove minReplicas
-                      - rule: "!has(self.minReplicas) || has(self.gpus) || self.minReplicas <= self.replicas"
+                      - rule: "!has(self.minReplicas) || has(self.gpus) || self.minReplicas <= self.?replicas.orValue(1)"
                         fieldPath: .minReplicas
                         message: is above replicas, which is the most pods that this worker has; lower it, or raise replicas
                       - rule: "!has(self.gpus) || has(self.node) || self.gpus.all(gpu, type(gpu) == string)"
@@ -280,10 +375,11 @@ spec:
                       replicas:
                         description: >-
                           The number of pods like this one. It cannot be above 1 with gpus. With minReplicas it is
-                          the most, and it can be changed.
+                          the most, and it can be changed. By default, 1.
                         type: integer
                         format: int32
-                        default: 1
+                        # No field inside a list may have a default here. kubectl compares a list whole, so it would
+                        # find the job changed each time that its file is applied.
                         x-kubernetes-validations:
                           - rule: self >= 1 && self <= 16384
                             message: must be from 1 to 16384; leave it out for one pod
@@ -329,7 +425,10 @@ spec:
                               reason: FieldValueRequired
                               message: >-
                                 spec.template.spec.containers[0].command: the trainer needs one, since gradkeel
-                                wraps it and cannot see the image's entrypoint; add one, such as [python, train.py]
+                                wraps it and cannot see the image's entrypoint; add one, such as [python, train.py].
+                                To run what the image runs, get its Entrypoint and Cmd from `docker image inspect IMAGE`,
+                                and write both as the command, in that order. If you give args, leave out the Cmd, and
+                                if there is no Entrypoint either, rename args to command
                           items:
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
@@ -396,36 +495,34 @@ spec:
                       x-kubernetes-preserve-unknown-fields: true
                 launch:
                   description: >-
-                    perRank runs the command once for each rank. perPod runs it once in each pod, for torchrun.
+                    perRank runs the command once for each rank. perPod runs it once in each pod, for torchrun. By default,
+                    perRank.
                   type: string
                   enum: [perRank, perPod]
-                  default: perRank
                 gpuVisibility:
                   description: >-
                     With pod, a rank sees all its pod's GPUs. With own, it sees only its own, and LOCAL_RANK is 0.
-                    own needs perRank.
+                    own needs perRank. By default, pod.
                   type: string
                   enum: [pod, own]
-                  default: pod
                 aggregation:
                   description: How gradients are reduced, and whether the framework's own collectives are watched.
                   type: object
                   default: {}
                   x-kubernetes-validations:
-                    - rule: self.mode != 'none' || !has(self.intercept) || !self.intercept
+                    - rule: self.?mode.orValue('') != 'none' || !has(self.intercept) || !self.intercept
                       fieldPath: .intercept
                       message: "with mode: none the framework reduces; remove it, or use mode: sidecar"
-                    - rule: self.mode != 'none' || !self.?mps.orValue(false)
+                    - rule: self.?mode.orValue('') != 'none' || !self.?mps.orValue(false)
                       fieldPath: .mps
                       message: "with mode: none the sidecar runs nothing on a GPU; remove it, or use mode: sidecar"
                   properties:
                     mode:
                       description: >-
                         With none, the script uses PyTorch's own backend. gradkeel still starts the ranks, assigns
-                        their GPUs, watches their NCCL calls and reports the GPUs' memory.
+                        their GPUs, watches their NCCL calls and reports the GPUs' memory. By default, sidecar.
                       type: string
                       enum: [sidecar, none]
-                      default: sidecar
                     intercept:
                       description: >-
                         Serve a script's "nccl", "gloo" or default process groups through the sidecar, with no
@@ -503,16 +600,15 @@ spec:
                 masterPort:
                   description: >-
                     The port of PyTorch's rendezvous, on the first worker. It cannot be 9410 or 9411, which are the
-                    sidecar's. With hostNetwork, 29500 is replaced by a port from the chart's hostPorts.
+                    sidecar's. With hostNetwork, 29500 is replaced by a port from the chart's hostPorts. By default, 29500.
                   type: integer
                   format: int32
-                  default: 29500
                   x-kubernetes-validations:
                     - rule: self >= 1 && self <= 65535
                       message: must be from 1 to 65535; leave it out for 29500
                     - rule: self != 9410 && self != 9411
                       message: the sidecar listens on 9410 and 9411; choose another port
-                # A new field gets its default from the operator, not from here. During an upgrade the operator
+                # A field gets its default from the chart or the operator, not from here. During an upgrade the operator
                 # of the release before would find it in every job, and fail them all for an unknown field.
                 restartStrategy:
                   description: >-
@@ -580,6 +676,16 @@ spec:
                   x-kubernetes-validations:
                     - rule: self >= 1 && self <= 1000000000
                       message: must be from 1 to 1000000000; leave it out for no limit
+                finishTimeoutSeconds:
+                  description: >-
+                    How long the template's other containers, such as one that uploads results, may run on after the
+                    job or an attempt has ended. The job finishes only once they have. It can be changed. By default,
+                    they are stopped with the job.
+                  type: integer
+                  format: int64
+                  x-kubernetes-validations:
+                    - rule: self >= 1 && self <= 1000000000
+                      message: must be from 1 to 1000000000; leave it out to stop the other containers with the job
                 activeDeadlineSeconds:
                   description: >-
                     The job fails this long after status.startTime, even if it has restarts left. It can be changed.
@@ -598,7 +704,13 @@ spec:
                       message: must be from 0 to 1000000000; leave it out to keep the job
             status:
               type: object
+              # kstatus takes an object without this for ready, as a job is until the operator has seen it.
+              default: {observedGeneration: 0}
               properties:
+                observedGeneration:
+                  description: The metadata.generation that this status is about. It is 0 until the operator has seen the job.
+                  type: integer
+                  format: int64
                 phase:
                   description: >-
                     Pending until every pod has a node, Starting until every trainer has started, then Running.
@@ -609,7 +721,9 @@ spec:
                   description: Why the job waits, or the first cause of its failure.
                   type: string
                 conditions:
-                  description: Running, Suspended, Succeeded and Failed, for kubectl wait.
+                  description: >-
+                    Running, Suspended, Succeeded, Complete (the same) and Failed, for kubectl wait. Reconciling and
+                    Stalled, for Helm and Flux.
                   type: array
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]
@@ -779,6 +893,24 @@ spec:
                       description: The latest failed attempt that the sidecars have reported.
                       type: integer
                       format: int32
+                pendingEnd:
+                  description: >-
+                    The phase, reason and message that the job will end with, and since when it has waited for its other
+                    containers.
+                  type: object
+                  properties:
+                    phase: {type: string}
+                    reason: {type: string}
+                    message: {type: string}
+                    since: {type: string, format: date-time}
+                suspendedSpecHash:
+                  description: While the job is suspended, a hash by which the operator notices edits.
+                  type: string
+                dropsUnknownFields:
+                  description: >-
+                    Whether unknown fields of the template are dropped and not refused, since an earlier release began
+                    the job.
+                  type: boolean
                 inPlace:
                   description: >-
                     Under InPlace, the operator's own record of the job's pods and of which of them are members. It may

@@ -171,9 +171,10 @@ def test_a_misspelt_field_gets_its_line_and_the_nearest_name(command):
 def test_a_misspelt_field_in_the_pod_template_is_only_a_warning(command):
     result = gradkeel(command, "-", stdin=JOB + "          volumes: []\n      nodeSelecter: {}\n      quantum: 1\n")
     assert result.returncode == 0, result.stderr
-    misplaced, misspelt = re.findall("warning: standard input, (.*)", result.stderr)
+    misplaced, misspelt, unknown = re.findall("warning: standard input, (.*)", result.stderr)
     assert misplaced.startswith("line 18: spec.template.spec.containers[0].volumes: is a field of the pod")
     assert re.match(r"line 19: .* did you mean nodeSelector\?", misspelt)
+    assert "spec.quantum: unknown field in Kubernetes 1.34; remove it, unless your cluster is newer" in unknown
 
 
 @pytest.mark.parametrize(
@@ -181,6 +182,7 @@ def test_a_misspelt_field_in_the_pod_template_is_only_a_warning(command):
     [
         ("volumes: [{name: a, persistentVolumeclaim: {claimName: b}}]", "did you mean persistentVolumeClaim?"),
         ("volumes: [{name: a, hostPath: null, path: /b}]", "check the indentation"),
+        ("volumes: [{name: a, secret: {name: b}}]", "volumes[0].secret.name: unknown field"),
         ("securityContext: {runAsuser: 1}", "did you mean runAsUser?"),
         ("nodeSelector: {version: 1.10}", "must be text, in quotes; without them it is read as 1.1"),
     ],

@@ -25,10 +25,12 @@ def api(tmp_path_factory):
 
 
 class StoredJob:
-    def __init__(self, api, **spec):
+    def __init__(self, api, phase=None, **spec):
         self.api = api
         self.document = api("POST", JOBS, job(["true"], name=f"job-{uuid.uuid4()}", **spec))
         self.path = f"{JOBS}/{self.document['metadata']['name']}"
+        if phase:
+            self.document = api("PATCH", f"{self.path}/status", {"status": {"phase": phase}})
 
     def refusals(self, **spec):
         """The causes for which the patch is refused. The job stays as it is either way."""
@@ -50,7 +52,11 @@ def test_a_good_job_is_accepted(api, document):
 
 
 def test_a_refused_change_names_its_field_and_no_other(api):
-    stored = StoredJob(api, workers=[{"gpuCount": 2}], fatalExitCodes=[3])
+    spec = {"workers": [{"gpuCount": 2}], "fatalExitCodes": [3]}
+    stored = StoredJob(api, **spec)
+    suspended, stopping, finished = (
+        StoredJob(api, phase, suspend=True, **spec) for phase in ("Suspended", "Running", "Failed")
+    )
     free = {"suspend": True} | {name: 5 for name in FIELDS if "Seconds" in name}
     fixed = {
         "workers": [{"gpuCount": 3}],
@@ -72,8 +78,11 @@ def test_a_refused_change_names_its_field_and_no_other(api):
     for path, change in changes.items():
         refusal = stored.refusal(**change)
         assert refusal.startswith(f"spec.{path}: ")
-        assert refusal.endswith("cannot be changed; delete the job and apply it again")
-    assert stored.refusals(**free) == []
+        assert "cannot be changed unless the job is suspended; suspend it first" in refusal
+        assert suspended.refusals(**change) == suspended.refusals(suspend=False, **change) == []
+        assert "until the operator has suspended the job" in stopping.refusal(**change)
+        assert "since the job has finished" in finished.refusal(**change)
+    assert stored.refusals(**free) == stopping.refusals(**free) == finished.refusals(**free) == []
 
 
 def test_a_placement_can_be_neither_changed_nor_removed(api):
@@ -84,14 +93,33 @@ def test_a_placement_can_be_neither_changed_nor_removed(api):
 
 def test_a_job_stored_without_a_field_may_spell_out_its_default(api):
     stored = StoredJob(api)
-    aggregation = {"watch": True, "intercept": False, "mps": False}
+    aggregation = {"watch": True, "intercept": False, "mps": False, "mode": "sidecar"}
     assert stored.refusals(aggregation=aggregation, restartStrategy="Recreate", warmStandby=True) == []
+    assert stored.refusals(launch="perRank", gpuVisibility="pod", masterPort=29500) == []
+
+
+def test_a_job_stored_with_the_former_default_of_replicas_can_be_applied_again(api):
+    assert StoredJob(api, workers=[{"cpuRanks": 1, "replicas": 1}]).refusals(workers=[{"cpuRanks": 1}]) == []
+
+
+def test_no_field_inside_a_list_has_a_default():
+    """With one, kubectl apply would never say "unchanged"."""
+
+    def defaults(schema, in_list):
+        inner = [(each, in_list) for each in schema.get("properties", {}).values()]
+        inner += [(schema["items"], True)] if "items" in schema else []
+        return [schema] * (in_list and "default" in schema) + [found for each in inner for found in defaults(*each)]
+
+    assert defaults({"properties": FIELDS}, False) == []
 
 
 def test_a_refused_change_to_a_worker_names_its_field(api):
     resources = {"limits": {"memory": "1Gi"}}
     workers = [{"node": "a", "gpus": [0, "GPU-1"]}, {"gpuCount": 1, "resources": resources}, ELASTIC]
     stored = StoredJob(api, workers=workers, restartStrategy="InPlace")
+    suspended, stopping = (
+        StoredJob(api, phase, workers=workers, restartStrategy="InPlace", suspend=True) for phase in (None, "Running")
+    )
     changes = [
         (0, "gpus", [1, "GPU-1"]),
         (0, "gpus", [0, "GPU-2"]),
@@ -112,6 +140,8 @@ def test_a_refused_change_to_a_worker_names_its_field(api):
         changed = copy.deepcopy(workers)
         changed[entry][name] = value
         assert f": {name} cannot be changed" in stored.refusal(workers=changed)
+        assert suspended.refusals(workers=changed) == []
+        assert "until the operator has suspended the job" in stopping.refusal(workers=changed)
     for changed in (workers[1:], [*workers, ELASTIC]):
         assert "the number of entries cannot be changed" in stored.refusal(workers=changed)
     assert stored.refusals(workers=None)
@@ -145,6 +175,8 @@ def test_the_rules_stay_within_their_budget_for_the_largest_job(api):
     placement = {"exclude": list(range(16000)), "reserved": {str(rank): "1Gi" for rank in range(1024)}}
     stored = StoredJob(api, workers=workers, restartStrategy="InPlace", aggregation={"placement": placement})
     assert stored.refusals(workers=[*workers[:-1], ELASTIC | {"replicas": 4}], suspend=True) == []
+    stopping = StoredJob(api, "Running", **stored.document["spec"], suspend=True)
+    assert stopping.refusals(suspend=False) == []
 
 
 @pytest.mark.parametrize(("document", "path", "remedy"), BAD_JOBS)

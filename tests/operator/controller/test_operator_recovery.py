@@ -282,7 +282,7 @@ def test_it_serves_only_the_namespace_that_it_is_given(team):
     with team.operator():
         team.apply()
         team.start(0)
-    assert "status" not in team.api("GET", f"{jobs_in(other.name)}/job")
+    assert "phase" not in team.api("GET", f"{jobs_in(other.name)}/job")["status"]
 
 
 def refuse_pods(team, unless="false"):
