@@ -22,6 +22,12 @@ std::optional<Time> end_of_attempt(const Observed& observed, const Status& statu
   return observed.status.pending_end ? observed.status.pending_end->since : observed.now;
 }
 
+bool must_yield_gpus(const Observed& observed, const Status& status) {
+  const std::optional<Admission>& admission = observed.gpus.admission;
+  return status.reason == Reason::kPreempted ||
+         (admission && admission->state == Admission::State::kPreempted);
+}
+
 // "container a of pod p and of 3 more pods".
 std::string name_containers(const std::vector<const Pod*>& pods) {
   const Pod& first = *pods.front();
@@ -79,7 +85,7 @@ std::optional<Time> finish_deadline(const api::TrainingJob& job, const Observed&
       pod.ended || pod.deletion_deadline || observed.lost_nodes.contains(pod.node))
     return std::nullopt;
   const std::optional<Time> end = end_of_attempt(observed, status, pod);
-  if (!end) return std::nullopt;
+  if (!end || must_yield_gpus(observed, status)) return std::nullopt;
   Time deadline = *end + Seconds(*job.finish_timeout_seconds);
   // A trainer that has not stopped by itself within its grace period can be stopped only with its whole pod.
   if (!pod.trainer_ended) deadline = std::min(deadline, *end + Seconds(job.grace_seconds()) + kKubeletDelay);

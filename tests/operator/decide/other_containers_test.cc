@@ -75,6 +75,15 @@ TEST_F(OtherContainers, ADisruptionDoesNotWaitForThem) {
   EXPECT_TRUE(stopped(0, 1));
 }
 
+TEST_F(OtherContainers, PreemptionEndsTheWaitButNotTheSuccess) {
+  start("finishTimeoutSeconds: 600");
+  end_trainers(0);
+  observed.gpus.admission = Admission{.state = Admission::State::kPreempted};
+  EXPECT_EQ(step().phase, Phase::kSucceeded);
+  after(5s);
+  EXPECT_TRUE(stopped(0, 0));
+}
+
 TEST_F(OtherContainers, TheJobsDeadlineEndsTheWaitButNotTheSuccess) {
   start("finishTimeoutSeconds: 600, activeDeadlineSeconds: 100");
   end_trainers(0);

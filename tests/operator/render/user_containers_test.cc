@@ -24,7 +24,8 @@ TEST(UserContainers, GetThePodsVariablesBeforeTheirOwn) {
   const Json spec = pod(resolved, 1, Json::object())["spec"];
   EXPECT_THAT(variables_in(spec["initContainers"][0]),
               ElementsAre("GRADKEEL_ATTEMPT=0", "GROUP_RANK=1", "LOCAL_WORLD_SIZE=2",
-                          "MASTER_ADDR=" + resolved.master_host(), "WORLD_SIZE=3", "MASTER_PORT=mine"));
+                          "MASTER_ADDR=" + resolved.master_host(), "WORLD_SIZE=3", "MASTER_PORT=mine",
+                          "NVIDIA_VISIBLE_DEVICES=void"));
   EXPECT_THAT(variables_in(spec["containers"][1]), testing::Contains("MASTER_PORT=29500"));
   EXPECT_EQ(spec["containers"][0]["args"][0], "3") << "which an older launcher need not expand";
 }
@@ -35,7 +36,7 @@ TEST(UserContainers, InPlaceGetThePresentFirstPodAndNoAttempt) {
   const Json spec = pod(resolved, 1, Json::object())["spec"];
   EXPECT_THAT(variables_in(spec["containers"][1]),
               ElementsAre("GROUP_RANK=1", "LOCAL_WORLD_SIZE=2", "MASTER_ADDR=" + resolved.names.host(4, "0"),
-                          "MASTER_PORT=29500", "WORLD_SIZE=3"));
+                          "MASTER_PORT=29500", "WORLD_SIZE=3", "NVIDIA_VISIBLE_DEVICES=void"));
   EXPECT_THAT(text_at(spec["containers"][0]["args"][0], {}), testing::StartsWith("$(WORLD_SIZE:"));
 }
 
