@@ -15,6 +15,8 @@ from support.jobs import ROOT, TIMEOUT, wait_for, write
 from support.scripted_api import make_certificate
 
 TOKEN = "admin"
+CRD = ROOT / "crds/trainingjobs.yaml"
+CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 
 
 def free_ports(count):
@@ -86,10 +88,10 @@ class ApiServer:
         return write(self.folder, config, f"{namespace}.kubeconfig")
 
     @contextlib.contextmanager
-    def operator(self, namespace, *flags, server=None):
+    def operator(self, namespace, *flags, server=None, program="gradkeel-operator"):
         """Its lease is in `namespace`."""
         (port,) = free_ports(1)
-        command = ["gradkeel-operator", "--kubeconfig", self.kubeconfig(namespace, server), "--sidecar-image=sidecar"]
+        command = [program, "--kubeconfig", self.kubeconfig(namespace, server), "--sidecar-image=sidecar"]
         with process([*command, "--host=127.0.0.1", f"--port={port}", *flags], self.folder / "operator.log") as child:
             yield Operator(child, port)
 
@@ -112,7 +114,7 @@ class Operator:
 
 
 @contextlib.contextmanager
-def api_server(folder):
+def api_server(folder, crd=CRD):
     client, peer, port = free_ports(3)
     certificate, key = make_certificate(folder, "api")
     (folder / "tokens.csv").write_text(f"{TOKEN},admin,admin,system:masters\n")
@@ -134,7 +136,6 @@ def api_server(folder):
         api = ApiServer(folder, port, certificate)
         wait_for(lambda: child.poll() is not None or api.serves("/readyz"), "the API server")
         assert child.poll() is None, (folder / "api.log").read_text()
-        crd = yaml.safe_load((ROOT / "crds/trainingjobs.yaml").read_text())
-        api("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", crd)
+        api("POST", CRDS, yaml.safe_load(crd.read_text()))
         wait_for(lambda: api.serves(jobs_in("default")), "the CRD")
         yield api
