@@ -25,7 +25,7 @@ IMAGES = pytest.mark.parametrize("sidecar", [{}, {"image": "older:1"}], ids=["do
 def run_pod(tmp_path):
     if subprocess.run([*ISOLATED, "true"]).returncode != 0:
         pytest.skip("this host allows no user namespaces")
-    variables = {"GRADKEEL_NODE": "node-7"}
+    variables = {"GRADKEEL_NODE": "node-7", "FROM_A_SECRET": "$(RANK)$$"}
     folders = {"/gradkeel/tools": DIST, "/opt/gradkeel": DIST, "/gradkeel/run": tmp_path}
 
     def expand(word):
@@ -36,6 +36,9 @@ def run_pod(tmp_path):
         rendered = gradkeel("render", "-", "-o", "json", *flags, stdin=json.dumps(document))
         pod = json.loads(rendered.stdout)["items"][-1]["spec"]
         containers = [*pod["initContainers"][1:], pod["containers"][0]]
+        for each in containers[-1]["env"]:
+            if "value" in each:
+                variables[each["name"]] = expand(each["value"])
         commands = [[expand(word) for word in container["command"]] for container in containers]
         assert all(("--config" in command) == ("image" not in document["spec"]["sidecar"]) for command in commands)
         environment = (sim or Machine(tmp_path, 1)).env(**variables)
@@ -54,6 +57,15 @@ def test_the_ranks_reduce_and_a_failure_reaches_a_log_of_any_name(run_pod, tmp_p
     assert result.returncode == 7, result.stderr
     assert "[rank 1] sum 3 6" in result.stdout
     assert re.match(r"rank 1 exited with code 7 in pod job-\w+-0-0 \(node node-7\)", log.read_text())
+
+
+@IMAGES
+def test_each_rank_expands_references_but_not_what_the_kubelet_has_put_in(run_pod, sidecar):
+    command = [*shell('echo "$@" "$OUT"'), "sh", "$(RANK)/$(WORLD_SIZE)", "$$(RANK)", "$(FROM_A_SECRET)"]
+    trainer = {"env": [{"name": "OUT", "value": "$(FROM_A_SECRET)-$(LOCAL_RANK)"}]}
+    assert succeeded(run_pod(job(command, [2], trainer=trainer, sidecar=sidecar))) == [
+        f"[rank {rank}] {rank}/2 $(RANK) $(RANK)$$ $(RANK)$$-{rank}" for rank in range(2)
+    ]
 
 
 @IMAGES
