@@ -47,6 +47,8 @@ def test_render_prints_what_the_operator_creates(namespace):
         for worker in each["spec"]["workers"]:
             if "minReplicas" in worker:  # pods beyond it would wait for the other entries' nodes
                 worker["minReplicas"] = worker["replicas"]
+            if "gpuCount" in worker:  # the operator would keep it off node-1, where a job waits for named GPUs
+                worker["node"] = "node-0"
     namespace.kubectl("create", "-f", "-", stdin=listed(files))
 
     def render():

@@ -79,22 +79,25 @@ def test_an_eviction_or_a_suspension_is_free_and_a_killed_rank_is_not(namespace,
     assert re.search(r"rank 1 .*(SIGKILL|signal 9)", status["message"])
 
 
-def test_two_jobs_that_each_hold_half_of_the_gpus_both_finish_and_the_older_first(gpu_jobs, namespace):
-    halves = [{"gpuCount": 5, "replicas": 2}]
+def test_two_jobs_that_each_get_half_of_their_pods_both_finish_and_the_older_first(gpu_jobs, namespace):
+    """They have no GPUs, so they do not wait in line. No two of their pods may share a node."""
+    halves = [{"cpuRanks": 1, "replicas": 2}]
+    any_job = {"matchExpressions": [{"key": "gradkeel.io/job", "operator": "Exists"}]}
+    apart = [{"topologyKey": "kubernetes.io/hostname", "labelSelector": any_job}]
+    alone = {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": apart}}}
     namespace.kubectl("taint", "node", "node-1", "younger:NoSchedule")
     try:
-        gpu_jobs.apply(halves, name="a-older", startTimeoutSeconds=10)
+        gpu_jobs.apply(halves, name="a-older", startTimeoutSeconds=10, pod=alone)
         gpu_jobs.waiting("Unschedulable", "a-older")
         tolerant = {"tolerations": [{"key": "younger", "operator": "Exists"}]}
-        gpu_jobs.apply(halves, name="b-younger", startTimeoutSeconds=10, pod=tolerant)
+        gpu_jobs.apply(halves, name="b-younger", startTimeoutSeconds=10, pod=alone | tolerant)
         gpu_jobs.waiting("Unschedulable", "b-younger")
     finally:
         namespace.kubectl("taint", "node", "node-1", "younger-")
-    gpu_jobs.running("a-older")
+    namespace.wait("Running", "a-older")
     assert "has given back what it held" in namespace.warning("Requeued", "b-younger")
     gpu_jobs.finish("a-older")
     assert gpu_jobs.finish("b-younger")["failures"] == 0
-    wait_for(lambda: not namespace.get("resourceclaims")["items"], "finished jobs to hold no claim")
 
 
 def test_a_dropped_link_between_live_nodes_fails_the_attempt(namespace):

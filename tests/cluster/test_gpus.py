@@ -3,7 +3,6 @@
 import json
 import re
 
-import yaml
 from gpu_jobs import (
     GpuJobs,
     changed,
@@ -17,7 +16,7 @@ from gpu_jobs import (
 )
 
 from support.cluster import GPU_ALL_REDUCE, Namespace
-from support.jobs import ROOT, job, shell, wait_for
+from support.jobs import job, shell, wait_for
 
 PCI = "resource.kubernetes.io/pciBusID"
 SLICE = ("resourceslice", "node-0-gpu.nvidia.com")
@@ -131,20 +130,24 @@ def test_without_pci_addresses_an_index_is_refused_and_a_count_still_learns_its_
 
 def test_a_job_from_before_the_gpu_and_lifecycle_fields_survives_the_upgrade(namespace):
     def remove_gpu_fields(crd):
-        spec = crd["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+        schema = crd["versions"][0]["schema"]["openAPIV3Schema"]
+        del schema["x-kubernetes-validations"]  # these rules name the fields too
+        spec = schema["properties"]["spec"]
         oldest = ("workers", "template", "sidecar", "launch", "masterPort")
         spec["properties"] = {name: spec["properties"][name] for name in oldest}
         spec["x-kubernetes-validations"] = [{"rule": "self == oldSelf"}]
 
-    def defaults():
-        return namespace.kubectl("apply", "--dry-run=server", "-o", "yaml", "-f", ROOT / "examples/digits.yaml")
+    def knows_gpu_fields():
+        probe = json.dumps(job(["true"], name="probe", gpuVisibility="own"))
+        answer = namespace.kubectl("create", "--dry-run=server", "--validate=false", "-o=json", "-f", "-", stdin=probe)
+        return "gpuVisibility" in json.loads(answer)["spec"]
 
     document = job(["true"], [1], pod={"serviceAccountName": "late"})
     del document["spec"]["backoffLimit"]
     with changed("crd", "trainingjobs.gradkeel.io", remove_gpu_fields):
-        wait_for(lambda: "gpuVisibility" not in yaml.safe_load(defaults())["spec"], "the old schema")
+        wait_for(lambda: not knows_gpu_fields(), "the old schema")
         namespace.apply(document)
-    wait_for(lambda: "gpuVisibility" in yaml.safe_load(defaults())["spec"], "the new schema")
+    wait_for(knows_gpu_fields, "the new schema")
     namespace.apply(document)
     namespace.kubectl("label", "tj", "job", "team=a")
     namespace.kubectl("patch", "tj", "job", "--type=merge", "-p", '{"spec": {"activeDeadlineSeconds": 600}}')

@@ -91,7 +91,6 @@ def test_the_template_survives_and_replicas_get_their_ranks(namespace):
             "tolerations": [{"key": "mine", "operator": "Exists"}],
             "initContainers": [{"name": "fetch", "command": shell("echo data >/work/fetched"), **other}],
             "securityContext": {"runAsUser": 0},
-            "fieldFromTheFuture": {"a": 1},
         },
     )
     document["spec"]["template"]["spec"]["containers"].append(

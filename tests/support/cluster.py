@@ -111,9 +111,9 @@ class Namespace:
         return self.list("pods", f"labelSelector=gradkeel.io/job={name}" if name else "")
 
     def status(self, name="job"):
-        return request("GET", f"/apis/gradkeel.io/v1alpha1/namespaces/{self.name}/trainingjobs/{name}").get(
-            "status", {}
-        )
+        """Empty until the operator has written one. Before that, the API server gives the CRD's default."""
+        stored = request("GET", f"/apis/gradkeel.io/v1alpha1/namespaces/{self.name}/trainingjobs/{name}")
+        return stored["status"] if "phase" in stored.get("status", {}) else {}
 
     def wait(self, condition, name="job"):
         self.kubectl("wait", f"--for=condition={condition}", f"trainingjob/{name}", f"--timeout={TIMEOUT}s")
