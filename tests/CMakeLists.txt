@@ -35,7 +35,8 @@ gradkeel_tests(launcher_tests FILES trainer/launcher/*.cc common/worker/*.cc LIN
 gradkeel_tests(sidecar_monitor_tests FILES sidecar/monitor/*.cc sidecar/peer/messages/*.cc sidecar/restart/*.cc
   LINK sidecar_monitor sidecar_restart trainer_nccl_plugin)
 
-gradkeel_tests(sidecar_telemetry_tests FILES sidecar/telemetry/*.cc LINK sidecar_telemetry gpu_sim_support)
+gradkeel_tests(sidecar_telemetry_tests FILES sidecar/telemetry/*.cc LINK sidecar_telemetry gpu_sim_support
+  prometheus-cpp::core)
 
 # These two count the messages of a thousand pods on one thread, which takes a sanitizer minutes.
 if(GRADKEEL_SANITIZE)
@@ -47,7 +48,7 @@ gradkeel_tests(sidecar_tests
   FILES sidecar/*.cc sidecar/backend/*.cc sidecar/backend/*/*.cc sidecar/peer/*.cc sidecar/server/*.cc
     sidecar/snapshot/*.cc trainer/client/*.cc common/arithmetic/*.cc common/ipc/*.cc
   LINK sidecar_server sidecar_backend_cpu sidecar_backend_nccl trainer_client common_arithmetic common_crypto
-  gpu_sim_support)
+  gpu_sim_support nlohmann_json::nlohmann_json)
 # scripts/test-gpu puts it beside the programs.
 set_target_properties(sidecar_tests PROPERTIES BUILD_RPATH "$ORIGIN/../lib")
 find_library(NCCL_LIBRARY nccl REQUIRED)

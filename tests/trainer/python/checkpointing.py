@@ -94,11 +94,7 @@ def differences(one, other, path=""):
     if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
         return [found for key in one for found in differences(one[key], other[key], f"{path}/{key}")]
     if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
-        return [
-            found
-            for at, pair in enumerate(zip(one, other, strict=True))
-            for found in differences(*pair, f"{path}/{at}")
-        ]
+        return [found for at in range(len(one)) for found in differences(one[at], other[at], f"{path}/{at}")]
     return [] if plain(one) == plain(other) else [path]
 
 
@@ -117,7 +113,7 @@ def draws():
 
 
 def network(seed=0):
-    """With dropout, buffers, sizes that no number of ranks divides, and a layer with fewer rows than there are ranks."""
+    """With dropout, buffers, sizes that no number of ranks divides, and a layer with fewer rows than ranks."""
     torch.manual_seed(seed)
     return nn.Sequential(
         nn.Linear(7, 101), nn.BatchNorm1d(101), nn.Dropout(0.3), nn.Linear(101, 203), nn.Tanh(), nn.Linear(203, 1)

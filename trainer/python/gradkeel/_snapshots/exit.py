@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Callable
 
 from . import disk, exit_plan
+from .disk_claim import last_write
 from .disk_files import printable
 from .exit_disk import SaveWriter
 from .exit_hand_over import HandOver
@@ -23,11 +24,14 @@ from .parts import CheckpointError, Part, describe_bytes, tell
 
 def run(connect: Callable[[], SidecarMemory], job_goes_on: bool) -> bool:
     """Returns False if something has failed, and has then said what."""
-    with contextlib.closing(connect()) as sidecar:
+    with contextlib.closing(connect()) as sidecar, contextlib.ExitStack() as locks:
         sidecar.leave()  # first, so that nothing is accepted after the list is made
         trusted_at = time.monotonic() + exit_plan.SECONDS_TO_TRUST_A_STAY
         succeeded = True
-        for parts in exit_plan.by_checkpointer(_final_parts(sidecar)):
+        final_parts = _final_parts(sidecar)
+        for path in {part.disk.path for part in final_parts if part.disk}:
+            locks.enter_context(last_write(path))
+        for parts in exit_plan.by_checkpointer(final_parts):
             worth_keeping = exit_plan.worth_keeping(parts)
             succeeded &= _Exit(sidecar, connect, worth_keeping, job_goes_on).run(trusted_at)
         return succeeded
@@ -67,7 +71,10 @@ class _Exit:
             return self._succeeded
         hand_over = HandOver(self._connect, self._sidecar.place, self._parts)
         has_path = any(part.disk for part in self._parts)
-        handed_over = self._may_hand_over and has_path and hand_over.to_partner(trusted_at)
+        handed_over = False
+        if self._may_hand_over and has_path:
+            with self._failure_told():
+                handed_over = hand_over.to_partner(trusted_at)
         for save in exit_plan.saves_of(self._parts):
             parts = [part for part in self._parts if part.save == save]
             if handed_over or not parts:
@@ -77,7 +84,8 @@ class _Exit:
                 self._forget_what_the_disk_has()
             if self._may_hand_over:
                 hand_over.forget_all_but(self._parts)
-                handed_over = hand_over.to_anybody()
+                with self._failure_told():
+                    handed_over = hand_over.to_anybody()
         if self._may_hand_over:
             self._tell_of(hand_over, has_path)
         return self._succeeded
@@ -124,7 +132,7 @@ class _Exit:
 
     @contextlib.contextmanager
     def _failure_told(self, part: Part | None = None) -> Iterator[None]:
-        """A disk that fails must not keep the parts from being handed over."""
+        """If the disk fails, the parts may still be handed over, and the other way round."""
         try:
             yield
         except CheckpointError as error:
