@@ -28,7 +28,6 @@ spec:
         - {name: Restarts, type: integer, jsonPath: .status.restarts}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
         - {name: In Line, type: integer, jsonPath: .status.queue.position, priority: 1}
-        - {name: In Line, type: integer, jsonPath: .status.queue.position, priority: 1}
         - {name: Message, type: string, jsonPath: .status.message, priority: 1}
       schema:
         openAPIV3Schema:
@@ -810,30 +809,6 @@ spec:
                       type: integer
                     tooLarge:
                       description: Whether the cluster cannot hold it at its present size, beside what is not in the line.
-                      type: boolean
-                    refusedTime:
-                      description: When it was last requeued although it had been admitted, unless it has run since.
-                      type: string
-                      format: date-time
-                queue:
-                  description: A GPU job's place in the operator's line.
-                  type: object
-                  properties:
-                    position:
-                      description: Its place among the jobs that wait for GPUs, from 1. Absent while it does not wait.
-                      type: integer
-                    priority:
-                      description: The value of its PriorityClass.
-                      type: integer
-                    sequence:
-                      description: Orders jobs that were created in the same second.
-                      type: integer
-                      format: int64
-                    preemptions:
-                      description: How often it has given up all its pods for a job of higher priority.
-                      type: integer
-                    tooLarge:
-                      description: Whether the cluster cannot hold it at its present size.
                       type: boolean
                     refusedTime:
                       description: When it was last requeued although it had been admitted, unless it has run since.

@@ -46,6 +46,20 @@ class StoredJob:
         return only
 
 
+def test_the_crd_has_no_key_and_no_column_twice():
+    """Helm and kubectl take the last of two keys, and kustomize refuses the file."""
+
+    class Strict(yaml.SafeLoader):
+        def construct_mapping(self, node, deep=False):
+            keys = [key.value for key, _ in node.value]
+            assert len(keys) == len(set(keys)), str(node.start_mark)
+            return super().construct_mapping(node, deep)
+
+    (version,) = yaml.load((ROOT / "crds/trainingjobs.yaml").read_text(), Strict)["spec"]["versions"]
+    columns = [column["name"] for column in version["additionalPrinterColumns"]]
+    assert len(columns) == len(set(columns))
+
+
 @pytest.mark.parametrize("document", GOOD_JOBS)
 def test_a_good_job_is_accepted(api, document):
     api("POST", f"{JOBS}?dryRun=All&fieldValidation=Strict", document)
