@@ -65,7 +65,7 @@ def follow_job(until: set[str]) -> Any:
     deadline = time.monotonic() + TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         status = json.loads(subprocess.check_output(["kubectl", "get", "tj/digits", "-o", "json"])).get("status", {})
-        if status and shown != (shown := f"{status['phase']}: {status['message']}"):
+        if "phase" in status and shown != (shown := f"{status['phase']}: {status['message']}"):
             print(shown, flush=True)
         if status.get("phase") in until:
             return status
