@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 #include <ranges>
+#include <set>
 
 #include "chart_values.h"
 #include "cli/job/job_checks.h"
@@ -141,8 +142,12 @@ void Preview::render(const WrittenJob& written, const std::function<void(const J
   const Json defaults = sidecar_defaults(*this);
   take(render::secret(resolved, kSecretPlaceholder));
   take(render::service(resolved));
+  std::set<std::string> claims;  // workers may share a template
   for (int worker = 0; worker < resolved.layout.ranks.workers(); ++worker) {
-    if (resolved.allocation_of(worker) == GpuAllocation::kDra) take(render::claim(resolved, worker));
+    if (resolved.allocation_of(worker) == GpuAllocation::kDra) {
+      const Json claim = render::claim(resolved, worker);
+      if (claims.insert(text_at(claim, {"metadata", "name"})).second) take(claim);
+    }
     take(render::pod(resolved, worker, defaults));
   }
 }

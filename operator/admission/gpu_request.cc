@@ -4,16 +4,10 @@
 
 #include "operator/admission/cluster.h"
 #include "operator/render/avoidance.h"
+#include "operator/render/kueue.h"
 
 namespace gradkeel::control {
 namespace {
-
-bool names_kueue_queue(const api::TrainingJob& job) {
-  const auto names = [](const Json& object) {
-    return at(object, {"metadata", "labels"}).contains("kueue.x-k8s.io/queue-name");
-  };
-  return names(*job.source) || names(job.pod_template());
-}
 
 bool has_host_port(const Json& pod) {
   for (const Json& container : at(pod, {"spec", "containers"})) {
@@ -40,14 +34,18 @@ bool repels_its_like(const Json& pod) {
 
 }  // namespace
 
-bool needs_reservation(const api::TrainingJob& job, GpuAllocation allocation) {
-  return job.uses_gpus() && (allocation == GpuAllocation::kDirect || !names_kueue_queue(job));
+bool needs_reservation(const api::TrainingJob& job, const std::vector<Pod>& pods) {
+  return job.uses_gpus() &&
+         (!render::is_queued_by_kueue(job) || std::ranges::any_of(pods, [](const Pod& pod) {
+           return pod.awaits_gpus && !pod.deletion_deadline;
+         }));
 }
 
 GpuRequest request_of(render::ResolvedJob resolved) {
   resolved.pod_ids.clear();
   resolved.exclusions.clear();
-  GpuRequest request{.allocation = resolved.gpus->allocation, .is_ordered = !names_kueue_queue(resolved.job)};
+  GpuRequest request{.allocation = resolved.gpus->allocation,
+                     .is_ordered = !render::is_queued_by_kueue(resolved.job)};
   for (int next = 0; const api::Worker& entry : resolved.job.workers) {
     const int worker = std::exchange(next, next + entry.replicas);
     if (!entry.uses_gpus()) continue;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "operator/render/render.h"
+#include "operator/state/child.h"
 
 namespace gradkeel::control {
 
@@ -35,8 +36,9 @@ struct GpuRequest {
   bool operator==(const GpuRequest&) const = default;
 };
 
-// False for a job without GPUs, and for one that Kueue queues and whose GPUs Kubernetes hands out.
-bool needs_reservation(const api::TrainingJob& job, GpuAllocation allocation);
+// False for a job without GPUs. One that Kueue queues needs it only under direct, from when Kueue admits its
+// pods until they hold their GPUs.
+bool needs_reservation(const api::TrainingJob& job, const std::vector<Pod>& pods);
 
 // `resolved` must have its `gpus`. Throws Json::exception if the template cannot be rendered.
 GpuRequest request_of(render::ResolvedJob resolved);

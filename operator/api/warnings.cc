@@ -152,7 +152,7 @@ void warn_of_pod_metadata(const TrainingJob& job, const Field& metadata) {
 
   constexpr const char* kQueue = "kueue.x-k8s.io/queue-name";
   const Json& job_labels = at(*job.source, {"metadata", "labels"});
-  for (const char* key : {kQueue, "kueue.x-k8s.io/priority-class"}) {
+  for (const char* key : {kQueue, "kueue.x-k8s.io/priority-class", "kueue.x-k8s.io/max-exec-time-seconds"}) {
     if (const Json& own = at(job_labels, {key}); !own.is_null() && own != labels[key].value)
       replaced(labels, {key}, "the job's own label takes its place");
   }

@@ -6,6 +6,7 @@
 #include "common/text/text.h"
 #include "operator/controller/gpu_allocator.h"
 #include "operator/render/access.h"
+#include "operator/render/kueue.h"
 
 namespace gradkeel::control {
 namespace {
@@ -13,6 +14,8 @@ namespace {
 using ApiErrorKind = kube::ApiError::Kind;
 
 constexpr kube::Resource kNetworkPolicies{"/apis/networking.k8s.io/v1", "networkpolicies"};
+constexpr kube::Resource kClaimTemplates{"/apis/resource.k8s.io/v1", "resourceclaimtemplates"};
+constexpr int kForbidden = 403;
 constexpr size_t kPodsPerReconcile = 256;
 
 size_t batch_size(const auto& list) { return std::min(list.size(), kPodsPerReconcile); }
@@ -24,6 +27,31 @@ void create_unread(kube::Client& client, const kube::Resource& resource, const J
   } catch (const kube::ApiError& error) {
     if (error.kind != ApiErrorKind::kAlreadyExists) throw;
   }
+}
+
+// Tells without the right to read: a dry run succeeds only if the object is absent. Unlike a real request, it
+// is not charged to a quota.
+bool is_known_absent(kube::Client& client, const kube::Resource& resource, const Json& object) {
+  try {
+    client.create(resource.path(text_at(object, {"metadata", "namespace"})) + "?dryRun=All", object);
+    return true;
+  } catch (const kube::ApiError&) {
+    // Any refusal, since a quota that is used up or a webhook answers before the object is looked for.
+    return false;
+  }
+}
+
+// A quota's refusal has no reason or details of its own. It lists the resources that are exceeded.
+Refusal refusal_of(const kube::ApiError& error) {
+  const std::string_view text = error.what();
+  const bool by_quota = error.code == kForbidden && text.find("exceeded quota: ") != std::string_view::npos;
+  return {error.kind == ApiErrorKind::kInvalid, error.what(), by_quota,
+          by_quota && text.find("count/pods=") != std::string_view::npos};
+}
+
+bool has_present_pods(const render::ResolvedJob& resolved, const Observed& observed) {
+  return std::ranges::any_of(by_worker(resolved, observed.pods),
+                             [](const Pod* pod) { return pod != nullptr; });
 }
 
 }  // namespace
@@ -41,19 +69,37 @@ void Children::observe(const Json& job, Observed& observed) const {
   std::erase_if(observed.claims, foreign);
 }
 
-std::optional<Refusal> Children::create(const render::ResolvedJob& resolved, const Decision& decision) {
+bool Children::lacks_secret(const render::ResolvedJob& resolved, const Observed& observed,
+                            const Decision& decision) {
+  if (!observed.has_service && !has_present_pods(resolved, observed)) return false;  // it is about to be made
+  const std::string missing = cat("secret \"", resolved.names.base(), "\" not found");
+  const bool is_needed =
+      !decision.create_pods.empty() || std::ranges::any_of(observed.pods, [&](const Pod& pod) {
+        return !pod.ended && !pod.deletion_deadline && pod.obstacle &&
+               pod.obstacle->message.ends_with(missing);
+      });
+  return is_needed && is_known_absent(client_, kube::kSecrets, render::secret(resolved, "unused"));
+}
+
+std::optional<Refusal> Children::create(const render::ResolvedJob& resolved, const Observed& observed,
+                                        const Decision& decision) {
   try {
-    if (decision.create_service) {
+    if ((decision.create_service || observed.lacks_secret) && !has_present_pods(resolved, observed))
       create_unread(client_, kube::kSecrets, render::secret(resolved, crypto::new_secret()));
+    if (decision.create_service || !decision.create_pods.empty()) {
       // Network plugins cannot tell a pod on the host's network from its node.
-      if (!settings_.metrics_peers.is_null() && !resolved.job.host_network())
-        create_unread(client_, kNetworkPolicies, render::network_policy(resolved, settings_.metrics_peers));
-      create_owned(kube::kServices, render::service(resolved), services_);
+      if (!settings_.metrics_peers.is_null() && !resolved.job.host_network()) {
+        const Json policy = render::network_policy(resolved, settings_.metrics_peers);
+        if (decision.create_service || is_known_absent(client_, kNetworkPolicies, policy))
+          create_unread(client_, kNetworkPolicies, policy);
+      }
     }
+    if (decision.create_service) create_owned(kube::kServices, render::service(resolved), services_);
+    create_claim_templates(resolved, decision.create_pods);
     create_workers(resolved, decision.create_pods);
     return std::nullopt;
   } catch (const kube::ApiError& error) {
-    return Refusal{error.kind == ApiErrorKind::kInvalid, error.what()};
+    return refusal_of(error);
   } catch (const Json::exception& error) {
     return Refusal{true,
                    cat("spec.template: a field is not of the type that a pod has there: ", error.what())};
@@ -84,8 +130,20 @@ void Children::create_workers(const render::ResolvedJob& resolved, std::span<con
   if (refused) std::rethrow_exception(refused);
 }
 
+// Kubernetes makes each pod's claim from one of these, and deletes the claim when the pod ends.
+void Children::create_claim_templates(const render::ResolvedJob& resolved, std::span<const int> workers) {
+  if (!render::is_queued_by_kueue(resolved.job)) return;
+  std::set<int> entries;
+  for (const int worker : workers) {
+    if (resolved.allocation_of(worker) != GpuAllocation::kDra ||
+        !entries.insert(resolved.layout.workers[worker].entry).second)
+      continue;
+    create_unread(client_, kClaimTemplates, render::claim(resolved, worker));
+  }
+}
+
 void Children::create_worker(const render::ResolvedJob& resolved, int worker) {
-  if (resolved.allocation_of(worker) == GpuAllocation::kDra) {
+  if (resolved.allocation_of(worker) == GpuAllocation::kDra && !render::is_queued_by_kueue(resolved.job)) {
     const Json claim = render::claim(resolved, worker);
     if (claims_.find(kube::key_of(claim)).value_or(Claim{}).owner_uid != resolved.job.uid)
       create_owned(kClaims, claim, claims_);
@@ -116,6 +174,9 @@ void Children::stop_and_delete(const std::string& name_space, const Decision& de
                  [&](size_t index) { remove(kube::kPods, name_space, decision.delete_pods[index], pods_); });
   pool_.for_each(batch_size(decision.delete_claims),
                  [&](size_t index) { remove(kClaims, name_space, decision.delete_claims[index], claims_); });
+  pool_.for_each(batch_size(decision.ungate_pods), [&](size_t index) {
+    patch(name_space, decision.ungate_pods[index], {{"spec", {{"schedulingGates", nullptr}}}});
+  });
   // Last, since a policy that forbids changing pods would otherwise keep the rest from being done.
   pool_.for_each(batch_size(decision.stop_pods),
                  [&](size_t index) { stop(name_space, decision.stop_pods[index]); });

@@ -21,8 +21,12 @@ class Children {
 
   void observe(const Json& job, Observed& observed) const;
 
+  // Whether the job's Secret has been deleted. That is asked only if a pod needs it.
+  bool lacks_secret(const render::ResolvedJob& resolved, const Observed& observed, const Decision& decision);
+
   // Returns what the API server refused, if anything.
-  std::optional<Refusal> create(const render::ResolvedJob& resolved, const Decision& decision);
+  std::optional<Refusal> create(const render::ResolvedJob& resolved, const Observed& observed,
+                                const Decision& decision);
 
   // Annotates the first member with the list. Returns what the API server refused, if anything.
   std::optional<std::string> give_members(const std::string& name_space, const Pod& pod,
@@ -32,6 +36,7 @@ class Children {
 
  private:
   void create_workers(const render::ResolvedJob& resolved, std::span<const int> workers);
+  void create_claim_templates(const render::ResolvedJob& resolved, std::span<const int> workers);
   void create_worker(const render::ResolvedJob& resolved, int worker);
   template <typename T>
   void create_owned(const kube::Resource& resource, const Json& object, kube::Cache<T>& cache,

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/log/log.h"
+#include "operator/decide/kueue.h"
 #include "operator/decide/other_containers.h"
 #include "operator/decide/shared_nodes.h"
 #include "operator/decide/spec_edits.h"
@@ -45,6 +46,7 @@ std::optional<kube::EventType> event_for(Reason reason) {
     case Reason::kRequeued:
     case Reason::kClusterTooSmall:
     case Reason::kPreempted:
+    case Reason::kDeactivated:
     case Reason::kBackoffLimitExceeded:
     case Reason::kFatalExitCode:
     case Reason::kDeadlineExceeded:
@@ -200,15 +202,23 @@ Controller::Outcome Controller::reconcile(const std::string& key) {
     allocator_.note_seen(key);
     if (observed.gpus.is_undecided) return {};
     if (resolved) spec_warnings_.report(resolved->job, observed.status.gpus, resolved->sidecar_may_be_older);
-    next_event_lookup = pod_events_.find_obstacle(key, observed.status, observed.pods, observed.now);
+    if (resolved) {
+      next_event_lookup = pod_events_.find_obstacles(key, *resolved, observed);
+      pod_events_.find_deactivation(*resolved, observed);
+    }
     poll_sidecars(key, observed);
   }
 
   Decision decision = decide(resolved.get(), observed);
+  if (resolved && children_.lacks_secret(*resolved, observed, decision)) {
+    observed.lacks_secret = true;
+    decision = decide(resolved.get(), observed);
+  }
   if (decision.create_service || !decision.create_pods.empty() || decision.give_members) {
     if (const auto& give = decision.give_members)
       observed.list_refusal = children_.give_members(resolved->job.name_space, give->first, give->second);
-    observed.refusal = children_.create(*resolved, decision);
+    observed.refusal = children_.create(*resolved, observed, decision);
+    observed.lacks_secret = false;
     children_.observe(*job, observed);
     decision = decide(resolved.get(), observed);
   }
@@ -244,6 +254,7 @@ std::unique_ptr<render::ResolvedJob> Controller::prepare(const std::shared_ptr<c
     resolved->scrape_annotations = settings_.scrape_annotations;
     resolved->sidecar_may_be_older = settings_.sidecar_may_be_older;
     apply_status(*resolved, status);
+    resolved->executed_seconds = executed_seconds(resolved->job, status, observed.now);
     observed.retry_priority =
         retry_order_.update(key, creation_time(*job), start_timeout_of(*job), status, observed.now);
     if (status.requeued || status.phase == Phase::kSuspended ||

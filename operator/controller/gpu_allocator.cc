@@ -10,6 +10,7 @@ namespace gradkeel::control {
 namespace {
 
 constexpr kube::Resource kNodes{"/api/v1", "nodes"};
+constexpr kube::Resource kQuotas{"/api/v1", "resourcequotas"};
 constexpr kube::Resource kClasses{"/apis/resource.k8s.io/v1", "deviceclasses", true};
 constexpr kube::Resource kSlices{"/apis/resource.k8s.io/v1", "resourceslices", true};
 constexpr kube::Resource kPriorityClasses{"/apis/scheduling.k8s.io/v1", "priorityclasses"};
@@ -21,6 +22,15 @@ constexpr size_t kMostFiltersKept = 4096;
 Time wall_time() { return std::chrono::floor<Seconds>(kube::WallClock::now()); }
 
 std::string key_of(const api::TrainingJob& job) { return cat(job.name_space, '/', job.name); }
+
+// Under auto, a job may have got DRA while no node offered GPUs at all, as when a pool was scaled to zero.
+bool should_leave_dra(const render::ResolvedJob& resolved, const Observed& observed, const Cluster& cluster) {
+  const std::optional<Assignment>& stored = observed.status.gpus;
+  if (!stored || stored->allocation != GpuAllocation::kDra ||
+      std::ranges::any_of(observed.pods, [](const Pod& pod) { return !pod.node.empty() && !pod.ended; }))
+    return false;
+  return std::get<GpuAllocation>(choose_allocation(resolved, cluster, {})) == GpuAllocation::kDevicePlugin;
+}
 
 }  // namespace
 
@@ -34,6 +44,7 @@ GpuAllocator::GpuAllocator(kube::Client& client, std::optional<GpuAllocation> co
       nodes_([](const Json& node) { return WatchedNode{summarize_node(node), summarize_traits(node)}; },
              [this](const Node& node) {
                wake_jobs_on(node.name);
+               if (!configured_ && node.plugin_gpus > 0) jobs_.outdate_waiting_jobs();
                note_cluster_change();
              }),
       priority_classes_(summarize_priority_class, [this](const PriorityClass&) { loop_.note_change(); }),
@@ -43,6 +54,11 @@ GpuAllocator::GpuAllocator(kube::Client& client, std::optional<GpuAllocation> co
                  jobs_.outdate_waiting_jobs();
                  note_cluster_change();
                }),
+      quotas_(summarize_quota,
+              [this](const GpuQuota& quota) {
+                if (quota.limits_plugin_gpus || quota.limits_dra_gpus) jobs_.outdate_waiting_jobs();
+                wake_waiting_jobs();
+              }),
       slices_(summarize_slice,
               [this](const Slice& slice) {
                 if (!slice.node.empty()) jobs_.outdate_waiting_jobs();
@@ -64,6 +80,7 @@ GpuAllocator::GpuAllocator(kube::Client& client, std::optional<GpuAllocation> co
   if (configured.value_or(GpuAllocation::kDevicePlugin) == GpuAllocation::kDevicePlugin)
     watchers_.emplace_back(client, kube::kPods, cat('!', render::kJobLabel), foreign_pods_, name_space);
   if (configured.value_or(GpuAllocation::kDra) != GpuAllocation::kDra) return;
+  if (!configured) watchers_.emplace_back(client, kQuotas, "", quotas_, name_space);
   watchers_.emplace_back(client, kClasses, "", classes_);
   watchers_.emplace_back(client, kSlices, "", slices_);
   watchers_.emplace_back(client, kClaims, "", claims_, name_space);
@@ -78,12 +95,16 @@ void GpuAllocator::allocate(render::ResolvedJob& resolved, Time created, Observe
   if (job.uses_gpus()) discovery_.keep_only(key, observed.pods);
   // Before anything is read, so that no change goes unnoticed.
   set_waiting(key, true);
+  if (observed.status.has_gpus() && !configured_ && should_leave_dra(resolved, observed, *cluster())) {
+    gpus.assignment = Assignment{GpuAllocation::kDevicePlugin};
+    return jobs_.remove(key);
+  }
   if (observed.status.has_gpus()) {
     gpus.assignment = observed.status.gpus;
   } else if (job.uses_gpus()) {
     find_assignment(resolved, observed);
   }
-  const bool needs_admission = gpus.assignment && needs_reservation(job, gpus.assignment->allocation);
+  const bool needs_admission = gpus.assignment && needs_reservation(job, observed.pods);
   set_foreign(key,
               !needs_admission && (gpus.assignment || std::ranges::any_of(observed.pods, &Pod::plugin_gpus)));
   if (needs_admission) {
@@ -110,6 +131,10 @@ void GpuAllocator::find_assignment(const render::ResolvedJob& resolved, Observed
   // The administrator may have changed the chart while the job waited.
   if (assignment && assignment->allocation != configured_.value_or(GpuAllocation::kDra)) assignment.reset();
   const std::shared_ptr<const Cluster> nodes = cluster();
+  // Under auto, the nodes and quotas may have changed since. A new quota stops no job that has had pods.
+  if (assignment && !configured_ && assignment->named.empty() &&
+      (observed.status.attempt == 0 || should_leave_dra(resolved, observed, *nodes)))
+    assignment.reset();
   const Inventory& listed = nodes->inventory();
   if (assignment) assignment = refreshed(*assignment, resolved.job, resolved.layout, listed);
   if (assignment) return;
@@ -119,9 +144,17 @@ void GpuAllocator::find_assignment(const render::ResolvedJob& resolved, Observed
     return;
   }
   try {
-    assignment =
-        assign(resolved.job, resolved.layout,
-               configured_.value_or(has_class ? GpuAllocation::kDra : GpuAllocation::kDevicePlugin), listed);
+    std::variant<GpuAllocation, std::string> choice = configured_.value_or(GpuAllocation::kDevicePlugin);
+    if (!configured_ && has_class)
+      choice = choose_allocation(resolved, *nodes, quotas_.with_prefix(resolved.job.name_space + '/'));
+    if (const auto* why = std::get_if<std::string>(&choice)) {
+      observed.gpus.wait_message = *why;
+      return;
+    }
+    assignment = assign(resolved.job, resolved.layout, std::get<GpuAllocation>(choice), listed);
+  } catch (const Json::exception& error) {
+    observed.refusal = {
+        true, cat("spec.template: a field is not of the type that a pod has there: ", error.what())};
   } catch (const InvalidInput& error) {
     observed.refusal = {true, error.what()};
   } catch (const NotListedYet& error) {
@@ -151,8 +184,17 @@ void GpuAllocator::ask_for_admission(render::ResolvedJob& resolved, Time created
       return;
     }
   }
+  // The pods of a job that Kueue has admitted exist already, and wait behind their gate.
+  const bool is_gated = !report.job.request->is_ordered;
+  if (is_gated) report.job.may_make_pods = false;
   gpus.admission = jobs_.update(std::move(report));
   gpus.is_undecided = !gpus.admission;
+  if (const std::optional<Admission> admission =
+          is_gated ? std::exchange(gpus.admission, {}) : std::nullopt) {
+    gpus.assignment->reserved = true;
+    gpus.may_ungate = admission->state == Admission::State::kAdmitted && !admission->delays_pods;
+    if (!admission->message.empty()) gpus.wait_message = admission->message;
+  }
   if (!gpus.admission) return;
   gpus.assignment->reserved = allows_pods(*gpus.admission);
   if (!gpus.admission->message.empty()) gpus.wait_message = gpus.admission->message;
@@ -199,7 +241,8 @@ void GpuAllocator::find_gpus(const render::ResolvedJob& resolved, const PodsByWo
     if (!allocation || pod == nullptr || pod->node.empty()) continue;
     if (allocation == GpuAllocation::kDra) {
       if (resolved.named_gpus(worker) != nullptr || is_known(*pod)) continue;
-      const Claim claim = claims_.find(cat(resolved.job.name_space, '/', pod->name)).value_or(Claim{});
+      const std::string& name = pod->generated_claim.empty() ? pod->name : pod->generated_claim;
+      const Claim claim = claims_.find(cat(resolved.job.name_space, '/', name)).value_or(Claim{});
       // Ranks take them in PCI order, which only a listing with indices is sure to be in.
       if (std::vector<Gpu> gpus = holding_of(claim, cluster()->inventory()).gpus;
           std::ssize(gpus) == ranks.ranks_of(worker) && gpus.front().index) {

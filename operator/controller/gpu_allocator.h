@@ -6,6 +6,7 @@
 #include <list>
 #include <set>
 
+#include "operator/admission/allocation_choice.h"
 #include "operator/controller/admission_loop.h"
 #include "operator/controller/foreign_pods.h"
 #include "operator/controller/gpu_discovery.h"
@@ -18,7 +19,7 @@ inline constexpr kube::Resource kClaims{"/apis/resource.k8s.io/v1", "resourcecla
 
 class GpuAllocator {
  public:
-  // With no `configured` allocation, each job gets DRA if the DeviceClass exists by then. An empty namespace
+  // With no `configured` allocation, choose_allocation() picks one for each job. An empty namespace
   // is all.
   GpuAllocator(kube::Client& client, std::optional<GpuAllocation> configured, const std::string& name_space,
                const kube::Cache<Pod>& pods, kube::WorkQueue& queue);
@@ -80,6 +81,7 @@ class GpuAllocator {
   kube::Cache<PriorityClass> priority_classes_;
   ForeignPods foreign_pods_;
   kube::Cache<Child> classes_;
+  kube::Cache<GpuQuota> quotas_;
   kube::Cache<Slice> slices_;
   kube::Cache<Claim> claims_;
   GpuDiscovery discovery_;

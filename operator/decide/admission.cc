@@ -77,6 +77,10 @@ void describe_too_large(const Observed& observed, const Admission& admission, St
   const auto pending = std::ranges::find_if(observed.pods, [](const Pod& pod) {
     return pod.node.empty() && !pod.ended && !pod.deletion_deadline && pod.obstacle;
   });
+  // What the present nodes lack is then no cause for concern.
+  if (pending != observed.pods.end() && pending->obstacle->kind == Obstacle::Kind::kAwaitingNode)
+    return status.enter(Phase::kPending, Reason::kScheduling,
+                        cat("pod ", pending->name, ": ", pending->obstacle->message));
   status.enter(Phase::kPending, admission.position > 0 ? Reason::kWaitingForGpus : Reason::kClusterTooSmall,
                pending == observed.pods.end()
                    ? admission.message

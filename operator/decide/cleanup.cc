@@ -14,6 +14,15 @@ bool is_kept(const Pod& pod, const Status& status) {
          (status.last_failure && pod.attempt == status.last_failure->attempt);
 }
 
+// Logs are worth less than the next pods. Most quotas count a pod only until it has ended, but one on
+// count/pods does so for as long as it exists.
+bool gives_way_to_new_pods(const Observed& observed, const Pod& pod, const Status& status) {
+  if (!observed.refusal || !observed.refusal->by_quota || status.finished()) return false;
+  if (!status.in_place)
+    return pod.attempt < status.attempt && (observed.refusal->counts_ended_pods || !pod.ended);
+  return pod.name == status.in_place->kept_pod && observed.refusal->counts_ended_pods;
+}
+
 void clean_up_pod(const Observed& observed, const Pod& pod, Decision& decision) {
   const Status& status = decision.status;
   const bool to_stop = !pod.ended && !pod.stopped && (!pod.trainer_ended || pod.others_run);
@@ -98,7 +107,9 @@ void clean_up(const Observed& observed, Decision& decision) {
   const PlannedPods planned = planned_pods(decision.status);
   for (const Pod& pod : observed.pods) {
     if (pod.deletion_deadline) continue;
-    if (!decision.status.in_place) {
+    if (gives_way_to_new_pods(observed, pod, decision.status)) {
+      decision.delete_pods.push_back(pod);
+    } else if (!decision.status.in_place) {
       clean_up_pod(observed, pod, decision);
     } else if (pod.id().serial <= decision.status.in_place->last_serial) {
       // One with a higher serial was planned in a status that is newer than this.

@@ -5,7 +5,9 @@
 
 #include "common/text/text.h"
 #include "operator/decide/in_place_step.h"
+#include "operator/decide/kueue.h"
 #include "operator/decide/other_containers.h"
+#include "operator/decide/start_errors.h"
 
 namespace gradkeel::control {
 namespace {
@@ -101,12 +103,14 @@ void advance(const render::ResolvedJob& resolved, const Observed& observed, Deci
   const Step step{resolved, resolved.job, observed, pods, decision, status};
   if (step.all_made()) status.ranks = list_ranks(step);
 
-  const bool settled = finish_if_succeeded(step) || fail_past_deadline(step) || handle_failure(step) ||
-                       follow_suspend(step) || follow_admission(step) ||
-                       (!step.has_begun() && (wait_for_earlier_pods(step) || wait_for_retry(step))) ||
-                       reserve(step);
+  const bool settled =
+      finish_if_succeeded(step) || follow_deactivation(step) || fail_past_deadline(step) ||
+      requeue_if_cannot_start(step) || handle_failure(step) || follow_suspend(step) ||
+      follow_admission(step) || follow_new_allocation(step) || replace_pods_for_secret(step) ||
+      (!step.has_begun() && (wait_for_earlier_pods(step) || wait_for_retry(step))) || reserve(step);
   if (!settled) run_attempt(step);
   withhold_pods(step);
+  follow_kueue_admission(step);
 
   status.world_size = resolved.layout.ranks.world_size();
   status.master_addr = resolved.names.host(status.attempt, "0");
@@ -278,6 +282,7 @@ Decision decide(const render::ResolvedJob* resolved, const Observed& observed) {
       if (status.gpus) status.gpus->reserved = false;
     }
     record_admission(observed, status);
+    mention_requeue_cause(status);
   }
   clean_up(observed, decision);
   let_other_containers_finish(resolved, observed, decision);

@@ -22,6 +22,8 @@ namespace gradkeel::control {
 struct Refusal {
   bool final = false;  // trying again cannot help
   std::string message;
+  bool by_quota = false;
+  bool counts_ended_pods = false;  // that quota does: it is on count/pods
 };
 
 // What the GPU allocator has found for a job.
@@ -31,6 +33,7 @@ struct GpuObservation {
   std::map<int, std::vector<Gpu>> found;    // by worker: what the pods turned out to get
   std::optional<Admission> admission;       // of a job that is, or has been, in the operator's line
   int64_t sequence = 0;                     // to be stored in status.queue, if that has none
+  bool may_ungate = false;                  // under direct, Kueue has admitted the job and its GPUs are free
   bool is_undecided = false;                // admission has yet to consider the job, and will queue it then
 };
 
@@ -49,10 +52,12 @@ struct CoordinatorObservation {
 struct Observed {
   Status status;
   Time now;
-  bool suspend = false;                 // read apart from the spec, like the next
-  std::optional<Seconds> time_to_live;  // read apart from the spec, since an invalid job has one too
-  bool has_service = false;             // it is made after the Secret, which the operator may not read
-  std::vector<Pod> pods;                // the job's own, of every attempt
+  bool suspend = false;                     // read apart from the spec, like the next
+  std::optional<Seconds> time_to_live;      // read apart from the spec, since an invalid job has one too
+  bool has_service = false;                 // it is made after the Secret, which the operator may not read
+  bool lacks_secret = false;                // it has been deleted, and a pod needs it
+  std::optional<std::string> deactivation;  // Kueue's message, from the events of a pod that has gone
+  std::vector<Pod> pods;                    // the job's own, of every attempt
   std::vector<Claim> claims;
   std::set<std::string> lost_nodes;  // among those of its pods that have not ended
   std::optional<Refusal> refusal;
@@ -74,13 +79,14 @@ struct Decision {
   void reconcile_by(Time time) { next_reconcile = std::min(next_reconcile.value_or(time), time); }
 
   Status status;
-  bool create_service = false;                             // and the Secret
+  bool create_service = false;                             // and the Secret, if the job has no pods
   std::vector<int> create_pods;                            // by worker
   std::optional<std::pair<Pod, MemberList>> give_members;  // only ever a list that has been stored
   // These wait until the status has been stored.
-  std::vector<JobEvent> events;     // of a job that restarts in place, beyond what its reason tells
+  std::vector<JobEvent> events;     // beyond what its reason tells
   std::vector<Pod> stop_pods;       // they keep their logs
   std::vector<Pod> announce_exits;  // of their trainers, to their other containers
+  std::vector<Pod> ungate_pods;
   std::vector<Pod> delete_pods;
   std::vector<Claim> delete_claims;
   bool delete_job = false;

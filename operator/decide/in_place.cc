@@ -2,6 +2,8 @@
 
 #include "operator/decide/bad_nodes.h"
 #include "operator/decide/in_place_step.h"
+#include "operator/decide/kueue.h"
+#include "operator/decide/start_errors.h"
 
 namespace gradkeel::control {
 namespace {
@@ -87,9 +89,12 @@ void advance_in_place(const render::ResolvedJob& resolved, const Observed& obser
   note_new_pods(step);
   record_sidecars_restarts(step);
   forget_stopped_lists(step);
-  const bool settled = finish_if_ended(step) || fail_past_deadline(step) || follow_suspend_in_place(step) ||
-                       follow_admission_in_place(step) || plan_first_pods(step);
+  const bool settled = finish_if_ended(step) || follow_deactivation_in_place(step) ||
+                       fail_past_deadline(step) || follow_suspend_in_place(step) ||
+                       follow_admission_in_place(step) || follow_new_allocation_in_place(step) ||
+                       replace_pods_for_secret_in_place(step) || plan_first_pods(step);
   if (!settled) run_in_place(step);
+  follow_kueue_admission(step);
 
   for (BadNodeChange& change : changes_between(observed.status.bad_nodes, status.bad_nodes))
     decision.events.push_back({change.is_warning, change.reason, std::move(change.message)});

@@ -3,6 +3,7 @@
 #include "common/text/text.h"
 #include "operator/decide/bad_nodes.h"
 #include "operator/decide/in_place_step.h"
+#include "operator/decide/start_errors.h"
 
 namespace gradkeel::control {
 namespace {
@@ -170,6 +171,16 @@ void find_late_pods(const InPlaceStep& step, std::vector<Loss>& losses) {
   }
 }
 
+// A pod that the job cannot do without, and that has been unable to start for too long.
+PlannedPod* find_stuck_pod(const InPlaceStep& step) {
+  const std::vector<bool> is_short = step.short_entries(&InPlaceStep::is_ready);
+  const auto stuck = std::ranges::find_if(step.state.pods, [&](const PlannedPod& planned) {
+    const Pod* pod = step.pod_of(planned);
+    return is_short[planned.entry] && cannot_start(step, pod) && is_past_start_timeout(step, *pod);
+  });
+  return stuck == step.state.pods.end() ? nullptr : &*stuck;
+}
+
 // For each entry, whether it cannot expect its minimum from the pods that are ready, and those that have a
 // node and are on their first try.
 std::vector<bool> entries_in_need(const InPlaceStep& step, const std::vector<Loss>& losses) {
@@ -254,8 +265,20 @@ bool replace_lost_pods(const InPlaceStep& step) {
   const std::set<std::string> absent = absent_members(step);
   find_failed_pods(step, absent, losses);
   if (losses.empty()) find_absent_members(step, absent, losses);
-  if (losses.empty()) find_late_pods(step, losses);
-  if (losses.empty()) return false;
+  const Pod* stuck = nullptr;
+  if (losses.empty()) {
+    find_late_pods(step, losses);
+    if (!losses.empty() && cannot_start(step, step.pod_of(*losses.front().planned)))
+      stuck = step.pod_of(*losses.front().planned);
+  }
+  if (PlannedPod* planned = losses.empty() ? find_stuck_pod(step) : nullptr) {
+    stuck = step.pod_of(*planned);
+    // It is a failure only if other pods have been waiting for it.
+    if (!stuck->node.empty() &&
+        std::ranges::any_of(step.state.pods, [&](const PlannedPod& each) { return step.is_ready(each); }))
+      losses.push_back({late_start_of(step, *stuck), planned});
+  }
+  if (losses.empty() && stuck == nullptr) return false;
 
   // Members come first, and then the likeliest cause.
   std::ranges::stable_sort(losses, {}, [](const Loss& loss) {
@@ -277,6 +300,11 @@ bool replace_lost_pods(const InPlaceStep& step) {
     } else if (!counted) {
       step.decision.events.push_back({true, std::string(name_of(loss.failure.kind)), loss.failure.message});
     }
+  }
+  if (stuck != nullptr) {
+    give_up_all_pods(step);
+    requeue_for_start_error(step, *stuck);
+    return true;
   }
   for (const Loss& loss : losses) plan_replacement(step, *loss.planned, loss.failure.kind);
   step.state.starting_since.reset();

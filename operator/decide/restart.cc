@@ -82,6 +82,13 @@ void attribute_to_slow_start(const Step& step, Failure& cause) {
       cat("; pod ", slow->name, " was still starting", slow->obstacle ? ": " + slow->obstacle->message : "");
 }
 
+// The job then keeps its GPUs for one more attempt, but not for several in a row.
+bool may_wait_for_node_again(const Step& step) {
+  const std::optional<LastFailure>& last = step.status.last_failure;
+  return awaits_new_node(step) &&
+         (!last || last->kind != Failure::Kind::kSlowStart || last->attempt + 1 != step.status.attempt);
+}
+
 void attribute_to_lost_node(const Step& step, LastFailure& last) {
   const Pod* lost =
       find_pod(step, [&](const Pod& pod) { return step.observed.lost_nodes.contains(pod.node); });
@@ -118,11 +125,19 @@ bool handle_failure(const Step& step) {
   if (!status.diagnosing_failure()) {
     if (!cause) return false;
     if (gave_up_waiting(step, *cause)) {
-      if (!step.all_made() || find_pod(step, [](const Pod& pod) { return pod.node.empty(); }) != nullptr) {
-        requeue(step, cause->message);
+      const Pod* unscheduled = find_pod(step, [](const Pod& pod) { return pod.node.empty(); });
+      if (may_wait_for_node_again(step)) {
+        cause->kind = Failure::Kind::kSlowStart;
+        cause->message += "; a pod was still waiting for a node from the autoscaler";
+      } else if (!step.all_made() || unscheduled != nullptr) {
+        const bool has_obstacle = unscheduled != nullptr && unscheduled->obstacle;
+        requeue(step, cat(cause->message, has_obstacle ? cat("; pod ", unscheduled->name, ": ",
+                                                             unscheduled->obstacle->message)
+                                                       : ""));
         return true;
+      } else {
+        attribute_to_slow_start(step, *cause);
       }
-      attribute_to_slow_start(step, *cause);
     }
     status.last_failure = {status.attempt, step.observed.now, cause->kind, cause->message};
     status.partly_scheduled_since.reset();

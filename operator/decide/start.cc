@@ -4,6 +4,7 @@
 #include "common/text/text.h"
 #include "operator/decide/other_containers.h"
 #include "operator/decide/step.h"
+#include "operator/state/pod_events.h"
 
 namespace gradkeel::control {
 namespace {
@@ -54,6 +55,12 @@ Seconds scheduling_limit(const Step& step) {
 
 }  // namespace
 
+bool awaits_new_node(const Step& step) {
+  return std::ranges::any_of(step.pods, [](const Pod* pod) {
+    return pod != nullptr && pod->obstacle && pod->obstacle->kind == Obstacle::Kind::kAwaitingNode;
+  });
+}
+
 bool wait_for_earlier_pods(const Step& step) {
   for (const Pod& pod : step.observed.pods) {
     if (pod.attempt == step.status.attempt || pod.ended || pod.node.empty()) continue;
@@ -101,7 +108,7 @@ bool is_due_for_requeue(const Step& step, bool partly_scheduled) {
     return false;
   }
   const Time now = step.observed.now;
-  const Seconds limit = scheduling_limit(step);
+  const Seconds limit = scheduling_limit(step) + (awaits_new_node(step) ? kLongestNodeProvisioning : 0s);
   since = since.value_or(now);
   if (now < *since + limit || step.observed.retry_priority.younger_requeues_first) {
     step.decision.reconcile_by(std::max(*since + limit, now + 1s));
@@ -121,6 +128,7 @@ void requeue(const Step& step, const std::string& why) {
   const Seconds limit = scheduling_limit(step);
   status.next_attempt();
   status.requeued = true;
+  status.requeue_cause = fit_to_store(why);
   if (status.gpus) status.gpus->reserved = false;
   status.enter(Phase::kPending, Reason::kRequeued,
                cat("not every pod was scheduled within ", limit.count(),

@@ -50,6 +50,7 @@ bool handle_failure(const Step& step);
 bool wait_for_earlier_pods(const Step& step);
 bool wait_for_retry(const Step& step);
 bool requeue_if_partly_scheduled(const Step& step);
+bool awaits_new_node(const Step& step);  // an autoscaler is adding one for a pod
 // Keeps the time for which the job has been partly scheduled.
 bool is_due_for_requeue(const Step& step, bool partly_scheduled);
 // Ends the attempt without counting a failure, and releases its pods, GPUs and ports.

@@ -6,6 +6,7 @@
 #include "operator/api/sidecar_container.h"
 #include "operator/layout/inventory.h"
 #include "operator/render/avoidance.h"
+#include "operator/render/kueue.h"
 
 namespace gradkeel::render {
 namespace {
@@ -60,7 +61,9 @@ Json gpu_request(const ResolvedJob& resolved, int worker) {
       !unhealthy.empty())
     add_selector(devices, is_none_of(unhealthy));
   const auto blamed = excluded_gpus(resolved, worker, Avoided::Reason::kBlamed);
-  if (blamed.empty()) return {{"name", "gpus"}, {"exactly", std::move(devices)}};
+  // Kueue refuses a request with alternatives.
+  if (blamed.empty() || is_queued_by_kueue(resolved.job))
+    return {{"name", "gpus"}, {"exactly", std::move(devices)}};
   Json preferred = devices;
   add_selector(preferred, is_none_of(blamed));
   preferred["name"] = "not-blamed";
@@ -75,6 +78,27 @@ Json names_in(const Json& request) {
   Json names = Json::array();
   for (const Json& each : request["firstAvailable"]) names.push_back(cat(name, '/', text_at(each, {"name"})));
   return names;
+}
+
+Json claim_spec(const ResolvedJob& resolved, int worker) {
+  const Json request = gpu_request(resolved, worker);
+  Json spec;
+  spec["devices"]["requests"].push_back(request);
+  if (resolved.job.needs_mps) {
+    // NVIDIA's driver then runs an MPS daemon for this claim's GPUs, for as long as the claim is in use.
+    const Json parameters = {{"apiVersion", "resource.nvidia.com/v1beta1"},
+                             {"kind", "GpuConfig"},
+                             {"sharing", {{"strategy", "MPS"}}}};
+    spec["devices"]["config"].push_back(
+        {{"requests", names_in(request)}, {"opaque", {{"driver", kGpuDriver}, {"parameters", parameters}}}});
+  }
+  return spec;
+}
+
+// A template cannot be changed, so its name follows from what it asks for. Pods must share it, since Kueue
+// takes pods with different templates for different roles, and allows a group only a few.
+std::string claim_template_name(const ResolvedJob& resolved, const Json& spec) {
+  return cat(resolved.names.base(), "-gpus-", to_hex(bytes_of(stable_hash(to_text(spec)))));
 }
 
 bool sets_visible_devices(const Json& variable) {
@@ -151,7 +175,12 @@ void attach_gpus(const ResolvedJob& resolved, int worker, Json& pod) {
       }
     }
   }
-  if (allocation == GpuAllocation::kDra) {
+  const bool is_queued = is_queued_by_kueue(resolved.job);
+  if (allocation == GpuAllocation::kDra && is_queued) {
+    spec["resourceClaims"].push_back(
+        {{"name", api::kGpuClaim},
+         {"resourceClaimTemplateName", claim_template_name(resolved, claim_spec(resolved, worker))}});
+  } else if (allocation == GpuAllocation::kDra) {
     spec["resourceClaims"].push_back(
         {{"name", api::kGpuClaim}, {"resourceClaimName", resolved.pod_name(worker)}});
   }
@@ -163,24 +192,23 @@ void attach_gpus(const ResolvedJob& resolved, int worker, Json& pod) {
   if (allocation == GpuAllocation::kDirect) {
     const WorkerGpus& named = *resolved.named_gpus(worker);
     annotations[kHeldGpusAnnotation] = cat(named.node, '/', indices_of(named));
+    if (is_queued) spec["schedulingGates"].push_back({{"name", kGpuGate}});
   }
 }
 
 Json claim(const ResolvedJob& resolved, int worker) {
-  const Json request = gpu_request(resolved, worker);
+  const Json spec = claim_spec(resolved, worker);
+  if (is_queued_by_kueue(resolved.job)) {
+    return {{"apiVersion", "resource.k8s.io/v1"},
+            {"kind", "ResourceClaimTemplate"},
+            {"metadata", child_metadata(resolved, claim_template_name(resolved, spec), Json())},
+            {"spec", {{"spec", spec}}}};
+  }
   Json claim = {{"apiVersion", "resource.k8s.io/v1"},
                 {"kind", "ResourceClaim"},
-                {"metadata", child_metadata(resolved, resolved.pod_name(worker), Json())}};
+                {"metadata", child_metadata(resolved, resolved.pod_name(worker), Json())},
+                {"spec", spec}};
   claim["metadata"]["labels"][kNodeRankLabel] = cat(resolved.pod_id(worker).number);
-  claim["spec"]["devices"]["requests"].push_back(request);
-  if (resolved.job.needs_mps) {
-    // NVIDIA's driver then runs an MPS daemon for this claim's GPUs, for as long as the claim is in use.
-    const Json parameters = {{"apiVersion", "resource.nvidia.com/v1beta1"},
-                             {"kind", "GpuConfig"},
-                             {"sharing", {{"strategy", "MPS"}}}};
-    claim["spec"]["devices"]["config"].push_back(
-        {{"requests", names_in(request)}, {"opaque", {{"driver", kGpuDriver}, {"parameters", parameters}}}});
-  }
   return claim;
 }
 

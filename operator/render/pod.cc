@@ -5,6 +5,7 @@
 #include "common/text/text.h"
 #include "operator/render/avoidance.h"
 #include "operator/render/gpus.h"
+#include "operator/render/kueue.h"
 #include "operator/render/nccl_settings.h"
 #include "operator/render/node_affinity.h"
 #include "operator/render/user_containers.h"
@@ -291,38 +292,7 @@ void annotate(const ResolvedJob& resolved, int worker, Json& annotations) {
   }
 }
 
-// Where the job or its template has Kueue's queue label, makes each attempt's pods one of Kueue's pod groups.
-void join_kueue_group(const ResolvedJob& resolved, int worker, Json& pod_metadata) {
-  const auto kueue = [](std::string_view name) { return cat("kueue.x-k8s.io/", name); };
-  Json& labels = pod_metadata["labels"];
-  for (const std::string& label : {kueue("queue-name"), kueue("priority-class")}) {
-    if (const Json& value = at(*resolved.job.source, {"metadata", "labels", label}); !value.is_null())
-      labels[label] = value;
-  }
-  Json& annotations = pod_metadata["annotations"];
-  if (!is_kueue_group(resolved.job)) {
-    if (!labels.contains(kueue("queue-name"))) return;
-    for (const char* name : {"pod-group-name", "pod-group-pod-index"}) labels.erase(kueue(name));
-    for (const char* name : {"pod-group-total-count", "retriable-in-group"}) annotations.erase(kueue(name));
-    return;
-  }
-  labels[kueue("pod-group-name")] = cat(resolved.names.base(), '-', resolved.attempt);
-  labels[kueue("pod-group-pod-index")] = cat(worker);
-  annotations[kueue("pod-group-total-count")] = cat(resolved.layout.workers.size());
-  // Otherwise Kueue would keep a failed attempt's quota for replacements that never come.
-  annotations[kueue("retriable-in-group")] = "false";
-}
-
 }  // namespace
-
-bool is_kueue_group(const api::TrainingJob& job) {
-  const auto names_queue = [](const Json& object) {
-    return at(object, {"metadata", "labels"}).contains("kueue.x-k8s.io/queue-name");
-  };
-  return (names_queue(*job.source) || names_queue(job.pod_template())) &&
-         std::ranges::none_of(job.workers,
-                              [](const api::Worker& entry) { return entry.min_replicas.has_value(); });
-}
 
 Json pod(const ResolvedJob& resolved, int worker, const Json& sidecar_defaults) {
   Json pod = resolved.job.pod_template();
@@ -334,7 +304,7 @@ Json pod(const ResolvedJob& resolved, int worker, const Json& sidecar_defaults) 
   metadata["labels"][kNodeRankLabel] = cat(resolved.pod_id(worker).number);
   metadata["labels"][kAttemptLabel] = cat(resolved.attempt);
   annotate(resolved, worker, metadata["annotations"]);
-  join_kueue_group(resolved, worker, metadata);
+  label_for_kueue(resolved, worker, metadata);
   attach_gpus(resolved, worker, pod);
   if (const auto found = resolved.exclusions.find(worker); found != resolved.exclusions.end())
     exclude_nodes(found->second, pod);

@@ -37,6 +37,7 @@ struct ResolvedJob {
   int attempt = 0;                     // in place, the one for which the job last got a whole set of pods
   std::vector<PodId> pod_ids;          // in place, by worker, once the operator has planned them
   bool refuses_unknown_fields = true;  // of its pods, which the API server would otherwise drop
+  int64_t executed_seconds = 0;        // of Kueue's maximum execution time
   bool scrape_annotations = false;
   bool sidecar_may_be_older = false;       // the chart's sidecar image is not known to be of this release
   std::optional<Assignment> gpus;          // a job that uses GPUs has no children without it
@@ -49,7 +50,8 @@ inline constexpr const char* kSecretKey = "secret";
 Json service(const ResolvedJob& resolved);
 Json secret(const ResolvedJob& resolved, const std::string& value);
 
-// A worker's ResourceClaim, under DRA. It has its pod's name.
+// What a worker's pod names for its GPUs, under DRA. That is a ResourceClaim with the pod's name or, if Kueue
+// queues the job, a ResourceClaimTemplate. Workers that ask for the same GPUs share one template.
 Json claim(const ResolvedJob& resolved, int worker);
 
 // `sidecar_defaults` holds the chart's fields of the containers that gradkeel adds: image and the like.

@@ -7,6 +7,7 @@
 #include "operator/api/training_job.h"
 #include "operator/layout/inventory.h"
 #include "operator/render/excluded_nodes.h"
+#include "operator/render/kueue.h"
 #include "operator/render/names.h"
 #include "operator/state/gpu_requests.h"
 #include "operator/state/pod_json.h"
@@ -74,6 +75,10 @@ void read_containers(const Json& object, Pod& pod) {
       (pod.trainer_ended ? pod.late_container_error : pod.other_container_error) =
           cat("container ", name, " exited with code ", code);
     }
+    if (const Json& waiting = at(container, {"state", "waiting"});
+        waiting.contains("message") && !pod.trainer_ended) {
+      pod.other_container_error = cat("container ", name, " cannot start: ", reason_and_message(waiting));
+    }
   }
   if (pod.trainer_ended && pod.others_run && !pod.ended && awaits_exit_code(object))
     pod.exit_code_to_announce = static_cast<int>(integer_at(trainer, {"state", "terminated", "exitCode"}));
@@ -82,7 +87,11 @@ void read_containers(const Json& object, Pod& pod) {
 void read_obstacle(const Json& object, Pod& pod) {
   if (const Json& scheduled = condition_of(object, "PodScheduled");
       text_at(scheduled, {"status"}) == "False") {
-    pod.obstacle = {Obstacle::Kind::kUnscheduled, reason_and_message(scheduled)};
+    const std::string why = reason_and_message(scheduled);
+    // Only the scheduler's words tell a missing or unbound volume from a lack of room.
+    const bool lacks_volume = why.find("persistentvolumeclaim \"") != std::string::npos ||
+                              why.find("unbound immediate PersistentVolumeClaims") != std::string::npos;
+    pod.obstacle = {lacks_volume ? Obstacle::Kind::kError : Obstacle::Kind::kUnscheduled, why};
     return;
   }
   for (const char* list : {"initContainerStatuses", "containerStatuses"}) {
@@ -103,6 +112,41 @@ WorkerGpus held_gpus(const Json& object) {
   for (const std::string& index : split(parts[1], ','))
     held.gpus.push_back({static_cast<int>(parse_integer(index).value_or(-1))});
   return held;
+}
+
+Time last_progress_of(const Json& object, Time created) {
+  Time last = created;
+  const auto note = [&](const std::optional<Time>& time) { last = std::max(last, time.value_or(last)); };
+  note(time_at(condition_of(object, "PodScheduled"), {"lastTransitionTime"}));
+  for (const Json& container : at(object, {"status", "initContainerStatuses"})) {
+    if (!at(container, {"lastState"}).empty()) continue;  // starting again after a crash is no progress
+    note(started_at(container));
+    note(time_at(container, {"state", "terminated", "finishedAt"}));
+  }
+  return last;
+}
+
+void read_queueing(const Json& object, Pod& pod) {
+  const Json& gates = at(object, {"spec", "schedulingGates"});
+  const auto has_gate = [&](const char* name) {
+    return std::any_of(gates.begin(), gates.end(),
+                       [&](const Json& gate) { return at(gate, {"name"}) == name; });
+  };
+  if (has_gate(render::kGpuGate)) {
+    pod.held = {};
+    pod.awaits_gpus = gates.size() == 1;
+  }
+  if (pod.awaits_gpus) pod.obstacle = {Obstacle::Kind::kUnscheduled, "waiting for its GPUs"};
+  if (has_gate("kueue.x-k8s.io/admission"))
+    pod.obstacle = {Obstacle::Kind::kUnscheduled, "waiting for Kueue to admit it"};
+  // The reason goes on with the cause, such as DueToMaximumExecutionTimeExceeded, unless a person did it.
+  if (const Json& stop = condition_of(object, "TerminationTarget");
+      at(stop, {"status"}) == "True" &&
+      text_at(stop, {"reason"}).starts_with("WorkloadEvictedDueToDeactivated"))
+    pod.deactivation = text_at(stop, {"message"});
+  for (const Json& claim : at(object, {"status", "resourceClaimStatuses"})) {
+    if (at(claim, {"name"}) == api::kGpuClaim) pod.generated_claim = text_at(claim, {"resourceClaimName"});
+  }
 }
 
 void read_restarts(const Json& object, Pod& pod) {
@@ -145,6 +189,8 @@ Pod summarize_pod(const Json& object) {
   if (!pod.succeeded) pod.failure = find_failure(object, pod);
   read_restarts(object, pod);
   pod.held = held_gpus(object);
+  pod.last_progress = last_progress_of(object, pod.created);
+  read_queueing(object, pod);
   pod.plugin_gpus = plugin_gpus_of(object);
   pod.excluded_nodes = text_at(object, {"metadata", "annotations", render::kExcludedNodesAnnotation});
   if (!pod.ended && !pod.trainer_ended &&
@@ -173,6 +219,10 @@ Claim summarize_claim(const Json& object) {
 std::optional<Obstacle> obstacle_in_event(const Json& event) {
   if (at(event, {"reason"}) == "Pulling")
     return Obstacle{Obstacle::Kind::kPullingImage, reason_and_message(event)};
+  // Warnings about what may rightly take long: the startup probe of a container that runs beside the trainer,
+  // and giving a large volume's files to the pod's fsGroup.
+  if (at(event, {"reason"}) == "Unhealthy" || at(event, {"reason"}) == "VolumePermissionChangeInProgress")
+    return Obstacle{Obstacle::Kind::kInitContainer, reason_and_message(event)};
   if (at(event, {"type"}) == "Warning") return Obstacle{Obstacle::Kind::kError, reason_and_message(event)};
   return std::nullopt;
 }

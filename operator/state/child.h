@@ -43,6 +43,7 @@ struct WorkersChild : Child {
 struct Obstacle {
   enum class Kind : uint8_t {
     kUnscheduled,
+    kAwaitingNode,   // which an autoscaler is adding
     kPullingImage,   // which may take any time, and is no fault of the job's
     kInitContainer,  // one of the user's is still running
     kError,          // such as a failed pull, a missing Secret or a volume that cannot be mounted
@@ -59,7 +60,11 @@ struct Pod : WorkersChild {
 
   std::string node;
   Time created;
-  bool gated = false;  // a queue has yet to admit it
+  Time last_progress;        // when it was made or scheduled, or one of its containers last started or ended
+  bool gated = false;        // a queue has yet to admit it
+  bool awaits_gpus = false;  // the operator's own gate is the only one left
+  std::optional<std::string> deactivation;  // Kueue's message, if it has stopped the pod for that reason
+  std::string generated_claim;  // the name of the claim for its GPUs, if that comes from a template
   bool has_logs = false;
   bool trainer_started = false;
   bool trainer_ended = false;

@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kLongestMessage = 4096;
 
 // Stored in jobs, so a name never changes.
-constexpr std::array<std::string_view, 21> kReasonNames{"",
+constexpr std::array<std::string_view, 22> kReasonNames{"",
                                                         "Creating",
                                                         "WaitingForGpus",
                                                         "ClusterTooSmall",
@@ -29,6 +29,7 @@ constexpr std::array<std::string_view, 21> kReasonNames{"",
                                                         "Stopping",
                                                         "Restarting",
                                                         "Suspended",
+                                                        "Deactivated",
                                                         "Resumed",
                                                         "Succeeded",
                                                         "BackoffLimitExceeded",
@@ -198,6 +199,8 @@ Status read_status(const Json& status) {
                 .in_place = read_in_place_status(at(status, {"inPlace"})),
                 .bad_nodes = read_bad_nodes(at(status, {"badNodes"}))};
   result.queue = read_queue_status(at(status, {"queue"}));
+  result.kueue = read_kueue_status(at(status, {"kueue"}));
+  result.requeue_cause = text_at(status, {"requeueCause"});
   read_history(status, result);
   read_spec_state(status, result);
   for (const Json& rank : at(status, {"ranks"})) {
@@ -229,6 +232,8 @@ Json write_status(const Status& status, const Json& previous, const std::string&
   if (!status.succeeded_workers.empty()) result["succeededWorkers"] = write_workers(status.succeeded_workers);
   if (status.gpus) result["gpuAssignment"] = write_assignment(*status.gpus);
   if (status.queue != QueueStatus()) result["queue"] = write_queue_status(status.queue);
+  if (status.kueue != KueueStatus()) result["kueue"] = write_kueue_status(status.kueue);
+  if (!status.requeue_cause.empty()) result["requeueCause"] = status.requeue_cause;
   if (status.in_place) result["inPlace"] = write_in_place_status(*status.in_place);
   if (status.bad_nodes != BadNodes()) result["badNodes"] = write_bad_nodes(status.bad_nodes);
   return result;

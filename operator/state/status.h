@@ -15,6 +15,7 @@
 #include "operator/render/ports.h"
 #include "operator/state/failure.h"
 #include "operator/state/in_place_status.h"
+#include "operator/state/kueue_status.h"
 #include "operator/state/queue_status.h"
 #include "operator/state/time.h"
 
@@ -42,6 +43,7 @@ enum class Reason : uint8_t {
   kStopping,  // the attempt has failed, and some node has yet to report
   kRestarting,
   kSuspended,
+  kDeactivated,  // by Kueue
   kResumed,
   kSucceeded,
   kBackoffLimitExceeded,
@@ -116,6 +118,8 @@ struct Status {
   std::optional<InPlaceStatus> in_place;
   BadNodes bad_nodes;
   QueueStatus queue;
+  KueueStatus kueue;
+  std::string requeue_cause;  // why it was last requeued, until it runs
 };
 
 // Only whole, valid characters, and not too many: the API server would alter others, and the status would

@@ -22,7 +22,7 @@ class ForwardingHandler(BaseHTTPRequestHandler):
             if "watch=true" in path:
                 proxy.watches.append(upstream.sock)
             response = upstream.getresponse()
-            if self.command != "GET" and "/leases" not in path and response.status < 300:
+            if self.command != "GET" and "/leases" not in path and "dryRun" not in path and response.status < 300:
                 proxy.writes.append((self.command, path, body))
                 proxy.on_write()
             self.send_response(response.status)

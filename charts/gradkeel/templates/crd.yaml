@@ -647,9 +647,9 @@ spec:
                   type: boolean
                 startTimeoutSeconds:
                   description: >-
-                    How long a job keeps the pods that are scheduled while others are not, and how long started
-                    ranks wait for each other. Image pulls do not count. It can be changed, but running pods keep
-                    the old value. By default, 600.
+                    How long a job keeps the pods that are scheduled while others are not, or pods that cannot start,
+                    and how long started ranks wait for each other. Image pulls do not count. It can be changed,
+                    but running pods keep the old value. By default, 600.
                   type: integer
                   format: int64
                   x-kubernetes-validations:
@@ -782,6 +782,25 @@ spec:
                     time: {type: string, format: date-time}
                     reason: {type: string}
                     message: {type: string}
+                requeueCause:
+                  description: Why the job was last requeued. It is cleared when the job runs.
+                  type: string
+                kueue:
+                  description: What the job carries from one of Kueue's workloads to the next.
+                  type: object
+                  properties:
+                    deactivatedGeneration:
+                      description: Kueue has deactivated the job, which stays suspended while it has this generation.
+                      type: integer
+                      format: int64
+                    executedSeconds:
+                      description: How much of the maximum execution time earlier pods have used.
+                      type: integer
+                      format: int64
+                    admittedTime:
+                      description: When the present pods were admitted, if there is a maximum execution time.
+                      type: string
+                      format: date-time
                 partlyScheduledSince:
                   description: Since when only some of the job's pods have been scheduled.
                   type: string

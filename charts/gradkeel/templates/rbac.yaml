@@ -60,6 +60,14 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get, list, watch, create, delete]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaimtemplates]
+    verbs: [create]
+  {{- end }}
+  {{- if eq (include "gradkeel.gpuAllocation" .) "auto" }}
+  - apiGroups: [""]
+    resources: [resourcequotas]
+    verbs: [list, watch]
   {{- end }}
   {{- if (.Values.networkPolicy).enabled }}
   - apiGroups: [networking.k8s.io]

@@ -558,10 +558,11 @@ TEST_F(InPlace, AReplacementThatDoesNotStartIsReplacedInItsTurn) {
   EXPECT_THAT(status.restarts_by_cause, ElementsAre(Pair("PodDeleted", 1), Pair("SlowStart", 1)));
   EXPECT_EQ(status.failures, 0);
   cluster.pull_error = "no such image";
-  run_until_finished();
-  EXPECT_EQ(status.reason, Reason::kBackoffLimitExceeded);
+  run_until([&] { return status.requeued; });
+  EXPECT_EQ(status.failures, 1);
   EXPECT_EQ(status.last_failure->kind, Failure::Kind::kNeverArrived);
-  EXPECT_THAT(status.message, HasSubstr("did not start within 100 s: ErrImagePull: no such image"));
+  EXPECT_THAT(status.last_failure->message,
+              HasSubstr("did not start within 100 s: ErrImagePull: no such image"));
 }
 
 TEST_F(InPlace, PodsThatAllFailBeforeAnyListCountOncePerRound) {
