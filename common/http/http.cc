@@ -41,22 +41,34 @@ std::string encode_query_value(std::string_view text) {
 }
 
 struct Client::Impl {
-  std::string url;
+  std::string url;  // and its proxy, for messages
+  bool hides_proxy_password = false;
   std::string path_prefix;
   std::unique_ptr<httplib::ClientImpl> client;
 };
 
-Client::Client(const std::string& url, const Tls& tls) : impl_(std::make_unique<Impl>()) {
+Client::Client(const std::string& url, const Tls& tls, const std::optional<Proxy>& proxy)
+    : impl_(std::make_unique<Impl>()) {
   const bool secure = url.starts_with("https://");
   if (!secure && !url.starts_with("http://")) throw InvalidInput(cat('"', url, "\" is not an http(s) URL"));
   const std::string rest = url.substr(url.find("//") + 2);
   const size_t slash = std::min(rest.find('/'), rest.size());
   const Address address = Address::parse(rest.substr(0, slash), secure ? 443 : 80);
-  impl_->url = url;
+  // httplib would ask the proxy for that name, and not for the server's.
+  if (proxy && secure && !tls.server_name.empty() && tls.server_name != address.host) {
+    throw InvalidInput(cat("gradkeel does not support tls-server-name through a proxy; add ", address.host,
+                           " to NO_PROXY, or drop one of the two"));
+  }
+  impl_->url = proxy ? cat(url, " through the proxy ", proxy->address.to_string()) : url;
   impl_->path_prefix = rest.substr(slash);
   if (impl_->path_prefix.ends_with('/')) impl_->path_prefix.pop_back();
   impl_->client = secure ? secure_client(address, tls)
                          : std::make_unique<httplib::ClientImpl>(address.host, address.port);
+  if (proxy) {
+    impl_->client->set_proxy(proxy->address.host, proxy->address.port);
+    impl_->client->set_proxy_basic_auth(proxy->user, proxy->password);
+    impl_->hides_proxy_password = secure && !proxy->user.empty();
+  }
   impl_->client->set_keep_alive(true);
   impl_->client->set_tcp_nodelay(true);
   impl_->client->set_path_encode(false);
@@ -72,6 +84,8 @@ Response Client::send(const Request& request) {
   raw.method = request.method;
   raw.path = impl_->path_prefix + request.target;
   raw.headers.insert(request.headers.begin(), request.headers.end());
+  // httplib adds the proxy's password to a request that lacks this header, even inside the tunnel.
+  if (impl_->hides_proxy_password) raw.headers.emplace("Proxy-Authorization", "");
   raw.body = request.body;
   raw.response_handler = [&](const httplib::Response& head) {
     response.status = head.status;
@@ -91,6 +105,8 @@ Response Client::send(const Request& request) {
   const httplib::Result result = impl_->client->send(raw);
   if (ended_by_caller) return response;
   if (!result) throw Error(cat(impl_->url, ": ", httplib::to_string(result.error())));
+  if (result.error() == httplib::Error::ProxyConnection)
+    throw Error(cat(impl_->url, ": the proxy answered with status ", result->status));
   response.status = result->status;
   response.retry_after = result->get_header_value("Retry-After");
   return response;

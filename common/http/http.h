@@ -9,8 +9,11 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+
+#include "common/http/proxy.h"
 
 namespace gradkeel::http {
 
@@ -46,7 +49,7 @@ std::string encode_query_value(std::string_view text);
 // One kept-alive connection, which carries one request at a time.
 class Client {
  public:
-  Client(const std::string& url, const Tls& tls);
+  Client(const std::string& url, const Tls& tls, const std::optional<Proxy>& proxy = std::nullopt);
   ~Client();
 
   // Throws Error if no response came.

@@ -78,7 +78,7 @@ std::string Resource::path(std::string_view name_space, std::string_view name) c
 Client::Client(Config config) : config_(std::move(config)) {
   // Bad credentials or a bad address are reported now, rather than retried for ever.
   const http::Tls tls = credentials().tls;
-  idle_.push_back({tls, std::make_unique<http::Client>(config_.server, tls)});
+  idle_.push_back({tls, std::make_unique<http::Client>(config_.server, tls, config_.proxy)});
 }
 
 Json Client::get(const std::string& target) { return call("GET", target, nullptr, nullptr); }
@@ -171,7 +171,7 @@ http::Response Client::send_once(http::Request& request, const std::stop_token& 
     idle_.pop_back();
   }
   if (!connection.http || connection.tls != current.tls) {
-    connection = {current.tls, std::make_unique<http::Client>(config_.server, current.tls)};
+    connection = {current.tls, std::make_unique<http::Client>(config_.server, current.tls, config_.proxy)};
   }
   http::Response response = send_until_stopped(*connection.http, request, stop);
   const std::scoped_lock lock(idle_mutex_);

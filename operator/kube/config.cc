@@ -113,10 +113,12 @@ Credentials fetch_credentials(const Entry& cluster, const Entry& user) {
 }
 
 Config make_config(const Entry& cluster, const Entry& user, const std::string& name_space) {
-  cluster.refuse({"proxy-url"});
+  const std::string proxy_url = cluster.text("proxy-url");
   user.refuse({"auth-provider", "username", "as", "as-groups"});
   return {cluster.text("server"), name_space.empty() ? "default" : name_space,
-          [=] { return fetch_credentials(cluster, user); }};
+          [=] { return fetch_credentials(cluster, user); },
+          proxy_url.empty() ? http::proxy_from_environment(cluster.text("server"))
+                            : http::parse_proxy(proxy_url, "kubeconfig: proxy-url")};
 }
 
 Config from_service_account(const std::string& host) {

@@ -21,6 +21,7 @@ struct Config {
   std::string server;
   std::string name_space;  // the pod's own, or the context's
   std::function<Credentials()> fetch_credentials;
+  std::optional<http::Proxy> proxy;  // the kubeconfig's proxy-url, or else the environment's
 };
 
 // From `path`; else from $KUBECONFIG, whose files are merged; else from the pod's service account; else
