@@ -10,6 +10,7 @@
 #include "common/log/log.h"
 #include "common/os/net.h"
 #include "common/os/process.h"
+#include "operator/api/job_defaults.h"
 #include "operator/controller/controller.h"
 #include "operator/controller/wait.h"
 #include "operator/kube/lease.h"
@@ -25,6 +26,8 @@ int run_operator(const std::vector<std::string>& arguments) {
   std::string image;
   std::string sidecar_settings = "{}";
   std::string gpu_allocation = "auto";
+  std::string direct_runtime_class;
+  std::string job_defaults_text = "{}";
   std::string name_space;
   std::string host_ports = render::kDefaultHostPorts.to_string();
   bool scrape_annotations = false;
@@ -41,6 +44,9 @@ int run_operator(const std::vector<std::string>& arguments) {
   flags.text("--sidecar-settings", sidecar_settings, "More fields of those containers, as JSON");
   flags.text("--gpu-allocation", gpu_allocation,
              "How GPUs are handed out: dra, devicePlugin, direct or auto (default)");
+  flags.text("--direct-runtime-class", direct_runtime_class, "The runtime class of GPU pods under direct");
+  flags.text("--job-defaults", job_defaults_text,
+             "Part of a spec, as JSON, which a new job gets where it sets nothing of its own");
   flags.text("--watch-namespace", name_space, "Serve this namespace alone (default: all)");
   flags.text("--host-ports", host_ports,
              cat("The ports of jobs with hostNetwork (default: ", host_ports, ')'));
@@ -59,6 +65,8 @@ int run_operator(const std::vector<std::string>& arguments) {
   Json sidecar_defaults = Json::parse(sidecar_settings, nullptr, false);
   if (!sidecar_defaults.is_object()) throw InvalidInput("--sidecar-settings must be a JSON object");
   sidecar_defaults["image"] = image;
+  const Json job_defaults = Json::parse(job_defaults_text, nullptr, false);
+  api::check_job_defaults(job_defaults, "--job-defaults");
   const std::optional<GpuAllocation> allocation = allocation_named(gpu_allocation);
   if (!allocation && gpu_allocation != "auto")
     throw InvalidInput("--gpu-allocation must be dra, devicePlugin, direct or auto, not " + gpu_allocation);
@@ -80,7 +88,9 @@ int run_operator(const std::vector<std::string>& arguments) {
                                    .scrape_annotations = scrape_annotations,
                                    .pull_secrets = pull_secrets,
                                    .metrics_peers = metrics_peers,
-                                   .sidecar_may_be_older = !same_release};
+                                   .sidecar_may_be_older = !same_release,
+                                   .job_defaults = job_defaults,
+                                   .direct_runtime_class = direct_runtime_class};
 
   // Each thread's own arena would keep the most that the thread has ever used.
   ::mallopt(M_ARENA_MAX, 2);

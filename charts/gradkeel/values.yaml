@@ -1,6 +1,25 @@
+# For a parent chart's `condition: gradkeel.enabled`. If false, the chart makes nothing.
+enabled: true
+
+# Starts the names of the release's objects. If empty, the release's name, which a subchart shares with others.
+fullnameOverride: ""
+
 # How the cluster hands out GPUs: dra, devicePlugin, direct, or auto, which is dra where the DeviceClass
 # gpu.nvidia.com exists and devicePlugin elsewhere. direct is only for nodes given over to gradkeel.
 gpuAllocation: auto
+
+# Under direct, the RuntimeClass of GPU pods that name none, such as nvidia or nvidia-legacy.
+directRuntimeClass: ""
+
+# Part of a TrainingJob's spec, which each new job gets where it sets nothing of its own: see docs/platform.md.
+#   ttlSecondsAfterFinished: 86400
+#   template:
+#     metadata:
+#       labels: {kueue.x-k8s.io/queue-name: default}
+#     spec:
+#       containers:
+#         - env: [{name: HF_HOME, value: /cache}]
+jobDefaults: {}
 
 # What `make images push REGISTRY=… TAG=…` was given. The registry goes before an image whose name has no
 # slash. The tag replaces that of such an image, and of gradkeel's own two wherever they are.
@@ -46,6 +65,11 @@ operator:
   priorityClassName: ""
   podLabels: {}
   podAnnotations: {}
+  # HTTPS_PROXY and NO_PROXY, for the way to the API server.
+  httpsProxy: ""
+  noProxy: ""
+  # More variables, as in a container, such as HTTPS_PROXY from a Secret.
+  env: []
 
 # The containers that gradkeel adds to each pod. A job's spec.sidecar replaces these field by field.
 sidecar:

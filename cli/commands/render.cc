@@ -14,6 +14,8 @@ namespace {
 constexpr const char* kRenderExamples = R"(Examples:
   gradkeel render job.yaml
   gradkeel render job.yaml --gpu-allocation devicePlugin -o json
+  gradkeel render job.yaml --values values.yaml                      with the chart's jobDefaults
+  gradkeel render job.yaml --release gradkeel-system/gradkeel        with those that are installed
   gradkeel render job.yaml | kubectl create --dry-run=server -f -    have a cluster check the pods
   kubectl get tj my-job -o yaml | gradkeel render -                  with the job's true UID and GPUs)";
 
@@ -33,7 +35,7 @@ int render_objects(const std::vector<std::string>& arguments) {
   if (!flags.parse(arguments)) return 0;
   if (files.empty())
     throw InvalidInput("give a job file, or - for standard input; see gradkeel render --help");
-  preview.check_flags();
+  preview.use_flags(flags);
 
   // Nothing is printed unless all are valid.
   std::vector<WrittenJob> jobs;

@@ -103,7 +103,7 @@ int validate(const std::vector<std::string>& arguments) {
   if (!flags.parse(arguments)) return 0;
   if (files.empty())
     throw InvalidInput("give a job file, or - for standard input; see gradkeel validate --help");
-  preview.check_flags();
+  preview.use_flags(flags);
 
   ValidationReport report(output == "json");
   for (const std::string& file : files) {

@@ -62,8 +62,12 @@ std::string read_input(const std::string& path) {
   return path == "-" ? read_all(STDIN_FILENO, source_of(path)) : read_file(path);
 }
 
-WrittenJob::WrittenJob(Document written)
-    : document(std::move(written)), object(std::make_shared<const Json>(document.value())) {
+WrittenJob::WrittenJob(Document written) : document(std::move(written)) { replace_object(document.value()); }
+
+void WrittenJob::replace_object(Json job) {
+  object = std::make_shared<const Json>(std::move(job));
+  problems.clear();
+  warnings.clear();
   if (const std::string kind = text_at(*object, {"kind"}); kind != api::kKind)
     refuse({cat("kind: must be ", api::kKind, kind.empty() ? "" : ", not ", kind)});
   refuse(api::validate(*object));

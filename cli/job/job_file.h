@@ -26,6 +26,9 @@ struct Finding {
 struct WrittenJob {
   explicit WrittenJob(Document written);
 
+  // Checks this in place of what the document holds. Lines are still the document's.
+  void replace_object(Json job);
+
   // These add problems or warnings. They find the line of each, and keep all in the file's order.
   void refuse(const std::vector<std::string>& found);
   void warn(const std::vector<std::string>& found);

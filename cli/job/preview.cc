@@ -4,13 +4,15 @@
 #include <ranges>
 #include <set>
 
-#include "chart_values.h"
 #include "cli/job/job_checks.h"
 #include "common/error/error.h"
 #include "common/flags/flags.h"
 #include "common/text/text.h"
+#include "operator/api/job_defaults.h"
 #include "operator/api/warnings.h"
 #include "operator/layout/assign.h"
+#include "operator/render/access.h"
+#include "operator/render/added_resources.h"
 
 namespace gradkeel::cli {
 namespace {
@@ -51,8 +53,11 @@ gradkeel::Inventory placeholder_nodes(const api::TrainingJob& job) {
 
 render::ResolvedJob resolved_job_for(const Preview& preview, const WrittenJob& written) {
   render::ResolvedJob resolved(with_identity(written, preview.name_space));
-  resolved.sidecar_may_be_older = preview.sidecar_image != preview.default_sidecar_image;
+  resolved.sidecar_may_be_older = preview.chart.sidecar_image != preview.chart.own_sidecar_image;
+  resolved.direct_runtime_class = preview.chart.direct_runtime_class;
+  resolved.scrape_annotations = preview.chart.scrape_annotations;
   const Json& status = at(*written.object, {"status"});
+  resolved.refuses_unknown_fields = at(status, {"dropsUnknownFields"}) != true;
   resolved.attempt = static_cast<int>(integer_at(status, {"attempt"}));
   if (resolved.job.restarts_in_place) resolved.avoided = read_bad_nodes(at(status, {"badNodes"})).avoided;
   if (resolved.ports.needed() > 0)
@@ -66,7 +71,7 @@ render::ResolvedJob resolved_job_for(const Preview& preview, const WrittenJob& w
     return resolved.layout.workers[worker].gpus.size() ==
            (named == resolved.gpus->named.end() ? 0 : named->second.gpus.size());
   };
-  const GpuAllocation allocation = allocation_named(preview.gpu_allocation).value();
+  const GpuAllocation allocation = allocation_named(preview.chart.gpu_allocation).value();
   Assignment placeholder = assign(resolved.job, resolved.layout, allocation, placeholder_nodes(resolved.job));
   if (!resolved.gpus || resolved.gpus->allocation != allocation ||
       !std::ranges::all_of(std::views::iota(0, resolved.layout.ranks.workers()), suits)) {
@@ -76,42 +81,79 @@ render::ResolvedJob resolved_job_for(const Preview& preview, const WrittenJob& w
 }
 
 Json sidecar_defaults(const Preview& preview) {
-  Json defaults = Json::parse(preview.sidecar_settings, nullptr, false);
+  Json defaults = Json::parse(preview.chart.sidecar_settings, nullptr, false);
   if (!defaults.is_object()) throw InvalidInput("--sidecar-settings: must be a JSON object");
-  defaults["image"] = preview.sidecar_image;
+  defaults["image"] = preview.chart.sidecar_image;
   return defaults;
+}
+
+// In a namespace without a LimitRange or a quota.
+Json previewed_pod(const Preview& preview, const render::ResolvedJob& resolved, int worker,
+                   const Json& defaults) {
+  Json pod = render::pod(resolved, worker, defaults);
+  render::add_pull_secrets(pod, preview.chart.pull_secrets);
+  render::fit_resources(resolved, worker, {}, pod);
+  return pod;
+}
+
+// The API server checks a job before it has any defaults, but leaves these parts to the operator.
+bool defaults_may_mend(const Finding& problem) {
+  return problem.text.starts_with("spec.template.spec.") ||
+         problem.text.starts_with("spec.sidecar.volumeMounts");
 }
 
 }  // namespace
 
-Preview::Preview() {
-  const Json sidecar = at(parse_yaml(kChartValues, "the chart's values").at(0), {"sidecar"});
-  Json settings;
-  for (const char* field : {"imagePullPolicy", "resources", "securityContext"})
-    settings[field] = sidecar.at(field);
-  sidecar_image = default_sidecar_image = sidecar.at("image");
-  sidecar_settings = to_text(settings);
-}
+Preview::Preview() : chart(installation_from_values({})) {}
 
 void Preview::add_cluster_flags(Flags& flags) {
   flags.text("-n,--namespace", name_space, "The namespace of a job that names none");
-  flags.choice("--gpu-allocation", gpu_allocation, {"dra", "devicePlugin", "direct"},
+  flags.choice("--gpu-allocation", chart.gpu_allocation, {"dra", "devicePlugin", "direct"},
                "How the cluster hands out GPUs, as in the chart (default: dra)");
+  flags.repeated("--values", values_files_,
+                 "A values file of the chart, for its jobDefaults and other settings");
+  flags.text("--release", release_, "Take those from the release NAMESPACE/NAME, on the cluster");
+  flags.text("--context", context_, "With --release: the kubeconfig's context (default: its current one)");
+  flags.text("--kubeconfig", kubeconfig_, "With --release. Default: $KUBECONFIG, or ~/.kube/config");
 }
 
 void Preview::add_sidecar_flags(Flags& flags) {
-  flags.text("--sidecar-image", sidecar_image, "The image of the containers that gradkeel adds");
-  flags.text("--sidecar-settings", sidecar_settings,
+  has_sidecar_flags_ = true;
+  flags.text("--sidecar-image", chart.sidecar_image, "The image of the containers that gradkeel adds");
+  flags.text("--sidecar-settings", chart.sidecar_settings,
              "Their other fields as JSON, as the operator's flag has them");
 }
 
-void Preview::check_flags() const {
+void Preview::use_flags(const Flags& flags) {
   if (!name_space.empty() && !is_dns_label(name_space))
     throw InvalidInput(cat("--namespace: \"", name_space, "\" is not a namespace's name"));
-  if (sidecar_image.empty()) throw InvalidInput("--sidecar-image: is empty");
+  if (chart.sidecar_image.empty()) throw InvalidInput("--sidecar-image: is empty");
+  const bool reads_release = flags.given("--release");
+  if (reads_release && !values_files_.empty()) throw InvalidInput("give --values or --release, not both");
+  if (!reads_release && !(context_ + kubeconfig_).empty())
+    throw InvalidInput("--context and --kubeconfig go with --release");
+  const Installation given =
+      std::exchange(chart, reads_release ? installation_from_release(release_, kubeconfig_, context_)
+                                         : installation_from_values(values_files_));
+  if (flags.given("--gpu-allocation")) chart.gpu_allocation = given.gpu_allocation;
+  if (has_sidecar_flags_ && flags.given("--sidecar-image")) chart.sidecar_image = given.sidecar_image;
+  if (has_sidecar_flags_ && flags.given("--sidecar-settings"))
+    chart.sidecar_settings = given.sidecar_settings;
 }
 
 void Preview::check(WrittenJob& written) const {
+  check_pods(written);
+  const Json record = api::record_of_defaults(*written.object, parse_json(chart.job_defaults, "jobDefaults"));
+  if (record.is_null() || !std::ranges::all_of(written.problems, defaults_may_mend)) return;
+  const bool is_valid_alone = written.problems.empty();
+  written.replace_object(api::with_defaults(*written.object, record));
+  check_pods(written);
+  for (Finding& problem : written.problems) {
+    if (is_valid_alone) problem.text = "the chart's jobDefaults make this job invalid: " + problem.text;
+  }
+}
+
+void Preview::check_pods(WrittenJob& written) const {
   const Json defaults = sidecar_defaults(*this);
   const bool parses = written.problems.empty();
   written.refuse(cluster_problems(*written.object));
@@ -126,7 +168,7 @@ void Preview::check(WrittenJob& written) const {
         resolved.job, resolved.gpus && resolved.gpus->allocation == GpuAllocation::kDevicePlugin));
     written.warn(api::sidecar_image_warnings(resolved.job, resolved.sidecar_may_be_older));
     for (int worker = 0; const api::Worker& entry : resolved.job.workers) {
-      render::pod(resolved, worker, defaults);
+      previewed_pod(*this, resolved, worker, defaults);
       worker += entry.replicas;
     }
   } catch (const InvalidInput& error) {
@@ -148,7 +190,7 @@ void Preview::render(const WrittenJob& written, const std::function<void(const J
       const Json claim = render::claim(resolved, worker);
       if (claims.insert(text_at(claim, {"metadata", "name"})).second) take(claim);
     }
-    take(render::pod(resolved, worker, defaults));
+    take(previewed_pod(*this, resolved, worker, defaults));
   }
 }
 

@@ -6,6 +6,7 @@
 #include <functional>
 #include <string>
 
+#include "cli/job/installation.h"
 #include "cli/job/job_file.h"
 #include "operator/render/render.h"
 
@@ -21,10 +22,12 @@ struct Preview {
 
   void add_cluster_flags(Flags& flags);
   void add_sidecar_flags(Flags& flags);
-  void check_flags() const;
+  // Checks the parsed flags, and reads the values or the release that they name. Any other flag wins over
+  // those.
+  void use_flags(const Flags& flags);
 
-  // Adds what would stop the job on a cluster to its problems, and what would do nothing there to its
-  // warnings.
+  // Gives the job the chart's defaults. Adds what would stop it on a cluster to its problems, and what would
+  // do nothing there to its warnings.
   void check(WrittenJob& written) const;
 
   // Hands over the job's objects in the order in which the operator creates them. It must have passed
@@ -32,10 +35,16 @@ struct Preview {
   void render(const WrittenJob& written, const std::function<void(const Json&)>& take) const;
 
   std::string name_space;  // of a job that has none
-  std::string gpu_allocation = "dra";
-  std::string sidecar_image;
-  std::string default_sidecar_image;  // the one image that is known to be of this release
-  std::string sidecar_settings;       // a JSON object, as the operator takes it
+  Installation chart;
+
+ private:
+  void check_pods(WrittenJob& written) const;
+
+  std::vector<std::string> values_files_;
+  std::string release_;
+  std::string kubeconfig_;
+  std::string context_;
+  bool has_sidecar_flags_ = false;
 };
 
 }  // namespace gradkeel::cli

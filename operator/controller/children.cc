@@ -112,6 +112,8 @@ void Children::create_workers(const render::ResolvedJob& resolved, std::span<con
   const auto entry_of = [&](int worker) { return resolved.layout.workers[worker].entry; };
   const bool is_elastic = std::ranges::any_of(
       resolved.job.workers, [](const api::Worker& entry) { return entry.min_replicas.has_value(); });
+  if (workers.empty()) return;
+  const render::NamespaceRules rules = rules_of(resolved.job.name_space);
   std::exception_ptr refused;
   for (size_t left = kPodsPerReconcile; left > 0 && !workers.empty();) {
     const size_t alike =
@@ -119,7 +121,7 @@ void Children::create_workers(const render::ResolvedJob& resolved, std::span<con
                    : workers.size();
     const size_t batch = std::min(alike, left);
     try {
-      pool_.for_each(batch, [&](size_t index) { create_worker(resolved, workers[index]); });
+      pool_.for_each(batch, [&](size_t index) { create_worker(resolved, workers[index], rules); });
       left -= batch;
     } catch (const kube::ApiError&) {
       if (!refused) refused = std::current_exception();
@@ -142,14 +144,49 @@ void Children::create_claim_templates(const render::ResolvedJob& resolved, std::
   }
 }
 
-void Children::create_worker(const render::ResolvedJob& resolved, int worker) {
+// Read afresh, since a pod that misses a new LimitRange may be refused as invalid, which is final.
+render::NamespaceRules Children::rules_of(const std::string& name_space) {
+  const auto items = [&](std::string_view plural) {
+    return at(client_.get(kube::Resource{"/api/v1", plural}.path(name_space)), {"items"});
+  };
+  return render::read_namespace_rules(items("limitranges"), items("resourcequotas"));
+}
+
+Json Children::pod_of(const render::ResolvedJob& resolved, int worker,
+                      const render::NamespaceRules& rules) const {
+  Json pod = render::pod(resolved, worker, settings_.sidecar_defaults);
+  render::add_pull_secrets(pod, settings_.pull_secrets);
+  render::fit_resources(resolved, worker, rules, pod);
+  return pod;
+}
+
+bool Children::would_accept_pods(const render::ResolvedJob& resolved) try {
+  const render::NamespaceRules rules = rules_of(resolved.job.name_space);
+  for (int worker = 0; const api::Worker& entry : resolved.job.workers) {
+    Json pod = pod_of(resolved, worker, rules);
+    // The pod may exist, and in place it may have no name yet.
+    pod["metadata"].erase("name");
+    pod["metadata"]["generateName"] = resolved.names.base() + '-';
+    pod["metadata"]["labels"][render::kNodeRankLabel] = cat(worker);
+    pod["spec"].erase("hostname");
+    client_.create(kube::kPods.path(resolved.job.name_space) + "?dryRun=All&fieldValidation=Strict", pod);
+    worker += entry.replicas;
+  }
+  return true;
+} catch (const kube::ApiError&) {
+  return false;
+} catch (const Json::exception&) {
+  return false;
+}
+
+void Children::create_worker(const render::ResolvedJob& resolved, int worker,
+                             const render::NamespaceRules& rules) {
   if (resolved.allocation_of(worker) == GpuAllocation::kDra && !render::is_queued_by_kueue(resolved.job)) {
     const Json claim = render::claim(resolved, worker);
     if (claims_.find(kube::key_of(claim)).value_or(Claim{}).owner_uid != resolved.job.uid)
       create_owned(kClaims, claim, claims_);
   }
-  Json pod = render::pod(resolved, worker, settings_.sidecar_defaults);
-  render::add_pull_secrets(pod, settings_.pull_secrets);
+  const Json pod = pod_of(resolved, worker, rules);
   // Only the API server knows which fields its version of Kubernetes has.
   create_owned(kube::kPods, pod, pods_, resolved.refuses_unknown_fields ? "?fieldValidation=Strict" : "");
 }

@@ -10,6 +10,7 @@
 #include "operator/kube/client.h"
 #include "operator/kube/store.h"
 #include "operator/kube/thread_pool.h"
+#include "operator/render/added_resources.h"
 
 namespace gradkeel::control {
 
@@ -28,6 +29,9 @@ class Children {
   std::optional<Refusal> create(const render::ResolvedJob& resolved, const Observed& observed,
                                 const Decision& decision);
 
+  // Whether the API server would create a pod of each entry of spec.workers. It creates none.
+  bool would_accept_pods(const render::ResolvedJob& resolved);
+
   // Annotates the first member with the list. Returns what the API server refused, if anything.
   std::optional<std::string> give_members(const std::string& name_space, const Pod& pod,
                                           const MemberList& list);
@@ -37,7 +41,9 @@ class Children {
  private:
   void create_workers(const render::ResolvedJob& resolved, std::span<const int> workers);
   void create_claim_templates(const render::ResolvedJob& resolved, std::span<const int> workers);
-  void create_worker(const render::ResolvedJob& resolved, int worker);
+  void create_worker(const render::ResolvedJob& resolved, int worker, const render::NamespaceRules& rules);
+  render::NamespaceRules rules_of(const std::string& name_space);
+  Json pod_of(const render::ResolvedJob& resolved, int worker, const render::NamespaceRules& rules) const;
   template <typename T>
   void create_owned(const kube::Resource& resource, const Json& object, kube::Cache<T>& cache,
                     std::string_view query = "");

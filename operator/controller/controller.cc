@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/log/log.h"
+#include "operator/controller/stored_defaults.h"
 #include "operator/decide/kueue.h"
 #include "operator/decide/other_containers.h"
 #include "operator/decide/shared_nodes.h"
@@ -138,7 +139,8 @@ void Controller::work(const std::stop_token& stop) {
   while (!synced() && sleep_for(stop, 20ms)) {
   }
   std::call_once(restored_, [&] {
-    for (const StoredJob& job : jobs_.with_prefix("")) restore(parse_json(job.text, "a job"));
+    for (const StoredJob& job : jobs_.with_prefix(""))
+      restore(*with_stored_defaults(std::make_shared<const Json>(parse_json(job.text, "a job"))));
   });
   while (const std::optional<std::string> key = queue_.take(stop)) {
     using Result = Metrics::Result;
@@ -173,13 +175,19 @@ void Controller::restore(const Json& job) {
 
 Controller::Outcome Controller::reconcile(const std::string& key) {
   const std::optional<StoredJob> stored = jobs_.find(key);
-  const auto job = std::make_shared<const Json>(stored ? parse_json(stored->text, "a job") : Json());
+  auto own = std::make_shared<const Json>(stored ? parse_json(stored->text, "a job") : Json());
   // Kubernetes removes a deleted job's children, through their owner references.
-  if (!stored || !at(*job, {"metadata", "deletionTimestamp"}).is_null()) {
+  if (!stored || !at(*own, {"metadata", "deletionTimestamp"}).is_null()) {
     release(key);
     metrics_.forget_job(key);
     return {};
   }
+
+  if (Json written = store_defaults(client_, children_, *own, settings_.job_defaults); !written.is_null()) {
+    jobs_.put_written(written);
+    own = std::make_shared<const Json>(std::move(written));
+  }
+  const std::shared_ptr<const Json> job = with_stored_defaults(own);
 
   Observed observed{.status = read_status(at(*job, {"status"})), .now = present_time()};
   if (const int64_t seconds = integer_at(*job, {"spec", "ttlSecondsAfterFinished"}, -1); seconds >= 0)
@@ -201,6 +209,8 @@ Controller::Outcome Controller::reconcile(const std::string& key) {
     resolved = prepare(job, observed);
     allocator_.note_seen(key);
     if (observed.gpus.is_undecided) return {};
+    if (observed.refusal) name_defaults(own, nullptr, children_, *observed.refusal);
+    name_default_class(*own, observed.gpus);
     if (resolved) spec_warnings_.report(resolved->job, observed.status.gpus, resolved->sidecar_may_be_older);
     if (resolved) {
       next_event_lookup = pod_events_.find_obstacles(key, *resolved, observed);
@@ -219,6 +229,8 @@ Controller::Outcome Controller::reconcile(const std::string& key) {
       observed.list_refusal = children_.give_members(resolved->job.name_space, give->first, give->second);
     observed.refusal = children_.create(*resolved, observed, decision);
     observed.lacks_secret = false;
+    if (observed.refusal && !decision.create_pods.empty())
+      name_defaults(own, resolved.get(), children_, *observed.refusal);
     children_.observe(*job, observed);
     decision = decide(resolved.get(), observed);
   }
@@ -252,6 +264,7 @@ std::unique_ptr<render::ResolvedJob> Controller::prepare(const std::shared_ptr<c
   try {
     auto resolved = std::make_unique<render::ResolvedJob>(api::parse_job(job));
     resolved->scrape_annotations = settings_.scrape_annotations;
+    resolved->direct_runtime_class = settings_.direct_runtime_class;
     resolved->sidecar_may_be_older = settings_.sidecar_may_be_older;
     apply_status(*resolved, status);
     resolved->executed_seconds = executed_seconds(resolved->job, status, observed.now);

@@ -19,6 +19,8 @@ struct Settings {
   std::vector<std::string> pull_secrets;
   const Json& metrics_peers;         // null: jobs get no NetworkPolicy
   bool sidecar_may_be_older = true;  // than the operator, and so unable to read --config
+  const Json& job_defaults;          // for jobs that arrive from now on
+  std::string direct_runtime_class;
 };
 
 }  // namespace gradkeel::control

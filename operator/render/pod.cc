@@ -4,6 +4,7 @@
 
 #include "common/text/text.h"
 #include "operator/render/avoidance.h"
+#include "operator/render/conventions.h"
 #include "operator/render/gpus.h"
 #include "operator/render/kueue.h"
 #include "operator/render/nccl_settings.h"
@@ -306,6 +307,7 @@ Json pod(const ResolvedJob& resolved, int worker, const Json& sidecar_defaults) 
   annotate(resolved, worker, metadata["annotations"]);
   label_for_kueue(resolved, worker, metadata);
   attach_gpus(resolved, worker, pod);
+  follow_conventions(resolved, worker, pod);
   if (const auto found = resolved.exclusions.find(worker); found != resolved.exclusions.end())
     exclude_nodes(found->second, pod);
   return pod;

@@ -39,6 +39,7 @@ struct ResolvedJob {
   bool refuses_unknown_fields = true;  // of its pods, which the API server would otherwise drop
   int64_t executed_seconds = 0;        // of Kueue's maximum execution time
   bool scrape_annotations = false;
+  std::string direct_runtime_class;        // of GPU pods under direct; empty: the node's default
   bool sidecar_may_be_older = false;       // the chart's sidecar image is not known to be of this release
   std::optional<Assignment> gpus;          // a job that uses GPUs has no children without it
   std::vector<Avoided> avoided;            // from the job's status

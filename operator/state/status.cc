@@ -235,6 +235,8 @@ Json write_status(const Status& status, const Json& previous, const std::string&
   if (status.kueue != KueueStatus()) result["kueue"] = write_kueue_status(status.kueue);
   if (!status.requeue_cause.empty()) result["requeueCause"] = status.requeue_cause;
   if (status.in_place) result["inPlace"] = write_in_place_status(*status.in_place);
+  // It is written on its own, before all else.
+  if (const Json& defaults = at(previous, {"defaults"}); !defaults.is_null()) result["defaults"] = defaults;
   if (status.bad_nodes != BadNodes()) result["badNodes"] = write_bad_nodes(status.bad_nodes);
   return result;
 }

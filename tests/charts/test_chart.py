@@ -121,10 +121,9 @@ def test_scheduling_settings_reach_the_operators_pods_and_cannot_break_its_selec
     pod = operator_pod(render(operator={**placement, **own}))
     assert {name: pod["spec"][name] for name in placement} == placement
     assert pod["spec"]["containers"][0]["resources"]["limits"] == {"memory": "1Gi"}
-    assert pod["metadata"] == {
-        "labels": {"team": "ml", "app.kubernetes.io/name": "gradkeel", "app.kubernetes.io/instance": "gk"},
-        "annotations": {"a": "b"},
-    }
+    selector = {"app.kubernetes.io/name": "gradkeel", "app.kubernetes.io/instance": "gk"}
+    assert pod["metadata"]["labels"] == {"team": "ml", **selector}
+    assert pod["metadata"]["annotations"]["a"] == "b"
 
 
 @pytest.mark.parametrize(
@@ -201,6 +200,8 @@ ANY_POD = [{"podSelector": {}}]
         ({"registry": "example.com", "tag": "v2", **OWN_IMAGES}, ["registry", "tag"]),
         ({"operator": {"podLabels": {"team": "ml", "app.kubernetes.io/instance": "gk"}}}, []),
         ({"operator": {"podLabels": {"app.kubernetes.io/name": "a"}}}, ["operator.podLabels.app.kubernetes.io/name"]),
+        ({"directRuntimeClass": "nvidia", "gpuAllocation": "direct"}, []),
+        ({"directRuntimeClass": "nvidia"}, ["directRuntimeClass"]),
         ({"sidecar": {"logFormat": "json"}}, []),
         ({"sidecar": {"logFormat": "json"}, "gpuAllocation": "devicePlugin"}, ["sidecar.logFormat"]),
         ({"monitoring": {"podMonitors": True, "interval": "5s", "labels": {"a": "b"}}}, []),

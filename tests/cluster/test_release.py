@@ -23,6 +23,9 @@ VALUES = {
     "monitoring.scrapeAnnotations": "true",
     "sidecar.imagePullSecrets[0].name": "registry",
     "sidecar.logFormat": "json",
+    "jobDefaults.ttlSecondsAfterFinished": "86400",
+    "jobDefaults.template.spec.containers[0].env[0].name": "FROM_CHART",
+    "jobDefaults.template.spec.containers[0].env[0].value": "$(POD_NAME)",
 }
 SETTINGS = [f"--set={name}={value}" for name, value in VALUES.items()]
 
@@ -69,6 +72,12 @@ def test_the_logs_are_json_and_pods_get_the_pull_secret(jobs):
     ]:
         assert any(json.loads(line)["message"].startswith(said) for line in log.splitlines())
         assert {json.loads(line)["level"] for line in log.splitlines()} <= {"info", "warning"}
+
+
+def test_jobs_get_the_charts_defaults_as_they_are_written(jobs):
+    assert TEAM.status("job")["defaults"]["spec"]["ttlSecondsAfterFinished"] == 86400
+    for pod in running_pods("job"):
+        assert {"name": "FROM_CHART", "value": "$(POD_NAME)"} in pod["spec"]["containers"][0]["env"]
 
 
 def test_viewers_read_jobs_editors_write_them_and_the_operator_stays_in_its_namespace(jobs):

@@ -28,7 +28,7 @@ def render(*flags, chart=CHART, **values):
 def settings(values, prefix=""):
     """The dotted names of a chart's values, down to those that are a user's own objects."""
     for name, value in values.items():
-        if not prefix and isinstance(value, dict):
+        if not prefix and isinstance(value, dict) and value:
             yield from settings(value, f"{name}.")
         else:
             yield prefix + name

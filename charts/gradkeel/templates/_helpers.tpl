@@ -3,8 +3,12 @@
 absent. Hence (.Values.group).name, and absent means as that release behaved.
 */}}
 
+{{- define "gradkeel.enabled" -}}
+{{ if ne (toString .Values.enabled) "false" }}true{{ end }}
+{{- end }}
+
 {{- define "gradkeel.prefix" -}}
-{{ .Release.Name | trunc 54 | trimSuffix "-" }}
+{{ .Values.fullnameOverride | default .Release.Name | trunc 54 | trimSuffix "-" }}
 {{- end }}
 
 {{- define "gradkeel.operator" -}}
@@ -68,6 +72,24 @@ seccompProfile:
 {{ $name }}: {{ toJson . }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* The variables of a container of the operator's image that say how it reaches the API server, as JSON. */}}
+{{- define "gradkeel.clientEnv" -}}
+{{- $env := list }}
+{{- range $name, $value := dict "HTTPS_PROXY" .Values.operator.httpsProxy "NO_PROXY" .Values.operator.noProxy }}
+{{- if $value }}{{ $env = append $env (dict "name" $name "value" (replace "$" "$$" $value)) }}{{ end }}
+{{- end }}
+{{- concat $env (.Values.operator.env | default list) | default list | toJson }}
+{{- end }}
+
+{{/* As an argument. A kubelet would expand $(NAME) there, which is meant for the jobs' pods. */}}
+{{- define "gradkeel.jobDefaults" -}}
+{{- $text := toJson .Values.jobDefaults }}
+{{- if gt (len $text) 32768 }}
+{{- fail "jobDefaults: is above 32 KiB as JSON, and each job's status holds a copy; move long values to a ConfigMap" }}
+{{- end }}
+{{- replace "$" "$$" $text }}
 {{- end }}
 
 {{- define "gradkeel.sidecarSettings" -}}

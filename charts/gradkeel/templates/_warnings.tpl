@@ -32,6 +32,10 @@ A default gives no warning. A template cannot read values.yaml, so the defaults 
 {{- $_ := set $why "sidecar.logFormat, for workers with GPUs," "under devicePlugin their sidecar runs in the trainer's container" }}
 {{- end }}
 
+{{- if and .Values.directRuntimeClass (ne (include "gradkeel.gpuAllocation" .) "direct") }}
+{{- $_ := set $why "directRuntimeClass" "gpuAllocation is not direct" }}
+{{- end }}
+
 {{- $monitors := include "gradkeel.wanted" (list . $monitoring.podMonitors "PodMonitor") }}
 {{- $alerts := include "gradkeel.wanted" (list . $monitoring.alerts "PrometheusRule") }}
 {{- if and (not $monitors) (ne ($monitoring.interval | default "15s") "15s") }}

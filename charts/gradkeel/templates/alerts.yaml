@@ -1,3 +1,4 @@
+{{- if include "gradkeel.enabled" . }}
 {{- if include "gradkeel.wanted" (list . (.Values.monitoring).alerts "PrometheusRule") }}
 {{- /* Another release's leader must not stand in for this one's. */}}
 {{- $own := printf "gradkeel_operator_leader{namespace=%q}" .Release.Namespace }}
@@ -24,4 +25,5 @@ metadata:
 spec:
   groups:
     {{- list (set $group "rules" $rules) | toYaml | nindent 4 }}
+{{- end }}
 {{- end }}

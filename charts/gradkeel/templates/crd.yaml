@@ -1,6 +1,6 @@
 # A template, because Helm never upgrades what is in a chart's crds/ folder. It is plain YAML all the
 # same, so that kubectl can apply it through the link in the repository's crds/.
-# {{ if ne (toString .Values.installCRD) "false" }}
+# {{ if not (has "false" (list (toString .Values.installCRD) (toString .Values.enabled))) }}
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -494,16 +494,17 @@ spec:
                       x-kubernetes-preserve-unknown-fields: true
                 launch:
                   description: >-
-                    perRank runs the command once for each rank. perPod runs it once in each pod, for torchrun. By default,
-                    perRank.
+                    perRank runs the command once for each rank. perPod runs it once in each pod, for torchrun.
                   type: string
                   enum: [perRank, perPod]
+                  default: perRank
                 gpuVisibility:
                   description: >-
                     With pod, a rank sees all its pod's GPUs. With own, it sees only its own, and LOCAL_RANK is 0.
-                    own needs perRank. By default, pod.
+                    own needs perRank.
                   type: string
                   enum: [pod, own]
+                  default: pod
                 aggregation:
                   description: How gradients are reduced, and whether the framework's own collectives are watched.
                   type: object
@@ -519,9 +520,10 @@ spec:
                     mode:
                       description: >-
                         With none, the script uses PyTorch's own backend. gradkeel still starts the ranks, assigns
-                        their GPUs, watches their NCCL calls and reports the GPUs' memory. By default, sidecar.
+                        their GPUs, watches their NCCL calls and reports the GPUs' memory.
                       type: string
                       enum: [sidecar, none]
+                      default: sidecar
                     intercept:
                       description: >-
                         Serve a script's "nccl", "gloo" or default process groups through the sidecar, with no
@@ -599,9 +601,10 @@ spec:
                 masterPort:
                   description: >-
                     The port of PyTorch's rendezvous, on the first worker. It cannot be 9410 or 9411, which are the
-                    sidecar's. With hostNetwork, 29500 is replaced by a port from the chart's hostPorts. By default, 29500.
+                    sidecar's. With hostNetwork, 29500 is replaced by a port from the chart's hostPorts.
                   type: integer
                   format: int32
+                  default: 29500
                   x-kubernetes-validations:
                     - rule: self >= 1 && self <= 65535
                       message: must be from 1 to 65535; leave it out for 29500
@@ -735,6 +738,18 @@ spec:
                       reason: {type: string}
                       message: {type: string}
                       lastTransitionTime: {type: string, format: date-time}
+                defaults:
+                  description: The chart's jobDefaults as they were when the job arrived. It keeps them to its end.
+                  type: object
+                  properties:
+                    spec:
+                      description: Part of a spec, which applies where the job's own sets nothing.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    fixed:
+                      description: The fields that the job has from there, and that only change while it is suspended.
+                      type: array
+                      items: {type: string}
                 worldSize:
                   description: The number of ranks at present.
                   type: integer

@@ -1,3 +1,4 @@
+{{- if include "gradkeel.enabled" . }}
 {{- if (.Values.dashboards).enabled }}
 {{- range $path, $_ := .Files.Glob "dashboards/*.json" }}
 ---
@@ -14,5 +15,6 @@ metadata:
   {{- end }}
 data:
   {{- ($.Files.Glob $path).AsConfig | nindent 2 }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -1,8 +1,11 @@
+{{- if include "gradkeel.enabled" . }}
 {{- $operator := .Values.operator }}
 {{- $operatorImage := include "gradkeel.image" (list . $operator.image) }}
 {{- $sidecarImage := include "gradkeel.image" (list . .Values.sidecar.image) }}
 {{- $replicas := dig "replicas" 1 $operator | int }}
-{{- $annotations := $operator.podAnnotations | default dict }}
+{{- /* Under Istio, Prometheus scrapes the operator, and the operator asks the sidecars, without the proxy. */}}
+{{- $istio := dict "traffic.sidecar.istio.io/excludeInboundPorts" "8080" "traffic.sidecar.istio.io/excludeOutboundPorts" "9410" }}
+{{- $annotations := mergeOverwrite $istio ($operator.podAnnotations | default dict) }}
 {{- if (.Values.monitoring).scrapeAnnotations }}
 {{- $annotations = merge dict $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" "8080") }}
 {{- end }}
@@ -19,10 +22,8 @@ spec:
     metadata:
       labels:
         {{- merge (include "gradkeel.selector" . | fromYaml) ($operator.podLabels | default dict) | toYaml | nindent 8 }}
-      {{- with $annotations }}
       annotations:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+        {{- toYaml $annotations | nindent 8 }}
     spec:
       serviceAccountName: {{ include "gradkeel.operator" . }}
       {{- include "gradkeel.placement" . | trim | nindent 6 }}
@@ -56,6 +57,14 @@ spec:
             - --pull-secret
             - {{ .name | quote }}
             {{- end }}
+            {{- with .Values.directRuntimeClass }}
+            - --direct-runtime-class
+            - {{ quote . }}
+            {{- end }}
+            {{- if .Values.jobDefaults }}
+            - --job-defaults
+            - {{ include "gradkeel.jobDefaults" . | quote }}
+            {{- end }}
             {{- with .Values.hostPorts }}
             - --host-ports
             - {{ quote . }}
@@ -81,6 +90,9 @@ spec:
             {{- /* Any other image may be too old to read --config, so its settings are passed as flags. */}}
             {{- if eq $sidecarImage (replace "gradkeel-operator" "gradkeel-sidecar" $operatorImage) }}
             - {name: GRADKEEL_SIDECAR_SAME_RELEASE, value: "true"}
+            {{- end }}
+            {{- range include "gradkeel.clientEnv" . | fromJsonArray }}
+            - {{ toJson . }}
             {{- end }}
           ports:
             - name: http
@@ -112,4 +124,5 @@ spec:
   selector:
     matchLabels:
       {{- include "gradkeel.selector" . | nindent 6 }}
+{{- end }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- if include "gradkeel.enabled" . }}
 {{- /* The operator's own. No selector can say "pods of the same job", so the operator makes one for each job. */}}
 {{- if (.Values.networkPolicy).enabled }}
 apiVersion: networking.k8s.io/v1
@@ -16,4 +17,5 @@ spec:
       from:
         {{- toYaml . | nindent 8 }}
   {{- end }}
+{{- end }}
 {{- end }}

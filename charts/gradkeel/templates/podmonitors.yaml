@@ -1,3 +1,4 @@
+{{- if include "gradkeel.enabled" . }}
 {{- if include "gradkeel.wanted" (list . (.Values.monitoring).podMonitors "PodMonitor") }}
 {{- $labels := merge dict (.Values.monitoring.labels | default dict) (include "gradkeel.labels" . | fromYaml) }}
 {{- $interval := .Values.monitoring.interval | default "15s" }}
@@ -38,4 +39,5 @@ spec:
   podMetricsEndpoints:
     - port: metrics
       interval: {{ $interval }}
+{{- end }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- if include "gradkeel.enabled" . }}
 {{- $dra := has (include "gradkeel.gpuAllocation" .) (list "auto" "dra") }}
 {{- $name := include "gradkeel.operator" . }}
 {{- $wideName := printf "%s-operator" (include "gradkeel.widePrefix" .) }}
@@ -52,6 +53,10 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]
+  # The containers that gradkeel adds must pass them.
+  - apiGroups: [""]
+    resources: [limitranges, resourcequotas]
+    verbs: [list]
   # Only a pod's events say that its volume cannot be mounted.
   - apiGroups: [""]
     resources: [events]
@@ -106,4 +111,5 @@ subjects:
   - kind: ServiceAccount
     name: {{ $name }}
     namespace: {{ $.Release.Namespace | quote }}
+{{- end }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- if include "gradkeel.enabled" . }}
 {{- if .Values.aggregateRoles }}
 {{- $read := list "get" "list" "watch" }}
 {{- range $role, $verbs := dict "view" $read "edit" (concat $read (list "create" "update" "patch" "delete" "deletecollection")) }}
@@ -17,5 +18,6 @@ rules:
   - apiGroups: [gradkeel.io]
     resources: [trainingjobs/status]
     verbs: [get]
+{{- end }}
 {{- end }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- if include "gradkeel.enabled" . }}
 {{- /* `helm test`: a job of two pods sums a number, and a pod waits for its status to say so. */}}
 {{- $name := printf "%s-test" (include "gradkeel.prefix" .) }}
 {{- $namespace := .Values.watchNamespace | default .Release.Namespace }}
@@ -7,6 +8,8 @@ kind: TrainingJob
 metadata:
   name: {{ $name }}
   namespace: {{ quote $namespace }}
+  # They may name a queue or a volume that only the teams' namespaces have.
+  labels: {gradkeel.io/job-defaults: "false"}
   annotations: {{ toJson $hook }}
 spec:
   workers:
@@ -65,6 +68,9 @@ kind: Pod
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
+  labels:
+    # Istio's proxy could keep the pod from ending.
+    sidecar.istio.io/inject: "false"
   annotations:
     {{- merge (dict "helm.sh/hook-weight" "1") $hook | toYaml | nindent 4 }}
 spec:
@@ -77,6 +83,8 @@ spec:
       image: {{ include "gradkeel.image" (list . .Values.operator.image) | quote }}
       imagePullPolicy: {{ .Values.operator.imagePullPolicy }}
       args: [wait, {{ quote $namespace }}, {{ $name }}]
+      env: {{ include "gradkeel.clientEnv" . }}
       resources: {{ toJson .Values.operator.resources }}
       securityContext:
         {{- include "gradkeel.restricted" . | nindent 8 }}
+{{- end }}
