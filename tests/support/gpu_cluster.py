@@ -80,7 +80,10 @@ class Change:
 
 
 class History:
-    """Every change to the namespace's jobs, pods and claims. `listener` is called on the watches' threads."""
+    """The namespace's present jobs, pods and claims, and then every change to them.
+
+    `listener` may be called on any thread. A History does not outlast a change to the CRD, which ends its watch.
+    """
 
     def __init__(self, api: ApiServer, listener: Callable[[Change], None] = lambda _: None) -> None:
         self._api, self._listener = api, listener
@@ -89,7 +92,10 @@ class History:
         self._closed = False
         self._connections: dict[str, http.client.HTTPSConnection] = {}
         for path in (JOBS, PODS, CLAIMS):
-            revision = api("GET", path)["metadata"]["resourceVersion"]
+            listed = api("GET", path)
+            for item in listed["items"]:
+                self._add({"type": "ADDED", "object": {"kind": listed["kind"].removesuffix("List"), **item}})
+            revision = listed["metadata"]["resourceVersion"]
             threading.Thread(target=self._follow, args=(path, revision), daemon=True).start()
 
     def changes(self) -> list[Change]:

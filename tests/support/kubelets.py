@@ -147,7 +147,7 @@ class Kubelets:
             if uid not in self._stopping:
                 self._stopping.add(uid)
                 self._timers.enter(STOP_SECONDS, 0, self._end, (pod, 143))
-        elif uid not in self._started:
+        elif pod["status"]["phase"] == "Pending" and uid not in self._started:
             self._started.add(uid)
             self._timers.enter(START_SECONDS, 0, self._start, (pod,))
 
