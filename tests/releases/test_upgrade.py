@@ -1,7 +1,6 @@
 """`helm upgrade` from the last release, built from its own sources, with that release's jobs in every phase."""
 
 import os
-import shutil
 import subprocess
 
 import pytest
@@ -17,23 +16,18 @@ from support.cluster import (
     state_folder,
 )
 from support.jobs import ROOT, TIMEOUT, job, shell, wait_for
+from support.release import build_release
 
-RELEASE = "0449d8d"
 JOBS = Namespace("default")
 ON_GPUS = [{"node": "node-0", "gpus": [2, 3]}]
 
 
 @pytest.fixture
-def release(tmp_path, monkeypatch):
+def release(monkeypatch):
     """Its checkout, with its cluster up."""
     skip_unless_a_cluster_can_run()
     monkeypatch.setenv("GRADKEEL_CLUSTER", f"upgrade-{os.getpid()}")
-    old = tmp_path / "release"
-    subprocess.run(["git", "clone", "--quiet", "--no-checkout", ROOT, old], check=True)
-    subprocess.run(["git", "checkout", "--quiet", RELEASE], cwd=old, check=True)
-    # With another list of packages, its set-up would replace the toolchain that this test is running on.
-    shutil.copy(ROOT / "environment.yml", old)
-    subprocess.run([old / "scripts/build", "release", "allreduce_in_c", "allreduce_gpu_in_c"], check=True)
+    old = build_release("allreduce_in_c", "allreduce_gpu_in_c").root
     subprocess.run([old / "scripts/cluster", "up", "--sim-gpus", "8"], check=True)
     yield old
     print(JOBS.kubectl("get", "trainingjobs,pods,events", "-o", "wide", check=False))
@@ -102,7 +96,9 @@ def test_jobs_of_the_last_release_carry_on(release, tmp_path):
     assert sidecar_tags("new") == {"v2"}
     for name, document in files.items():
         JOBS.apply(document)
-        assert stored[name].items() <= JOBS.get("trainingjob", name)["spec"].items()
+        # kubectl replaces a list whole, which drops the `replicas: 1` that the release's CRD filled in.
+        expected = stored[name] | {"workers": document["spec"]["workers"]}
+        assert expected.items() <= JOBS.get("trainingjob", name)["spec"].items()
     assert snapshot() == before
 
     JOBS.kubectl("delete", "pod", pods_of("evicted")[0]["metadata"]["name"], "--wait=false")
