@@ -10,17 +10,26 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from functools import partial
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from support.api_server import TOKEN, api_server, jobs_in, pods_in, process
+from support.gpu_cluster import GPUS_PER_NODE, JOBS, NAMESPACE, gpu_cluster, node_name
 from support.jobs import job, wait_for
+from support.kubelets import SilentSidecar, kubelets
 
 PODS_PER_JOB = 10
-GPUS = 8
+# The allocation, and whether the jobs name their GPUs.
+QUEUES = {
+    "counted, devicePlugin": ("devicePlugin", False),
+    "counted, dra": ("dra", False),
+    "named, dra": ("dra", True),
+    "named, direct": ("direct", True),
+}
 POD_ADDRESS = "127.0.94.10"  # of every pod: the benchmark answers there for the sidecars
 ONLY_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 ONLY_METADATA_LIST = ONLY_METADATA.replace("Metadata", "MetadataList")
@@ -115,15 +124,6 @@ def meanwhile(api, pods):
     return {"pods": pods, "seconds": seconds}
 
 
-class FakeSidecar(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(200)
-        self.end_headers()
-
-    def log_message(self, *arguments):
-        pass
-
-
 def peak_mib(operator):
     return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{operator.process.pid}/status").read_text())[1]) / 1024
 
@@ -200,47 +200,68 @@ def side_by_side(results):
 
 def scale(api, jobs):
     api("POST", "/api/v1/nodes", {"metadata": {"name": "node"}})
-    with ThreadingHTTPServer((POD_ADDRESS, 9410), FakeSidecar) as sidecars:
+    with ThreadingHTTPServer((POD_ADDRESS, 9410), SilentSidecar) as sidecars:
         threading.Thread(target=sidecars.serve_forever, daemon=True).start()
         results = [at_scale(api, size) for size in (jobs // 10, jobs)]
         sidecars.shutdown()
     return side_by_side(results)
 
 
-def in_a_queue(api, jobs):
-    """Each job names one of a node's GPUs. Those that have theirs are then deleted, one by one."""
-    space = api.add_namespace(f"queue-{jobs}")
-    flags = ("--identity=benchmark", f"--watch-namespace={space}", "--gpu-allocation=direct")
+def hand_overs(api, allocation, are_named, waiting):
+    """Each job has one GPU in each of two pods, and 8 jobs run. Those end one by one, with no pause in between."""
 
-    def pods():
-        return [pod["metadata"] for pod in api("GET", pods_in(space), Accept=ONLY_METADATA_LIST)["items"]]
+    def document(number):
+        named = [{"node": node_name(node), "gpus": [number % GPUS_PER_NODE]} for node in range(2)]
+        workers = named if are_named else [{"gpuCount": 1, "replicas": 2}]
+        return job(["python", "train.py"], name=f"job-{number:04}", workers=workers)
 
-    def settle(count):
-        wait_for_jobs(operator, space, "Pending", count)
+    def running():
+        nodes.check()
+        return sorted(name for name, phase in list(nodes.phases.items()) if phase == "Running")
 
-    def hand_over(pod, left):
-        began, cpu, written = time.perf_counter(), cpu_seconds(operator), writes(api)
-        api("DELETE", f"{jobs_in(space)}/{pod['labels']['gradkeel.io/job']}")
-        api("DELETE", f"{pods_in(space)}/{pod['name']}?gracePeriodSeconds=0")
-        while len(pods()) < GPUS:
-            time.sleep(0.01)
-        seconds = time.perf_counter() - began
-        settle(left)
-        return seconds, cpu_seconds(operator) - cpu, writes(api) - written
+    def hand_over(name):
+        began = time.monotonic()
+        nodes.set_work(name, 0)
+        wait_for(lambda: name not in (now := running()) and len(now) == GPUS_PER_NODE, "the next job to run")
+        seen = {}
+        for change in nodes.history.changes():
+            if change.value["kind"] == "Pod":
+                seen.setdefault(change.value["metadata"]["uid"], change.time)
+        _, last = sorted(each for each in seen.values() if each > began)
+        return last - began
 
-    with api.operator(space, *flags) as operator:
-        for each in range(jobs):
-            workers = [{"node": "node", "gpus": [each % GPUS]}]
-            api("POST", jobs_in(space), job(["python", "train.py"], name=f"job-{each:04}", workers=workers))
-        settle(jobs)
-        rounds = [hand_over(pod, jobs - 1 - done) for done, pod in enumerate(pods())]
-    names = ("seconds_until_next_pod", "cpu_seconds", "writes")
-    return {"jobs": jobs, **dict(zip(names, map(statistics.median, zip(*rounds, strict=True)), strict=True))}
+    flags = ("--identity=benchmark", f"--gpu-allocation={allocation}")
+    with kubelets(api) as nodes, api.operator(NAMESPACE, *flags) as operator:
+        wait_for(lambda: operator.get("/readyz"), "the operator")
+        for number in range(GPUS_PER_NODE + waiting):
+            api("POST", JOBS, document(number))
+        wait_for(lambda: len(running()) == GPUS_PER_NODE, "the first jobs to run")
+        wait_for_jobs(operator, NAMESPACE, "Pending", waiting)
+        cpu, written = cpu_seconds(operator), writes(api)
+        seconds = [hand_over(name) for name in running()]
+        return {
+            "waiting_jobs": waiting,
+            "median_seconds": statistics.median(seconds),
+            "longest_seconds": max(seconds),
+            "cpu_seconds_each": (cpu_seconds(operator) - cpu) / len(seconds),
+            "writes_each": (writes(api) - written) / len(seconds),
+        }
 
 
-def gpu_queue(api, jobs):
-    api("POST", "/api/v1/nodes", {"metadata": {"name": "node", "labels": {"nvidia.com/gpu.count": str(GPUS)}}})
-    return side_by_side([in_a_queue(api, size) for size in (jobs // 10, jobs)])
+def gpu_queue(waiting):
+    results = {}
+    for name, (allocation, are_named) in QUEUES.items():
+        with tempfile.TemporaryDirectory() as folder, gpu_cluster(Path(folder), allocation, nodes=2) as api:
+            results[name] = hand_overs(api, allocation, are_named, max(waiting, GPUS_PER_NODE))
+        print(f"A hand-over takes {results[name]['median_seconds']:.2f} s: {name}", flush=True)
+    print("In that order, from left to right:")
+    side_by_side(list(results.values()))
+    return results
+
+
+def on_new_server(part, size):
+    with tempfile.TemporaryDirectory() as folder, api_server(Path(folder)) as api:
+        return part(api, size)
 
 
 def main():
@@ -251,11 +272,8 @@ def main():
     )
     parser.add_argument("--json", type=Path, default=Path("build/bench/operator.json"))
     arguments = parser.parse_args()
-    parts = {"meanwhile": meanwhile, "scale": scale, "queue": gpu_queue}
-    results = {}
-    for name in [arguments.only] if arguments.only else parts:
-        with tempfile.TemporaryDirectory() as folder, api_server(Path(folder)) as api:
-            results[name] = parts[name](api, arguments.size)
+    parts = {"meanwhile": partial(on_new_server, meanwhile), "scale": partial(on_new_server, scale), "queue": gpu_queue}
+    results = {name: parts[name](arguments.size) for name in ([arguments.only] if arguments.only else parts)}
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     arguments.json.write_text(json.dumps(results, indent=2) + "\n")
     print(f"Wrote {arguments.json}")
