@@ -1,7 +1,7 @@
 # Each target does its own set-up. docs/contributing.md says what is installed, and where.
 .NOTPARALLEL:
 .PHONY: help build demo images push generate lint format fuzz soak gpu-bundle bench bench-traffic bench-operator bench-restart bench-plugin
-.PHONY: build-tests build-fuzzers soak-in-place soak-recreate soak-watching soak-checkpoints
+.PHONY: build-tests build-fuzzers soak-in-place soak-recreate soak-watching soak-checkpoints soak-scheduling
 .PHONY: test test-quick build-sanitizers test-sanitizers test-python test-cluster test-releases test-gpu
 
 PYTEST := scripts/dev pytest
@@ -60,7 +60,7 @@ build-fuzzers:
 fuzz: ## Run each libFuzzer target for $DURATION (10) seconds
 	scripts/fuzz $(or $(DURATION),10)
 
-soak: soak-in-place soak-recreate soak-checkpoints soak-watching ## Run the four soak tests below, from $SEED (1)
+soak: soak-in-place soak-recreate soak-checkpoints soak-watching soak-scheduling ## Run the five soak tests below, from $SEED (1)
 
 soak-in-place: build ## Inject $FAULTS (1000) random faults into jobs that restart in place
 	PYTHONPATH=tests scripts/dev python tests/soak/in_place_soak.py --faults $(or $(FAULTS),1000) --seed $(or $(SEED),1)
@@ -74,6 +74,10 @@ soak-checkpoints: build ## Kill the ranks of jobs that save every step, $KILLS (
 soak-watching: ## Watch $PROGRAMS (1000) random correct programs
 	scripts/build release programs gpu_sim
 	PYTHONPATH=tests:tests/gpu-sim scripts/dev python tests/soak/false_alarms.py --programs $(or $(PROGRAMS),1000) --seed $(or $(SEED),1)
+
+soak-scheduling: build ## Queue $JOBS (200) random GPU jobs under each allocation, or $ALLOCATION. RELEASED=1 runs the last release
+	PYTHONPATH=tests scripts/dev python tests/soak/scheduling_soak.py --jobs $(or $(JOBS),200) --seed $(or $(SEED),1) \
+		$(addprefix --allocation ,$(ALLOCATION)) $(if $(RELEASED),--last-release)
 
 test-releases: build-tests ## Test other PyTorch releases, Slurm, a first build, an upgrade and a lost node. It downloads about 4 GB
 	$(PYTEST) tests/cluster -m slow
@@ -98,8 +102,8 @@ bench-traffic: build ## Count the bytes, messages and connections of 2, 8 and 64
 	scripts/setup cluster
 	scripts/dev python tests/benchmarks/traffic.py
 
-bench-operator: build ## Measure the operator with 10,000 pods, and with 1,000 jobs waiting for GPUs
-	scripts/dev python tests/benchmarks/operator_scale.py
+bench-operator: build ## Measure the operator with 10,000 pods, and with 1,000 jobs waiting for GPUs (alone: PART=queue)
+	scripts/dev python tests/benchmarks/operator_scale.py $(addprefix --only ,$(PART))
 
 bench-restart: build ## Time $ROUNDS (5) restarts beside torchrun's and Recreate's. PARTS=local or PARTS=cluster runs one part
 	scripts/dev python tests/benchmarks/restart_time.py --rounds $(or $(ROUNDS),5) $(PARTS)
