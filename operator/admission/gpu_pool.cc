@@ -86,7 +86,8 @@ void GpuPool::recount(int node) {
     own.used += use->count();
     if (is_going(*use)) own.leaving += use->count();
     if (use->kind == UseKind::kForeign) own.foreign += use->count();
-    if (use->is_unplaced() && (use->kind == UseKind::kReused || !use->job->is_being_placed))
+    if (use->is_unplaced() &&
+        (use->kind == UseKind::kReused || !use->job->is_being_placed || !use->gpus.empty()))
       own.held_back += use->count();
   }
   for (const Holding& awaited : own.awaited) {
@@ -163,6 +164,17 @@ bool GpuPool::must_keep_off(const PlannedJob& job, int group, int pods, int node
           }));
 }
 
+// Whether an earlier waiting job would still keep it off once the leaving GPUs are free.
+bool GpuPool::will_keep_off(const PlannedJob& job, int group, int pods, int node) const {
+  const Node& own = nodes_[node];
+  if (own.first_waiter == nullptr) return false;
+  const PodGroup& wanted = job.groups()[group];
+  const int open = (room(job, group, node, View::kFree) + own.leaving) / wanted.gpus;
+  return std::min({pods, open, wanted.one_per_node ? 1 : INT_MAX}) >
+             room(job, group, node, View::kSoon) / wanted.gpus ||
+         (job.allocation() == GpuAllocation::kDra && own.awaited_idle + own.awaited_leaving > 0);
+}
+
 // The groups with the least choice go first. A job that can start takes the fullest nodes, unless it
 // `spreads`. One that must wait takes those on which it lacks the fewest GPUs.
 std::vector<Slot> GpuPool::fit_in_order(const PlannedJob& job, const std::vector<int>& pods, View view,
@@ -187,11 +199,15 @@ std::vector<Slot> GpuPool::fit_in_order(const PlannedJob& job, const std::vector
       const int before = taken.contains(node) ? taken[node] : 0;
       const int left = room(job, group, node, view) - before;
       if (left < wanted.gpus || (wanted.one_per_node && occupied.contains(node))) continue;
-      if (wanted.named.empty() ? view == View::kNow && must_keep_off(job, group, pods[group], node)
-                               : !has_named(job, group, node, view))
+      if (!wanted.named.empty() ? !has_named(job, group, node, view)
+          : view == View::kNow  ? must_keep_off(job, group, pods[group], node)
+                                : view == View::kSoon && will_keep_off(job, group, pods[group], node))
         continue;
-      const int at_hand =
-          view <= View::kNow ? 0 : room(job, group, node, view > View::kSoon ? View::kSoon : View::kNow);
+      // GPUs that a later job has freed must not draw a job that cannot start, or that one would preempt
+      // again.
+      const int at_hand = view > View::kSoon
+                              ? std::max(room(job, group, node, View::kSoon) - nodes_[node].freed, 0)
+                              : room(job, group, node, View::kNow);
       for (int pod = 1; pod <= std::min(wanted.one_per_node ? 1 : pods[group], left / wanted.gpus); ++pod) {
         const int shortfall = std::max(before + pod * wanted.gpus - at_hand, 0);
         offers.emplace_back(spreads ? pod * wanted.gpus - left : view <= View::kNow ? left : shortfall, node);

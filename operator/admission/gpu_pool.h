@@ -55,6 +55,7 @@ struct PlannedJob {
   Admission admission;
   std::optional<Wait> wait;
   std::vector<int> never_fit;  // by group: pods that the cluster cannot hold
+  std::map<std::string, int> freed;
   bool is_being_placed = false;
 };
 
@@ -80,7 +81,8 @@ class GpuPool {
     int used = 0;
     int leaving = 0;
     int foreign = 0;
-    int held_back = 0;  // counted for pods that will not take them in a moment
+    int freed = 0;      // by preemption, for a job that has yet to take them
+    int held_back = 0;  // counted for pods that name them, or will not take them in a moment
     int awaited_idle = 0;
     int awaited_leaving = 0;
     int promised = 0;             // to waiting jobs that count their GPUs
@@ -94,6 +96,7 @@ class GpuPool {
 
   bool has_evictable_pods() const { return has_evictable_pods_; }
 
+  void note_freed(int node, int gpus) { nodes_[node].freed += gpus; }
   PoolUse& add(PoolUse use);
   void change(PoolUse& use, PoolUse::Kind kind);
   void try_as_victim(PoolUse& use, bool is_victim);
@@ -118,6 +121,7 @@ class GpuPool {
  private:
   int evictable(const PlannedJob& job, int node) const;
   bool has_named(const PlannedJob& job, int group, int node, View view) const;
+  bool will_keep_off(const PlannedJob& job, int group, int pods, int node) const;
   int slack(int node, int free_now, int needed) const;
   std::vector<Slot> fit_in_order(const PlannedJob& job, const std::vector<int>& pods, View view,
                                  bool spreads) const;

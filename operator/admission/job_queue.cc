@@ -10,6 +10,7 @@ using AdmissionState = Admission::State;
 
 constexpr Seconds kPlacingTime{10};  // within which a scheduler has tried a new pod
 constexpr Seconds kLongestSurplusWait{90};
+constexpr std::chrono::hours kGivingWayTime{1};
 constexpr int kFrontOfLine = 8;
 
 // As the API server does for a pod. A job whose class has been deleted keeps the priority that it had.
@@ -22,8 +23,8 @@ void resolve_priority(const std::vector<PriorityClass>& classes, QueuedJob& job)
   }
   job.lacks_class = found == nullptr && !name.empty();
   if (!job.lacks_class) job.priority = found == nullptr ? 0 : found->value;
-  job.may_preempt = (found == nullptr ? !job.lacks_class : found->may_preempt) && !job.refused_time &&
-                    job.request->is_ordered;
+  job.may_preempt =
+      (found == nullptr ? !job.lacks_class : found->may_preempt) && !job.gives_way && job.request->is_ordered;
 }
 
 bool concerns_pods(const Admission& admission) {
@@ -93,6 +94,7 @@ std::optional<Admission> JobQueue::update(JobReport report) {
       job.last = before.last;
     }
     job.priority = before.priority;
+    if (entry.is_refused && !report.is_refused) entry.unplaced_since.reset();
     entry.awaits_plan = entry.awaits_plan || asks_anew || has_lost_pod(before.placed, job.placed) ||
                         (state != AdmissionState::kAdmitted && before.placed != job.placed);
     is_changed = !entry.is_planned || entry.awaits_plan || entry.is_refused != report.is_refused ||
@@ -120,6 +122,7 @@ std::vector<std::string> JobQueue::replan(const Cluster& cluster, const std::vec
   if (!expected_.empty() || entries_.empty()) return {};
   std::vector<const QueuedJob*> jobs;
   for (auto& [key, entry] : entries_) {
+    entry.job.gives_way = entry.job.refused_time && now < *entry.job.refused_time + kGivingWayTime;
     resolve_priority(classes, entry.job);
     const Seconds unplaced_for = now - entry.unplaced_since.value_or(now);
     entry.job.is_being_placed = !entry.is_refused && unplaced_for < kPlacingTime;

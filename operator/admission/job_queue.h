@@ -28,7 +28,7 @@ PriorityClass summarize_priority_class(const Json& object);
 struct JobReport {
   QueuedJob job;            // may_make_pods says whether its stored status is admitted
   std::string source;       // changes whenever its request may have
-  bool is_refused = false;  // the scheduler or the API server has turned down an admitted pod
+  bool is_refused = false;  // an admitted pod has been turned down, or is not to be made yet
 };
 
 class JobQueue {

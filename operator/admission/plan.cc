@@ -61,6 +61,9 @@ class Planner {
         job.nodes.push_back(&cluster.nodes_for(group.filter, job.allocation()));
       job.off_cluster.resize(job.groups().size());
       job.is_being_placed = input->is_being_placed;
+      for (const auto& [name, gpus] : input->last.freed) {
+        if (const std::optional<int> node = cluster.find(name)) pool_.note_freed(*node, gpus);
+      }
       job.admission = {.state = input->last.admission.state, .priority = input->priority};
       if (job.admission.state == State::kPreempted) job.admission.message = input->last.admission.message;
     }
@@ -88,25 +91,25 @@ class Planner {
   }
 
  private:
-  // By priority, and then by age. A job that was admitted in vain goes behind all that existed by then.
+  // By priority, and then by age. A job that was admitted in vain lets those by that waited at the time.
   void form_line() {
     std::vector<PlannedJob*> refused;
     for (PlannedJob& job : jobs_) line_.push_back(&job);
     std::ranges::sort(line_, {}, [](const PlannedJob* job) {
       const QueuedJob& input = *job->input;
-      return std::tuple(input.request->is_ordered, -int64_t{input.priority}, input.created, input.sequence,
+      return std::tuple(-int64_t{input.priority}, input.created, input.sequence,
                         std::string_view(input.holder.key));
     });
     std::ranges::copy_if(line_, std::back_inserter(refused),
-                         [](const PlannedJob* job) { return job->input->refused_time.has_value(); });
+                         [](const PlannedJob* job) { return job->input->gives_way; });
     std::ranges::stable_sort(refused, {}, [](const PlannedJob* job) { return job->input->refused_time; });
     for (PlannedJob* job : refused) {
       const auto own = std::ranges::find(line_, job);
-      const auto last =
-          std::find_if(line_.rbegin(), std::reverse_iterator(own + 1), [&](const PlannedJob* other) {
-            return other->input->refused_time.value_or(other->input->created) <= job->input->refused_time;
-          });
-      std::rotate(own, own + 1, last.base());
+      std::stable_partition(own, line_.end(), [&](const PlannedJob* other) {
+        const QueuedJob& input = *other->input;
+        return other != job && other->admission.state == State::kWaiting &&
+               (input.gives_way ? *input.refused_time : input.created) <= job->input->refused_time;
+      });
     }
   }
 
@@ -148,7 +151,8 @@ class Planner {
       if (!is_surrendered) ++job.off_cluster[group];
       return;
     }
-    const bool leaves = is_surrendered || job.admission.state == State::kPreempted;
+    const bool leaves = is_surrendered || job.admission.state == State::kPreempted ||
+                        (job.admission.state == State::kWaiting && job.input->may_make_pods);
     PoolUse use{
         .kind = leaves ? Kind::kLeaving : Kind::kPlaced, .job = &job, .node_number = *node, .group = group};
     use.node = pod.node;
@@ -251,6 +255,9 @@ class Planner {
     if (job.input->keeps_pods) return;
     job.admission.state = State::kWaiting;
     give_back_unplaced(job);
+    for (PoolUse* use : job.uses) {
+      if (use->kind == Kind::kPlaced) pool_.change(*use, Kind::kLeaving);
+    }
   }
 
   void take(PlannedJob& job, const std::vector<Slot>& slots) {
@@ -348,8 +355,11 @@ class Planner {
     if (!job.input->request->is_ordered) return;
     job.admission.position = ++positions_;
     if (!slots) slots = pool_.fit(job, missing, View::kSoon);
-    if (!slots && job.input->may_preempt && preempt_for(job, missing, line_, pool_))
-      slots = pool_.fit(job, missing, View::kSoon);
+    const bool preempts = !slots && job.input->may_preempt && preempt_for(job, missing, line_, pool_);
+    if (preempts) slots = pool_.fit(job, missing, View::kSoon);
+    if (slots && (preempts || !job.input->last.freed.empty())) {
+      for (const Slot& slot : *slots) job.freed[cluster_.name(slot.node)] += job.groups()[slot.group].gpus;
+    }
     if (slots && job.wait == Wait::kHeld) job.wait = Wait::kEnding;
     if (!slots) slots = pool_.fit(job, missing, View::kAfterLine);
     if (!slots) slots = pool_.fit_some(job, missing, View::kIdle);
@@ -382,8 +392,9 @@ class Planner {
     if (slots.empty()) return;
     PendingShapes own;
     add_pending(job, slots, own);
-    // Its small pods could take the only nodes that its large ones fit on.
-    const bool is_confined = own.size() > 1 && !fit_anyhow(own, {});
+    // Its small pods could take the only nodes that its large ones fit on. And the scheduler could
+    // preempt other pods for it than the foreign ones that were counted on.
+    const bool is_confined = evicting_.contains(&job) || (own.size() > 1 && !fit_anyhow(own, {}));
     std::vector<std::multiset<int>> counted(job.groups().size());
     for (const Slot& slot : slots) counted[slot.group].insert(slot.node);
     for (int group = 0; group < std::ssize(counted); ++group) {
@@ -484,7 +495,7 @@ class Planner {
   }
 
   JobPlan finish(PlannedJob& job, WaitMessages& messages) const {
-    JobPlan result{job.admission};
+    JobPlan result{.admission = job.admission, .freed = job.freed};
     Admission& admission = result.admission;
     if (admission.state == State::kPreempted)
       return {{.state = admission.state, .priority = admission.priority, .message = admission.message}};

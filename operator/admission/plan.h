@@ -39,6 +39,7 @@ struct JobPlan {
   Admission admission;
   // The entry and the node of each admitted pod: where it is, or else where it was counted.
   std::vector<std::pair<int, std::string>> nodes;
+  std::map<std::string, int> freed;  // by node: the GPUs that it has preempted for, and waits to take
 };
 
 struct QueuedJob {
@@ -50,6 +51,7 @@ struct QueuedJob {
   bool may_preempt = true;
   bool lacks_class = false;
   std::optional<Time> refused_time;  // see QueueStatus
+  bool gives_way = false;            // since that was lately
 
   std::vector<PlacedPod> placed;
   bool may_make_pods = false;     // it has been admitted, and its status does not yet say otherwise

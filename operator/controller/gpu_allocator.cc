@@ -115,8 +115,9 @@ void GpuAllocator::allocate(render::ResolvedJob& resolved, Time created, Observe
   }
   if (job.uses_gpus() && !observed.status.has_gpus()) return set_waiting(key, !gpus.assignment);
   const PodsByWorker pods = by_worker(resolved, observed.pods);
-  const auto unscheduled = std::ranges::find_if(
-      pods, [](const Pod* pod) { return pod != nullptr && pod->node.empty() && pod->obstacle; });
+  const auto unscheduled = std::ranges::find_if(pods, [](const Pod* pod) {
+    return pod != nullptr && pod->node.empty() && pod->obstacle && !pod->gated;
+  });
   if (unscheduled == pods.end() || gpus.wait_message) {
     set_waiting(key, false);
   } else {

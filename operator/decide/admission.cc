@@ -101,7 +101,11 @@ JobReport report_of(const render::ResolvedJob& resolved, Time created, const Obs
                     .keeps_pods = job.restarts_in_place &&
                                   (status.phase == Phase::kRunning || status.phase == Phase::kRestarting)}};
   if (!status.has_gpus()) return report;
-  report.is_refused = status.reason == Reason::kBlocked;
+  report.is_refused =
+      status.reason == Reason::kBlocked || status.retry_time ||
+      std::ranges::any_of(observed.pods, [&](const Pod& pod) {
+        return !job.restarts_in_place && pod.attempt != status.attempt && !pod.ended && !pod.node.empty();
+      });
   const PodsByWorker pods = by_worker(resolved, observed.pods);
   for (int worker = 0; worker < std::ssize(pods); ++worker) {
     const api::Worker& asked = resolved.layout.workers[worker];
@@ -202,7 +206,7 @@ void record_admission(const Observed& observed, Status& status) {
   if (queue.sequence == 0) queue.sequence = observed.gpus.sequence;
   if (status.phase == Phase::kRunning || status.phase == Phase::kSuspended) queue.refused_time.reset();
   if (admission) queue.priority = admission->priority;
-  if (admission && status.requeued && admission->state == State::kAdmitted && admission->position == 0)
+  if (admission && status.requeued && admission->others_wait && admission->position == 0)
     queue.refused_time = observed.now;
   if (!admission || status.finished() || status.requeued || status.phase == Phase::kSuspended) {
     queue.position = 0;
