@@ -206,7 +206,9 @@ void record_admission(const Observed& observed, Status& status) {
   if (queue.sequence == 0) queue.sequence = observed.gpus.sequence;
   if (status.phase == Phase::kRunning || status.phase == Phase::kSuspended) queue.refused_time.reset();
   if (admission) queue.priority = admission->priority;
-  if (admission && status.requeued && admission->others_wait && admission->position == 0)
+  // Not a job that is requeued for lack of GPUs, as when a node has gone.
+  if (admission && status.requeued && admission->state == State::kAdmitted && admission->position == 0 &&
+      (admission->others_wait || admission->message.empty()))
     queue.refused_time = observed.now;
   if (!admission || status.finished() || status.requeued || status.phase == Phase::kSuspended) {
     queue.position = 0;

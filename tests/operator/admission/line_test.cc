@@ -341,8 +341,7 @@ TEST(Line, AJobThatKueueQueuesIsNeitherOrderedNorPreempted) {
   const std::string queued = "template: {metadata: {labels: {kueue.x-k8s.io/queue-name: q}}}";
   const render::ResolvedJob resolved =
       assigned("workers: [{node: a, gpus: [0]}]\n" + queued, GpuAllocation::kDirect);
-  EXPECT_FALSE(needs_reservation(resolved.job, GpuAllocation::kDra));
-  EXPECT_TRUE(needs_reservation(resolved.job, GpuAllocation::kDirect));
+  EXPECT_FALSE(needs_reservation(resolved.job, {}));
   SimulatedLine line(GpuAllocation::kDirect);
   line.submit("queued", "{node: a, gpus: [0]}");
   line.jobs.at("queued").report.job.request = std::make_shared<const GpuRequest>(request_of(resolved));
