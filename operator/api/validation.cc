@@ -191,7 +191,7 @@ void check_trainer(const Field& trainer, bool per_pod, int64_t pods) {
   check_mounts(trainer["volumeMounts"]);
 }
 
-void check_pod(const Field& pod, bool per_pod, int64_t pods, bool in_place) {
+void check_pod(const Field& pod, bool per_pod, int64_t pods, bool in_place, bool has_finish_timeout) {
   if (pod["containers"].value.empty()) {
     pod["containers"].report("a job needs a trainer; add a container with an image and a command");
   } else if (pod["containers"].value.is_array()) {
@@ -203,7 +203,7 @@ void check_pod(const Field& pod, bool per_pod, int64_t pods, bool in_place) {
       const std::string name = item["name"].text();
       if (one_of(name,
                  {kSidecarContainer, kInstallContainer, kToolsVolume, kSocketVolume, kSharedMemoryVolume}) ||
-          (in_place && name == kMembersVolume)) {
+          (in_place && name == kMembersVolume) || (has_finish_timeout && name == kTrainerVolume)) {
         item["name"].report("gradkeel adds its own ", name, "; choose another name");
       }
     }
@@ -346,7 +346,8 @@ std::vector<std::string> validate(const Json& job) {
   // The API server cannot read a command, so one that works only in a single pod is refused before it can
   // grow.
   const int64_t pods = size.can_change ? std::max<int64_t>(size.pods, 2) : size.pods;
-  check_pod(spec["template"]["spec"], launch == "perPod", pods, in_place);
+  check_pod(spec["template"]["spec"], launch == "perPod", pods, in_place,
+            spec["finishTimeoutSeconds"].present());
   check_sidecar(spec["sidecar"]);
   const Json& workers = spec["workers"].value;
   const bool has_gpus = std::any_of(workers.begin(), workers.end(), asks_for_gpus);

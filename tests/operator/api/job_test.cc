@@ -55,6 +55,12 @@ TEST(Job, MayNotTakeWhatGradkeelSets) {
   EXPECT_THAT(refusal("template: {spec: {hostname: mine}}"), HasSubstr("spec.template.spec.hostname"));
 }
 
+TEST(Job, TheTrainerVolumeIsTakenOnlyWithAFinishTimeout) {
+  const std::string volume = "template: {spec: {volumes: [{name: gradkeel-trainer}]}}\n";
+  EXPECT_EQ(refusal(volume), "no error");
+  EXPECT_THAT(refusal(volume + "finishTimeoutSeconds: 5"), HasSubstr("volumes[0].name"));
+}
+
 TEST(Job, TheMembersVolumeIsTakenOnlyInPlace) {
   const std::string volume = "template: {spec: {volumes: [{name: gradkeel-members}]}}\n";
   EXPECT_EQ(refusal(volume), "no error");
