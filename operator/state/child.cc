@@ -70,6 +70,12 @@ void read_containers(const Json& object, Pod& pod) {
     if (&container == &trainer) continue;
     pod.others_run = pod.others_run || !at(container, {"state"}).contains("terminated");
     const std::string name = text_at(container, {"name"});
+    // A kubelet gives a waiting container a message only if it could not start it. Nothing waits for those.
+    if (const Json& waiting = at(container, {"state", "waiting"}); !text_at(waiting, {"message"}).empty()) {
+      if (pod.trainer_ended)
+        pod.late_container_error = cat("container ", name, " did not start: ", reason_and_message(waiting));
+      continue;
+    }
     if (!at(container, {"state"}).contains("terminated")) pod.running_others.push_back(name);
     if (const int64_t code = integer_at(container, {"state", "terminated", "exitCode"}); code != 0) {
       (pod.trainer_ended ? pod.late_container_error : pod.other_container_error) =

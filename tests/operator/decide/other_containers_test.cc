@@ -46,6 +46,23 @@ TEST_F(OtherContainers, OneThatIsStoppedIsNamedWithoutATimeoutToo) {
   EXPECT_THAT(after(5s).message, HasSubstr("stopped container up of pod " + pod(0)));
 }
 
+TEST_F(OtherContainers, OneThatCannotStartIsNamedAndNotWaitedFor) {
+  start("finishTimeoutSeconds: 600");
+  const std::string bad_image = "waiting: {reason: ErrImagePull, message: not found}";
+  for (const int worker : {0, 1}) change(0, worker, with_states(exited_with(0), bad_image));
+  EXPECT_EQ(status.phase, Phase::kSucceeded);
+  EXPECT_EQ(after(5s).message, cat("every rank has finished; pod ", pod(0),
+                                   ": container up did not start: ErrImagePull: not found"));
+  EXPECT_TRUE(stopped(0, 0) && stopped(0, 1));
+}
+
+TEST_F(OtherContainers, OneThatIsStillBeingCreatedIsWaitedFor) {
+  start("finishTimeoutSeconds: 600");
+  for (const int worker : {0, 1})
+    change(0, worker, with_states(exited_with(0), "waiting: {reason: PodInitializing}"));
+  EXPECT_FALSE(after(599s).finished() || stopped(0, 0));
+}
+
 TEST_F(OtherContainers, AFailedAttemptsHaveTheirTimeBeforeTheRestart) {
   start("finishTimeoutSeconds: 600");
   end_trainers(1);
