@@ -49,9 +49,9 @@ void follow_spec(const Json& job, Observed& observed) {
   const bool is_unseen =
       std::exchange(status.observed_generation, integer_at(job, {"metadata", "generation"})) == 0;
   if (status.finished()) return;
-  // An earlier release has begun the job, whose next pods must be accepted as its first were.
-  if (is_unseen && (at(job, {"status"}).contains("phase") || !observed.pods.empty()))
-    status.drops_unknown_fields = true;
+  // An earlier release has begun the job, whose next pods must be accepted as its first were. Pods
+  // are no sign of that, since a new job may have some before its first status is stored.
+  if (is_unseen && at(job, {"status"}).contains("phase")) status.drops_unknown_fields = true;
 
   const bool is_suspended = status.phase == Phase::kSuspended;
   const std::string hash = is_suspended || observed.suspend ? spec_hash(spec) : "";

@@ -54,8 +54,12 @@ void inform_user_containers(const ResolvedJob& resolved, int worker, Json& spec)
   Json& containers = spec["containers"];
   // Values that are written out here need nothing of the launcher, which may be of an older release.
   containers[0] = api::resolve_rank_references(job, job.restarts_in_place ? Environment() : variables);
-  for (size_t index = 1; index < containers.size(); ++index) prepend_variables(variables, containers[index]);
-  for (Json& container : spec["initContainers"]) prepend_variables(variables, container);
+  // A job that an earlier release began may take these names from envFrom, which env would override.
+  if (resolved.refuses_unknown_fields) {
+    for (size_t index = 1; index < containers.size(); ++index)
+      prepend_variables(variables, containers[index]);
+    for (Json& container : spec["initContainers"]) prepend_variables(variables, container);
+  }
   if (job.finish_timeout_seconds && containers.size() > 1) show_exit_code(spec);
 }
 

@@ -40,6 +40,15 @@ TEST(UserContainers, InPlaceGetThePresentFirstPodAndNoAttempt) {
   EXPECT_THAT(text_at(spec["containers"][0]["args"][0], {}), testing::StartsWith("$(WORLD_SIZE:"));
 }
 
+TEST(UserContainers, OfAJobThatAnEarlierReleaseBeganKeepTheirVariables) {
+  ResolvedJob resolved = resolved_job(kWithOthers);
+  resolved.refuses_unknown_fields = false;
+  const Json spec = pod(resolved, 1, Json::object())["spec"];
+  EXPECT_THAT(variables_in(spec["initContainers"][0]),
+              ElementsAre("MASTER_PORT=mine", "NVIDIA_VISIBLE_DEVICES=void"));
+  EXPECT_THAT(variables_in(spec["containers"][1]), ElementsAre("NVIDIA_VISIBLE_DEVICES=void"));
+}
+
 TEST(UserContainers, AReferenceThatMayNotExpandGetsAWarning) {
   const api::TrainingJob job = resolved_job(kWithOthers).job;
   EXPECT_THAT(api::find_warnings(job), ElementsAre(HasSubstr("containers[1]: $(RANK) is not expanded")));
