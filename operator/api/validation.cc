@@ -3,6 +3,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "common/job/cause.h"
 #include "common/job/nested_launcher.h"
 #include "common/job/rank_map.h"
 #include "common/text/text.h"
@@ -165,9 +166,15 @@ void check_mounts(const Field& mounts) {
 
 void check_trainer(const Field& trainer, bool per_pod, int64_t pods) {
   if (trainer["command"].value.empty()) {
+    const std::string image = printable(text_at(trainer.value, {"image"}));
     trainer["command"].report(
         "the trainer needs one, since gradkeel wraps it and cannot see the image's entrypoint; "
-        "add one, such as [python, train.py]");
+        "add one, such as [python, train.py]. To run what the image runs, get its Entrypoint and Cmd from "
+        "`docker image inspect ",
+        image.empty() ? "IMAGE" : image, "`, and write ",
+        trainer["args"].value.empty()
+            ? "both as the command, in that order"
+            : "the Entrypoint as the command; if it has none, rename args to command");
   }
   for (const char* list : {"command", "args"}) {
     for (const Field& word : trainer[list].items()) {
@@ -184,7 +191,7 @@ void check_trainer(const Field& trainer, bool per_pod, int64_t pods) {
   check_mounts(trainer["volumeMounts"]);
 }
 
-void check_pod(const Field& pod, bool per_pod, int64_t pods, bool in_place) {
+void check_pod(const Field& pod, bool per_pod, int64_t pods, bool in_place, bool has_finish_timeout) {
   if (pod["containers"].value.empty()) {
     pod["containers"].report("a job needs a trainer; add a container with an image and a command");
   } else if (pod["containers"].value.is_array()) {
@@ -196,7 +203,7 @@ void check_pod(const Field& pod, bool per_pod, int64_t pods, bool in_place) {
       const std::string name = item["name"].text();
       if (one_of(name,
                  {kSidecarContainer, kInstallContainer, kToolsVolume, kSocketVolume, kSharedMemoryVolume}) ||
-          (in_place && name == kMembersVolume)) {
+          (in_place && name == kMembersVolume) || (has_finish_timeout && name == kTrainerVolume)) {
         item["name"].report("gradkeel adds its own ", name, "; choose another name");
       }
     }
@@ -296,6 +303,7 @@ void check_lifecycle(const Field& spec) {
   spec["startTimeoutSeconds"].count(kMaxSeconds, "leave it out for 600");
   spec["hangTimeoutSeconds"].count(kMaxSeconds, "leave it out for the timeout of the process group");
   spec["stallTimeoutSeconds"].count(kMaxSeconds, "leave it out for no limit");
+  spec["finishTimeoutSeconds"].count(kMaxSeconds, "leave it out to stop the other containers with the job");
   spec["activeDeadlineSeconds"].count(kMaxSeconds, "leave it out for no deadline");
   spec["ttlSecondsAfterFinished"].between(0, kMaxSeconds, "leave it out to keep the job");
 }
@@ -318,7 +326,7 @@ std::vector<std::string> validate(const Json& job) {
   const Field spec = root["spec"];
   spec.allow_only({"workers", "template", "sidecar", "launch", "gpuVisibility", "aggregation", "masterPort",
                    "restartStrategy", "warmStandby", "backoffLimit", "fatalExitCodes", "suspend",
-                   "startTimeoutSeconds", "hangTimeoutSeconds", "stallTimeoutSeconds",
+                   "startTimeoutSeconds", "hangTimeoutSeconds", "stallTimeoutSeconds", "finishTimeoutSeconds",
                    "activeDeadlineSeconds", "ttlSecondsAfterFinished"});
   check_lifecycle(spec);
   const std::string launch = spec["launch"].choice("perRank", "perPod");
@@ -338,7 +346,8 @@ std::vector<std::string> validate(const Json& job) {
   // The API server cannot read a command, so one that works only in a single pod is refused before it can
   // grow.
   const int64_t pods = size.can_change ? std::max<int64_t>(size.pods, 2) : size.pods;
-  check_pod(spec["template"]["spec"], launch == "perPod", pods, in_place);
+  check_pod(spec["template"]["spec"], launch == "perPod", pods, in_place,
+            spec["finishTimeoutSeconds"].present());
   check_sidecar(spec["sidecar"]);
   const Json& workers = spec["workers"].value;
   const bool has_gpus = std::any_of(workers.begin(), workers.end(), asks_for_gpus);

@@ -3,7 +3,11 @@
 #include <nlohmann/json.hpp>
 
 #include "common/log/log.h"
+#include "operator/controller/stored_defaults.h"
+#include "operator/decide/kueue.h"
+#include "operator/decide/other_containers.h"
 #include "operator/decide/shared_nodes.h"
+#include "operator/decide/spec_edits.h"
 
 namespace gradkeel::control {
 namespace {
@@ -41,6 +45,9 @@ std::optional<kube::EventType> event_for(Reason reason) {
     case Reason::kBlocked:
     case Reason::kRankLate:
     case Reason::kRequeued:
+    case Reason::kClusterTooSmall:
+    case Reason::kPreempted:
+    case Reason::kDeactivated:
     case Reason::kBackoffLimitExceeded:
     case Reason::kFatalExitCode:
     case Reason::kDeadlineExceeded:
@@ -97,7 +104,7 @@ Controller::Controller(kube::Client& client, const Settings& settings, kube::Wor
       pods_(summarize_pod,
             [this](const Pod& pod) {
               queue_.add(pod.owner_key);
-              if (!pod.held.gpus.empty()) allocator_.wake_waiting_jobs();
+              allocator_.note_change(pod);
             }),
       allocator_(client, settings.allocation, settings.name_space, pods_, queue_),
       children_(client, settings, services_, pods_, allocator_.claims()),
@@ -132,7 +139,8 @@ void Controller::work(const std::stop_token& stop) {
   while (!synced() && sleep_for(stop, 20ms)) {
   }
   std::call_once(restored_, [&] {
-    for (const StoredJob& job : jobs_.with_prefix("")) restore(parse_json(job.text, "a job"));
+    for (const StoredJob& job : jobs_.with_prefix(""))
+      restore(*with_stored_defaults(std::make_shared<const Json>(parse_json(job.text, "a job"))));
   });
   while (const std::optional<std::string> key = queue_.take(stop)) {
     using Result = Metrics::Result;
@@ -144,6 +152,7 @@ void Controller::work(const std::stop_token& stop) {
       result = outcome.blocked ? Result::kBlocked : Result::kSuccess;
       if (outcome.next_reconcile) again = Clock::now() + (*outcome.next_reconcile - kube::WallClock::now());
     } catch (const std::exception& error) {
+      allocator_.note_seen(*key);  // one job that cannot be read must not hold up all others
       if (follows_from_stale_cache(error)) result = Result::kConflict;
       log::write(result == Result::kConflict ? log::Level::kDebug : log::Level::kWarning,
                  cat(*key, ": ", error.what()));
@@ -153,26 +162,32 @@ void Controller::work(const std::stop_token& stop) {
   }
 }
 
-// Rebuilds the reservations, retry order and host ports from a stored status. That is done for every job
-// before any is reconciled, so that nothing is handed out twice or out of turn.
+// Rebuilds the retry order and host ports from a stored status, and makes admission wait for the job. That is
+// done for every job before any is reconciled, so that nothing is handed out twice or out of turn.
 void Controller::restore(const Json& job) {
   const std::string key = kube::key_of(job);
   const Status status = read_status(at(job, {"status"}));
   if (status.finished()) return;
-  allocator_.restore({key, text_at(job, {"metadata", "uid"})}, creation_time(job), status);
+  allocator_.expect(key);
   retry_order_.update(key, creation_time(job), start_timeout_of(job), status, present_time());
   if (status.host_ports) ports_.record(key, *status.host_ports);
 }
 
 Controller::Outcome Controller::reconcile(const std::string& key) {
   const std::optional<StoredJob> stored = jobs_.find(key);
-  const auto job = std::make_shared<const Json>(stored ? parse_json(stored->text, "a job") : Json());
+  auto own = std::make_shared<const Json>(stored ? parse_json(stored->text, "a job") : Json());
   // Kubernetes removes a deleted job's children, through their owner references.
-  if (!stored || !at(*job, {"metadata", "deletionTimestamp"}).is_null()) {
+  if (!stored || !at(*own, {"metadata", "deletionTimestamp"}).is_null()) {
     release(key);
     metrics_.forget_job(key);
     return {};
   }
+
+  if (Json written = store_defaults(client_, children_, *own, settings_.job_defaults); !written.is_null()) {
+    jobs_.put_written(written);
+    own = std::make_shared<const Json>(std::move(written));
+  }
+  const std::shared_ptr<const Json> job = with_stored_defaults(own);
 
   Observed observed{.status = read_status(at(*job, {"status"})), .now = present_time()};
   if (const int64_t seconds = integer_at(*job, {"spec", "ttlSecondsAfterFinished"}, -1); seconds >= 0)
@@ -184,6 +199,7 @@ Controller::Outcome Controller::reconcile(const std::string& key) {
   // the cause in place of one that was deleted.
   if (sequence % 2 == 1 || sequence != pod_watcher.list_sequence())
     return {.next_reconcile = observed.now + 1s};
+  follow_spec(*job, observed);
   observed.lost_nodes = allocator_.lost_nodes(observed.pods);
   std::unique_ptr<render::ResolvedJob> resolved;
   std::optional<Time> next_event_lookup;
@@ -191,16 +207,30 @@ Controller::Outcome Controller::reconcile(const std::string& key) {
     release(key);
   } else {
     resolved = prepare(job, observed);
+    allocator_.note_seen(key);
+    if (observed.gpus.is_undecided) return {};
+    if (observed.refusal) name_defaults(own, nullptr, children_, *observed.refusal);
+    name_default_class(*own, observed.gpus);
     if (resolved) spec_warnings_.report(resolved->job, observed.status.gpus, resolved->sidecar_may_be_older);
-    next_event_lookup = pod_events_.find_obstacle(key, observed.status, observed.pods, observed.now);
+    if (resolved) {
+      next_event_lookup = pod_events_.find_obstacles(key, *resolved, observed);
+      pod_events_.find_deactivation(*resolved, observed);
+    }
     poll_sidecars(key, observed);
   }
 
   Decision decision = decide(resolved.get(), observed);
+  if (resolved && children_.lacks_secret(*resolved, observed, decision)) {
+    observed.lacks_secret = true;
+    decision = decide(resolved.get(), observed);
+  }
   if (decision.create_service || !decision.create_pods.empty() || decision.give_members) {
     if (const auto& give = decision.give_members)
       observed.list_refusal = children_.give_members(resolved->job.name_space, give->first, give->second);
-    observed.refusal = children_.create(*resolved, decision);
+    observed.refusal = children_.create(*resolved, observed, decision);
+    observed.lacks_secret = false;
+    if (observed.refusal && !decision.create_pods.empty())
+      name_defaults(own, resolved.get(), children_, *observed.refusal);
     children_.observe(*job, observed);
     decision = decide(resolved.get(), observed);
   }
@@ -220,6 +250,8 @@ Controller::Outcome Controller::reconcile(const std::string& key) {
         {{"preconditions", {{"uid", metadata["uid"]}, {"resourceVersion", metadata["resourceVersion"]}}}});
   }
   children_.stop_and_delete(text_at(*job, {"metadata", "namespace"}), decision);
+  if (const auto stopped = describe_stopped_containers(decision))
+    events_.record_once(*job, kube::EventType::kWarning, "ContainerStopped", *stopped);
   if (next_event_lookup) decision.reconcile_by(*next_event_lookup);
   return {(observed.refusal && !observed.refusal->final) || observed.list_refusal, decision.next_reconcile};
 }
@@ -232,8 +264,10 @@ std::unique_ptr<render::ResolvedJob> Controller::prepare(const std::shared_ptr<c
   try {
     auto resolved = std::make_unique<render::ResolvedJob>(api::parse_job(job));
     resolved->scrape_annotations = settings_.scrape_annotations;
+    resolved->direct_runtime_class = settings_.direct_runtime_class;
     resolved->sidecar_may_be_older = settings_.sidecar_may_be_older;
     apply_status(*resolved, status);
+    resolved->executed_seconds = executed_seconds(resolved->job, status, observed.now);
     observed.retry_priority =
         retry_order_.update(key, creation_time(*job), start_timeout_of(*job), status, observed.now);
     if (status.requeued || status.phase == Phase::kSuspended ||
@@ -286,10 +320,17 @@ void Controller::release(const std::string& key) {
 
 // The write names the job's version, so a decision from an outdated status is never stored.
 void Controller::store_status(const Json& job, const Status& before, const Decision& decision) {
-  if (before.finished()) return;
+  if (decision.delete_job) return;
   const Status& status = decision.status;
   const Json& previous = at(job, {"status"});
   Json updated = {{"status", write_status(status, previous, kube::timestamp(kube::WallClock::now()))}};
+  if (before.finished()) {
+    // The rest of a finished job's status stays as it is, whichever release wrote it.
+    const Json fresh = std::exchange(updated["status"], previous);
+    for (const char* field : {"observedGeneration", "conditions", "message"}) {
+      if (fresh.contains(field)) updated["status"][field] = fresh[field];
+    }
+  }
   if (updated["status"] == previous) return;
   for (const char* field : {"apiVersion", "kind", "metadata"}) updated[field] = job[field];
   jobs_.put_written(client_.replace(path_of(job) + "/status", updated));

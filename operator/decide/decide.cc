@@ -5,6 +5,9 @@
 
 #include "common/text/text.h"
 #include "operator/decide/in_place_step.h"
+#include "operator/decide/kueue.h"
+#include "operator/decide/other_containers.h"
+#include "operator/decide/start_errors.h"
 
 namespace gradkeel::control {
 namespace {
@@ -101,9 +104,13 @@ void advance(const render::ResolvedJob& resolved, const Observed& observed, Deci
   if (step.all_made()) status.ranks = list_ranks(step);
 
   const bool settled =
-      finish_if_succeeded(step) || fail_past_deadline(step) || handle_failure(step) || follow_suspend(step) ||
+      finish_if_succeeded(step) || follow_deactivation(step) || fail_past_deadline(step) ||
+      requeue_if_cannot_start(step) || handle_failure(step) || follow_suspend(step) ||
+      follow_admission(step) || follow_new_allocation(step) || replace_pods_for_secret(step) ||
       (!step.has_begun() && (wait_for_earlier_pods(step) || wait_for_retry(step))) || reserve(step);
   if (!settled) run_attempt(step);
+  withhold_pods(step);
+  follow_kueue_admission(step);
 
   status.world_size = resolved.layout.ranks.world_size();
   status.master_addr = resolved.names.host(status.attempt, "0");
@@ -239,6 +246,7 @@ PodsByWorker by_worker(const render::ResolvedJob& resolved, const std::vector<Po
 
 void apply_status(render::ResolvedJob& resolved, const Status& status) {
   resolved.attempt = status.attempt;
+  resolved.refuses_unknown_fields = !status.drops_unknown_fields;
   resolved.gpus = status.gpus;
   if (status.host_ports) resolved.ports.use(*status.host_ports);
   if (!resolved.job.restarts_in_place) return;
@@ -254,7 +262,13 @@ Decision decide(const render::ResolvedJob* resolved, const Observed& observed) {
   Decision decision{observed.status};
   Status& status = decision.status;
   if (!observed.status.finished()) {
-    if (observed.refusal && observed.refusal->final) {
+    if (const auto& end = observed.status.pending_end) {
+      status.enter(end->phase, end->reason, end->message);
+    } else if (resolved == nullptr && observed.suspend && status.phase == Phase::kSuspended) {
+      // A mistake in an edit can still be put right.
+      status.enter(Phase::kSuspended, Reason::kInvalid,
+                   "the job is suspended, and would fail if it were resumed: " + observed.refusal->message);
+    } else if (observed.refusal && observed.refusal->final) {
       status.enter(Phase::kFailed, Reason::kInvalid, observed.refusal->message);
     } else if (resolved->job.restarts_in_place) {
       advance_in_place(*resolved, observed, decision);
@@ -267,8 +281,11 @@ Decision decide(const render::ResolvedJob* resolved, const Observed& observed) {
       status.requeued = false;
       if (status.gpus) status.gpus->reserved = false;
     }
+    record_admission(observed, status);
+    mention_requeue_cause(status);
   }
   clean_up(observed, decision);
+  let_other_containers_finish(resolved, observed, decision);
   return decision;
 }
 

@@ -2,16 +2,21 @@
 
 #include "common/os/clock.h"
 #include "common/text/text.h"
+#include "operator/decide/other_containers.h"
 #include "operator/decide/step.h"
+#include "operator/state/pod_events.h"
 
 namespace gradkeel::control {
 namespace {
 
 constexpr Seconds kLongestPause = 1min;
+constexpr Seconds kLongestRefusal = 10s;
 
 // When a pod of an earlier attempt has had its time to write a checkpoint and end.
 Time overdue_at(const Step& step, const Pod& pod) {
   const Seconds grace(step.job.grace_seconds());
+  if (const std::optional<Time> stop = finish_deadline(step.job, step.observed, step.status, pod))
+    return *stop + grace + kKubeletDelay;
   const auto& last = step.status.last_failure;
   const Time by_deletion = pod.deletion_deadline.value_or(step.observed.now + grace);
   return (last && last->attempt == pod.attempt ? last->time + grace : by_deletion) + kKubeletDelay;
@@ -19,6 +24,8 @@ Time overdue_at(const Step& step, const Pod& pod) {
 
 bool has_named_gpus(const Step& step, const Pod& pod) {
   const std::vector<api::Worker>& workers = step.resolved.layout.workers;
+  // An edit may have given the GPUs that it holds to another worker.
+  if (!pod.held.gpus.empty()) return true;
   return pod.worker >= 0 && pod.worker < std::ssize(workers) && !workers[pod.worker].gpus.empty();
 }
 
@@ -36,18 +43,31 @@ bool is_partly_scheduled(const Step& step) {
   }
   // Pods without a node still hold their share of a quota. A whole group that waits in Kueue's queue is left
   // alone, since requeueing would lose its place.
-  const bool named = step.status.has_gpus() && !step.status.gpus->named.empty();
-  return stuck && (scheduled || (!gated && (named || (any && step.observed.refusal))));
+  return stuck && (scheduled || (!gated && (withholds_gpus(step) || (any && step.observed.refusal))));
+}
+
+Seconds scheduling_limit(const Step& step) {
+  const Seconds limit(step.job.start_timeout_seconds);
+  // Otherwise the jobs of a namespace that is at its quota would hold up those of all others, each in turn.
+  const bool is_refused = step.observed.refusal && step.status.phase == Phase::kPending;
+  return is_refused && keeps_others_waiting(step) ? std::min(limit, kLongestRefusal) : limit;
 }
 
 }  // namespace
+
+bool awaits_new_node(const Step& step) {
+  return std::ranges::any_of(step.pods, [](const Pod* pod) {
+    return pod != nullptr && pod->obstacle && pod->obstacle->kind == Obstacle::Kind::kAwaitingNode;
+  });
+}
 
 bool wait_for_earlier_pods(const Step& step) {
   for (const Pod& pod : step.observed.pods) {
     if (pod.attempt == step.status.attempt || pod.ended || pod.node.empty()) continue;
     if (const Time overdue = overdue_at(step, pod); step.observed.now < overdue) {
       step.decision.reconcile_by(overdue);
-      if (step.status.phase == Phase::kPending && !step.status.requeued)
+      if (step.status.phase == Phase::kPending && !step.status.requeued &&
+          step.status.reason != Reason::kPreempted)
         step.wait(Phase::kPending, Reason::kWaitingForPods,
                   "waiting for the pods of the last attempt to end");
       return true;
@@ -88,7 +108,7 @@ bool is_due_for_requeue(const Step& step, bool partly_scheduled) {
     return false;
   }
   const Time now = step.observed.now;
-  const Seconds limit(step.job.start_timeout_seconds);
+  const Seconds limit = scheduling_limit(step) + (awaits_new_node(step) ? kLongestNodeProvisioning : 0s);
   since = since.value_or(now);
   if (now < *since + limit || step.observed.retry_priority.younger_requeues_first) {
     step.decision.reconcile_by(std::max(*since + limit, now + 1s));
@@ -105,11 +125,13 @@ bool requeue_if_partly_scheduled(const Step& step) {
 
 void requeue(const Step& step, const std::string& why) {
   Status& status = step.status;
+  const Seconds limit = scheduling_limit(step);
   status.next_attempt();
   status.requeued = true;
+  status.requeue_cause = fit_to_store(why);
   if (status.gpus) status.gpus->reserved = false;
   status.enter(Phase::kPending, Reason::kRequeued,
-               cat("not every pod was scheduled within ", step.job.start_timeout_seconds,
+               cat("not every pod was scheduled within ", limit.count(),
                    " s, so the job has given back what it held and will try again: ", why));
 }
 

@@ -34,6 +34,15 @@ int master_port_of(const Step& step);
 // All that is known of a rank's GPU, given what the status had.
 Gpu gpu_of(const Step& step, int worker, int local_rank, const Gpu& stored);
 
+// admission.cc: a GPU job has only the pods that admission allows it.
+bool follow_admission(const Step& step);
+void withhold_pods(const Step& step);
+void record_admission(const Observed& observed, Status& status);
+// It is admitted, has pods without a node, and others are in line.
+bool keeps_others_waiting(const Step& step);
+bool withholds_gpus(const Step& step);                        // likewise, or it has reserved named GPUs
+bool lacks_gpus(const Step& step, const api::Worker& entry);  // for the entry's minimum
+
 // restart.cc: once the attempt has failed, decides between a restart and the job's end.
 bool handle_failure(const Step& step);
 
@@ -41,6 +50,7 @@ bool handle_failure(const Step& step);
 bool wait_for_earlier_pods(const Step& step);
 bool wait_for_retry(const Step& step);
 bool requeue_if_partly_scheduled(const Step& step);
+bool awaits_new_node(const Step& step);  // an autoscaler is adding one for a pod
 // Keeps the time for which the job has been partly scheduled.
 bool is_due_for_requeue(const Step& step, bool partly_scheduled);
 // Ends the attempt without counting a failure, and releases its pods, GPUs and ports.

@@ -4,9 +4,12 @@
 
 #include "common/text/text.h"
 #include "operator/render/avoidance.h"
+#include "operator/render/conventions.h"
 #include "operator/render/gpus.h"
+#include "operator/render/kueue.h"
 #include "operator/render/nccl_settings.h"
 #include "operator/render/node_affinity.h"
+#include "operator/render/user_containers.h"
 #include "operator/render/worker_config.h"
 
 namespace gradkeel::render {
@@ -232,6 +235,7 @@ Json members_volume() {
 
 Json render_spec(const ResolvedJob& resolved, int worker, const Json& sidecar_defaults) {
   Json spec = at(resolved.job.pod_template(), {"spec"});
+  inform_user_containers(resolved, worker, spec);
   spec["restartPolicy"] = "Never";
   spec["hostname"] = resolved.pod_name(worker);
   spec["subdomain"] = resolved.names.base();
@@ -279,6 +283,7 @@ void annotate(const ResolvedJob& resolved, int worker, Json& annotations) {
   // A template that was copied from a running pod may have these.
   if (resolved.job.restarts_in_place) annotations.erase(kMembersAnnotation);
   annotations.erase(kMetricsPortAnnotation);
+  annotations.erase(kExitCodeAnnotation);
   if (resolved.ports.on_host()) annotations[kMetricsPortAnnotation] = metrics_port;
   // There is room for one port, so a template that has its own keeps it.
   if (resolved.scrape_annotations && !annotations.contains("prometheus.io/scrape")) {
@@ -288,38 +293,7 @@ void annotate(const ResolvedJob& resolved, int worker, Json& annotations) {
   }
 }
 
-// Where the job or its template has Kueue's queue label, makes each attempt's pods one of Kueue's pod groups.
-void join_kueue_group(const ResolvedJob& resolved, int worker, Json& pod_metadata) {
-  const auto kueue = [](std::string_view name) { return cat("kueue.x-k8s.io/", name); };
-  Json& labels = pod_metadata["labels"];
-  for (const std::string& label : {kueue("queue-name"), kueue("priority-class")}) {
-    if (const Json& value = at(*resolved.job.source, {"metadata", "labels", label}); !value.is_null())
-      labels[label] = value;
-  }
-  Json& annotations = pod_metadata["annotations"];
-  if (!is_kueue_group(resolved.job)) {
-    if (!labels.contains(kueue("queue-name"))) return;
-    for (const char* name : {"pod-group-name", "pod-group-pod-index"}) labels.erase(kueue(name));
-    for (const char* name : {"pod-group-total-count", "retriable-in-group"}) annotations.erase(kueue(name));
-    return;
-  }
-  labels[kueue("pod-group-name")] = cat(resolved.names.base(), '-', resolved.attempt);
-  labels[kueue("pod-group-pod-index")] = cat(worker);
-  annotations[kueue("pod-group-total-count")] = cat(resolved.layout.workers.size());
-  // Otherwise Kueue would keep a failed attempt's quota for replacements that never come.
-  annotations[kueue("retriable-in-group")] = "false";
-}
-
 }  // namespace
-
-bool is_kueue_group(const api::TrainingJob& job) {
-  const auto names_queue = [](const Json& object) {
-    return at(object, {"metadata", "labels"}).contains("kueue.x-k8s.io/queue-name");
-  };
-  return (names_queue(*job.source) || names_queue(job.pod_template())) &&
-         std::ranges::none_of(job.workers,
-                              [](const api::Worker& entry) { return entry.min_replicas.has_value(); });
-}
 
 Json pod(const ResolvedJob& resolved, int worker, const Json& sidecar_defaults) {
   Json pod = resolved.job.pod_template();
@@ -331,8 +305,11 @@ Json pod(const ResolvedJob& resolved, int worker, const Json& sidecar_defaults) 
   metadata["labels"][kNodeRankLabel] = cat(resolved.pod_id(worker).number);
   metadata["labels"][kAttemptLabel] = cat(resolved.attempt);
   annotate(resolved, worker, metadata["annotations"]);
-  join_kueue_group(resolved, worker, metadata);
+  label_for_kueue(resolved, worker, metadata);
   attach_gpus(resolved, worker, pod);
+  follow_conventions(resolved, worker, pod);
+  if (const auto found = resolved.exclusions.find(worker); found != resolved.exclusions.end())
+    exclude_nodes(found->second, pod);
   return pod;
 }
 

@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "common/worker/restarts.h"
 #include "operator/layout/assignment.h"
@@ -42,6 +43,7 @@ struct WorkersChild : Child {
 struct Obstacle {
   enum class Kind : uint8_t {
     kUnscheduled,
+    kAwaitingNode,   // which an autoscaler is adding
     kPullingImage,   // which may take any time, and is no fault of the job's
     kInitContainer,  // one of the user's is still running
     kError,          // such as a failed pull, a missing Secret or a volume that cannot be mounted
@@ -58,7 +60,11 @@ struct Pod : WorkersChild {
 
   std::string node;
   Time created;
-  bool gated = false;  // a queue has yet to admit it
+  Time last_progress;        // when it was made or scheduled, or one of its containers last started or ended
+  bool gated = false;        // a queue has yet to admit it
+  bool awaits_gpus = false;  // the operator's own gate is the only one left
+  std::optional<std::string> deactivation;  // Kueue's message, if it has stopped the pod for that reason
+  std::string generated_claim;  // the name of the claim for its GPUs, if that comes from a template
   bool has_logs = false;
   bool trainer_started = false;
   bool trainer_ended = false;
@@ -70,8 +76,13 @@ struct Pod : WorkersChild {
   std::optional<Time> running_since;
   std::optional<Obstacle> obstacle;
   std::optional<std::string> other_container_error;  // for the job's message; it fails nothing
+  std::optional<std::string> late_container_error;   // likewise, once the trainer has ended
+  std::vector<std::string> running_others;           // the names of the containers that run beside it
+  std::optional<int> exit_code_to_announce;          // the trainer's, until the pod's annotation has it
   std::optional<Failure> failure;
-  WorkerGpus held;              // under direct allocation
+  WorkerGpus held;  // under direct allocation
+  int plugin_gpus = 0;
+  std::string excluded_nodes;   // their hash, if it may go only to a new node
   std::string sidecar_address;  // while it may be listening
   int metrics_port = 0;
 
@@ -86,6 +97,7 @@ struct Pod : WorkersChild {
 // Any ResourceClaim, also one that no job owns.
 struct Claim : WorkersChild {
   std::string key;
+  std::string pod;  // the name of the first pod that uses it
   std::string pool;
   std::set<std::string> devices;  // the GPUs allocated to it
 

@@ -15,6 +15,8 @@
 #include "operator/render/ports.h"
 #include "operator/state/failure.h"
 #include "operator/state/in_place_status.h"
+#include "operator/state/kueue_status.h"
+#include "operator/state/queue_status.h"
 #include "operator/state/time.h"
 
 namespace gradkeel::control {
@@ -29,6 +31,8 @@ enum class Reason : uint8_t {
   kNone,  // no status has been stored, or another release stored a reason that this one lacks
   kCreating,
   kWaitingForGpus,
+  kClusterTooSmall,
+  kPreempted,
   kWaitingForPods,  // of the last attempt, to end
   kBlocked,         // the API server refuses a child for the time being, as for a quota
   kScheduling,
@@ -39,6 +43,7 @@ enum class Reason : uint8_t {
   kStopping,  // the attempt has failed, and some node has yet to report
   kRestarting,
   kSuspended,
+  kDeactivated,  // by Kueue
   kResumed,
   kSucceeded,
   kBackoffLimitExceeded,
@@ -63,6 +68,14 @@ struct LastFailure {
   Time time;  // when the operator learnt of it
   Failure::Kind kind{};
   std::string message;
+};
+
+// How a job will end, once the containers beside its trainers have finished.
+struct PendingEnd {
+  Phase phase{};
+  Reason reason{};
+  std::string message;
+  Time since;
 };
 
 struct Status {
@@ -97,8 +110,16 @@ struct Status {
   std::vector<RankStatus> ranks;    // empty until every pod has been made
   std::set<int> succeeded_workers;  // their pods may be deleted while the others run
 
+  int64_t observed_generation = 0;
+  std::string suspended_spec_hash;    // while it is suspended, to tell whether it has been edited
+  bool drops_unknown_fields = false;  // of the template, as the release that began the job did
+  std::optional<PendingEnd> pending_end;
+
   std::optional<InPlaceStatus> in_place;
   BadNodes bad_nodes;
+  QueueStatus queue;
+  KueueStatus kueue;
+  std::string requeue_cause;  // why it was last requeued, until it runs
 };
 
 // Only whole, valid characters, and not too many: the API server would alter others, and the status would

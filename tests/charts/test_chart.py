@@ -121,10 +121,9 @@ def test_scheduling_settings_reach_the_operators_pods_and_cannot_break_its_selec
     pod = operator_pod(render(operator={**placement, **own}))
     assert {name: pod["spec"][name] for name in placement} == placement
     assert pod["spec"]["containers"][0]["resources"]["limits"] == {"memory": "1Gi"}
-    assert pod["metadata"] == {
-        "labels": {"team": "ml", "app.kubernetes.io/name": "gradkeel", "app.kubernetes.io/instance": "gk"},
-        "annotations": {"a": "b"},
-    }
+    selector = {"app.kubernetes.io/name": "gradkeel", "app.kubernetes.io/instance": "gk"}
+    assert pod["metadata"]["labels"] == {"team": "ml", **selector}
+    assert pod["metadata"]["annotations"]["a"] == "b"
 
 
 @pytest.mark.parametrize(
@@ -156,7 +155,9 @@ def test_in_one_namespace_the_operator_only_reads_nodes_and_gpu_listings_beyond_
     objects = render("--skip-tests", watchNamespace="team", aggregateRoles=False, networkPolicy={"enabled": True})
     (role,) = (each for each in objects.values() if each["kind"] == "ClusterRole")
     assert {(resource, verb) for rule in role["rules"] for resource in rule["resources"] for verb in rule["verbs"]} == {
-        (resource, verb) for resource in ("nodes", "deviceclasses", "resourceslices") for verb in ("list", "watch")
+        (resource, verb)
+        for resource in ("nodes", "priorityclasses", "deviceclasses", "resourceslices")
+        for verb in ("list", "watch")
     }
 
 
@@ -199,6 +200,8 @@ ANY_POD = [{"podSelector": {}}]
         ({"registry": "example.com", "tag": "v2", **OWN_IMAGES}, ["registry", "tag"]),
         ({"operator": {"podLabels": {"team": "ml", "app.kubernetes.io/instance": "gk"}}}, []),
         ({"operator": {"podLabels": {"app.kubernetes.io/name": "a"}}}, ["operator.podLabels.app.kubernetes.io/name"]),
+        ({"directRuntimeClass": "nvidia", "gpuAllocation": "direct"}, []),
+        ({"directRuntimeClass": "nvidia"}, ["directRuntimeClass"]),
         ({"sidecar": {"logFormat": "json"}}, []),
         ({"sidecar": {"logFormat": "json"}, "gpuAllocation": "devicePlugin"}, ["sidecar.logFormat"]),
         ({"monitoring": {"podMonitors": True, "interval": "5s", "labels": {"a": "b"}}}, []),

@@ -1,3 +1,4 @@
+{{- if include "gradkeel.enabled" . }}
 {{- $dra := has (include "gradkeel.gpuAllocation" .) (list "auto" "dra") }}
 {{- $name := include "gradkeel.operator" . }}
 {{- $wideName := printf "%s-operator" (include "gradkeel.widePrefix" .) }}
@@ -15,6 +16,9 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
     verbs: [list, watch]
   {{- if $dra }}
   - apiGroups: [resource.k8s.io]
@@ -49,6 +53,10 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]
+  # The containers that gradkeel adds must pass them.
+  - apiGroups: [""]
+    resources: [limitranges, resourcequotas]
+    verbs: [list]
   # Only a pod's events say that its volume cannot be mounted.
   - apiGroups: [""]
     resources: [events]
@@ -57,6 +65,14 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get, list, watch, create, delete]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaimtemplates]
+    verbs: [create]
+  {{- end }}
+  {{- if eq (include "gradkeel.gpuAllocation" .) "auto" }}
+  - apiGroups: [""]
+    resources: [resourcequotas]
+    verbs: [list, watch]
   {{- end }}
   {{- if (.Values.networkPolicy).enabled }}
   - apiGroups: [networking.k8s.io]
@@ -95,4 +111,5 @@ subjects:
   - kind: ServiceAccount
     name: {{ $name }}
     namespace: {{ $.Release.Namespace | quote }}
+{{- end }}
 {{- end }}

@@ -282,7 +282,7 @@ def test_it_serves_only_the_namespace_that_it_is_given(team):
     with team.operator():
         team.apply()
         team.start(0)
-    assert "status" not in team.api("GET", f"{jobs_in(other.name)}/job")
+    assert "phase" not in team.api("GET", f"{jobs_in(other.name)}/job")["status"]
 
 
 def refuse_pods(team, unless="false"):
@@ -399,12 +399,9 @@ def test_the_crd_adds_no_field_that_the_first_releases_operator_would_fail_a_job
     del document["spec"]["backoffLimit"]
     spec = team.api("POST", f"{jobs_in(team.name)}?dryRun=All", document)["spec"]
     assert spec == {
-        "aggregation": {"mode": "sidecar", "placement": {"policy": "balanced"}},
-        "gpuVisibility": "pod",
-        "launch": "perRank",
-        "masterPort": 29500,
+        "aggregation": {"placement": {"policy": "balanced"}},
         "template": document["spec"]["template"],
-        "workers": [{"cpuRanks": 1, "replicas": 1}],
+        "workers": [{"cpuRanks": 1}],
     }
 
 
