@@ -52,6 +52,9 @@ enum class MessageType : uint8_t {
   kExitChecked,  // in answer: a Cause if they gave up waiting for another rank, or else nothing
 
   kRestart,  // on the socket for restarts in place: a LauncherMessage
+
+  // Empty from `gradkeel stacks`. In answer, the text of all ranks' stacks in pieces, and then an empty one.
+  kStacks,
 };
 
 struct Message {

@@ -116,6 +116,9 @@ class HangAnalyzer {
   };
   Stall explain_stall(Milliseconds limit, const std::set<int>& silent, int worker) const;
 
+  // Every rank's, merged, from the latest reports of all workers but the silent ones.
+  std::vector<RanksStack> all_stacks(const std::set<int>& silent) const;
+
  private:
   Wait with_members(Wait wait) const;
   bool is_behind(int rank, const Wait& wait) const;
@@ -133,7 +136,6 @@ class HangAnalyzer {
   std::string describe_last_calls(bool watched) const;
   std::string describe_culprits(const Wait& wait, const Blame& blame, const std::set<int>& silent) const;
   std::string describe_blame(const Wait& wait, const Blame& blame, const std::set<int>& silent) const;
-  std::vector<RanksStack> all_stacks(const std::set<int>& silent) const;
 
   RankMap ranks_;
   std::vector<std::unique_ptr<Report>> reports_;

@@ -74,6 +74,7 @@ Monitor::Actions Monitor::tick(Clock::time_point now, bool has_failed) {
   const RankTracker::Changes changes = tracker_.take_changes();
   if (stacks_.advance(now)) must_publish_ = true;
   if (must_publish_ || changes.any() || !waits.empty()) analyzer_.take(config_.worker, own_report());
+  if (stack_request_) advance_stack_request();
 
   update_timers(waits);
   for (const ObservedWait& wait : waits) {

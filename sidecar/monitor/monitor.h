@@ -54,6 +54,9 @@ class Monitor {
     std::vector<CallTotals> totals;
     std::map<int, Clock::duration> lateness;  // by rank
 
+    // The answer to ask_for_all_stacks.
+    std::optional<std::string> all_stacks;
+
     // The answer to check_exit: a Cause as text, or nothing.
     std::optional<std::string> exit_checked;
 
@@ -75,6 +78,9 @@ class Monitor {
   // The answers to ask_for_stack and ask_for_output.
   void take_stack(int rank, std::string_view text);
   void take_output(int rank, std::string_view text);
+
+  // For `gradkeel stacks`. Requests that come before the answer share it.
+  void ask_for_all_stacks();
 
   // The launcher is about to say how its ranks have ended. First their last watched calls are compared with
   // the other ranks', which may yet fail the attempt. If they had given up a wait, the answer says for whom.
@@ -127,6 +133,10 @@ class Monitor {
     std::optional<Clock::time_point> asked_culprit;
     std::set<int> silent;  // workers that did not answer
   };
+  struct StackRequest {
+    std::optional<Clock::time_point> asked;
+    Clock::time_point earliest_answer;
+  };
   // About one of this worker's ranks.
   struct DiagnosticsRequest {
     Clock::time_point began;
@@ -141,6 +151,7 @@ class Monitor {
   void report_presence(RankTracker::Changes changes);
   void check_for_stall(bool has_wait);
   void gather_stacks();
+  void advance_stack_request();  // in stack_request.cc
   void expire_diagnostics();
   uint64_t watched_changes() const;
   void compare_watched_calls();
@@ -184,6 +195,7 @@ class Monitor {
   std::optional<Query> query_;
   uint64_t queries_ = 0;
   uint64_t stack_queries_ = 0;
+  std::optional<StackRequest> stack_request_;
   uint64_t failed_exits_ = 0;
   int suspect_ = -1;
   std::map<int, DiagnosticsRequest> diagnostics_;  // by rank

@@ -65,6 +65,16 @@ void MonitorThread::watch_nccl(int rank, std::shared_ptr<const NcclCallLog> log,
            Monitor& monitor) { monitor.ranks().watched(rank).connect(process); });
 }
 
+std::future<std::string> MonitorThread::all_stacks() {
+  const auto reader = std::make_shared<std::promise<std::string>>();
+  std::future<std::string> text = reader->get_future();
+  post([this, reader](Monitor& monitor) {
+    stack_readers_.push_back(reader);
+    monitor.ask_for_all_stacks();
+  });
+  return text;
+}
+
 void MonitorThread::take_report(int worker, Report report) {
   const std::scoped_lock lock(mutex_);
   reports_[worker] = std::move(report);
@@ -111,6 +121,9 @@ void MonitorThread::carry_out(Monitor::Actions actions) {
     clients_.tell_rank(rank, MessageType::kStackRequest, bytes_of(rank));
   for (const int32_t rank : actions.ask_for_output)
     clients_.tell_launcher(MessageType::kStackRequest, bytes_of(rank));
+  if (actions.all_stacks) {
+    for (const auto& reader : std::exchange(stack_readers_, {})) reader->set_value(*actions.all_stacks);
+  }
   if (actions.exit_checked) clients_.tell_launcher(MessageType::kExitChecked, *actions.exit_checked);
   if (actions.all_launched) clients_.announce(MessageType::kAllLaunched, "");
   if (const auto& warning = actions.late_warning) {

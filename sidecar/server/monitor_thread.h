@@ -6,6 +6,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <future>
 #include <thread>
 
 #include "sidecar/monitor/monitor.h"
@@ -33,6 +34,9 @@ class MonitorThread {
   // Likewise for a process whose NCCL has loaded the plugin.
   void watch_nccl(int rank, std::shared_ptr<const NcclCallLog> log, Fd status_file);
 
+  // The text of every rank's stack. It never becomes ready if the thread finishes first.
+  std::future<std::string> all_stacks();
+
   // Of reports that wait for the monitor, only each worker's latest is kept.
   void take_report(int worker, Report report);
 
@@ -47,6 +51,7 @@ class MonitorThread {
   Metrics& metrics_;
   Transport* transport_ = nullptr;
   Monitor monitor_;
+  std::vector<std::shared_ptr<std::promise<std::string>>> stack_readers_;  // only the thread uses them
 
   std::mutex mutex_;
   std::condition_variable_any woken_;

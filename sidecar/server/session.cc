@@ -49,6 +49,8 @@ void Session::serve_launcher() {
       monitor.post([](Monitor& to) { to.ranks().launch(); });
     } else if (message->type == MessageType::kCheckExit) {
       monitor.post([ranks = decode<ExitedRanks>(body)](Monitor& to) { to.check_exit(ranks); });
+    } else if (message->type == MessageType::kStacks) {
+      send_all_stacks();
     } else if (body.size() < sizeof(int32_t)) {
       continue;
     } else if (const auto rank = decode_next<int32_t>(body); message->type == MessageType::kStackReply) {
@@ -58,6 +60,18 @@ void Session::serve_launcher() {
     }
   }
   if (has_launched) monitor.post([](Monitor& to) { to.ranks().exit_all(); });
+}
+
+void Session::send_all_stacks() {
+  constexpr size_t kPieceBytes = 4000;  // a channel cuts a longer message short
+  std::future<std::string> answer = attempt_.monitor_.all_stacks();
+  while (answer.wait_for(20ms) != std::future_status::ready) {
+    if (attempt_.ending_) return;
+  }
+  const std::string text = answer.get();
+  for (size_t sent = 0; sent < text.size(); sent += kPieceBytes)
+    connection_.post(MessageType::kStacks, text.substr(sent, kPieceBytes));
+  connection_.post(MessageType::kStacks, "");
 }
 
 void Session::serve_role(const Hello& hello, Fd status_file) {

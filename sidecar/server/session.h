@@ -28,6 +28,7 @@ class Session {
  private:
   void serve();
   void serve_launcher();
+  void send_all_stacks();
   void serve_role(const Hello& hello, Fd status_file);
   void serve_placement(int rank);
   void serve_plugin(int rank, Fd status_file);

@@ -1,5 +1,6 @@
 #include "trainer/launcher/children.h"
 
+#include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -46,8 +47,9 @@ void Children::start_sidecar(Child sidecar, int inherited_fd) {
 pid_t Children::start_rank(const Child& rank) {
   const Fd output = output_.open(rank.name, STDOUT_FILENO);
   const Fd errors = output_.open(rank.name, STDERR_FILENO);
-  return ranks_.emplace_back(
-      standbys_.start(rank, {rank.reads_input ? STDIN_FILENO : -1, output.get(), errors.get()}));
+  const pid_t pid = standbys_.start(rank, {rank.reads_input ? STDIN_FILENO : -1, output.get(), errors.get()});
+  if (observer_ != nullptr) observer_->on_rank_start(rank, pid);
+  return ranks_.emplace_back(pid);
 }
 
 pid_t Children::start_exit_program(const Child& program) {
@@ -79,12 +81,15 @@ Children::Events Children::poll(Deadline deadline, const std::vector<int>& fds) 
     if (signal == SIGTSTP || signal == SIGCONT) is_suspended_ = signal == SIGTSTP;
   }
   if (!is_finishing_) standbys_.tick();
+  if (observer_ != nullptr) observer_->on_poll();
   return events;
 }
 
 void Children::reap(Events& events) {
   int status = 0;
-  for (pid_t pid = 0; (pid = ::waitpid(-1, &status, WNOHANG)) > 0;) {
+  rusage usage{};
+  for (pid_t pid = 0; (pid = ::wait4(-1, &status, WNOHANG, &usage)) > 0;) {
+    if (observer_ != nullptr) observer_->on_exit(pid, static_cast<uint64_t>(usage.ru_maxrss) << 10);
     if (std::erase(ranks_, pid) > 0) {
       events.rank_exits.push_back({pid, status});
     } else if (const auto sidecar = std::ranges::find(sidecars_, pid, &Sidecar::pid);

@@ -29,6 +29,12 @@ class Children {
   explicit Children(bool keeps_standbys);
   ~Children();
 
+  // Call it before any child starts. The observer must outlive this.
+  void observe(ChildObserver& observer) {
+    observer_ = &observer;
+    output_.observe(observer);
+  }
+
   void start_sidecar(Child sidecar, int inherited_fd);
 
   // Throws InvalidInput if the command cannot be started.
@@ -76,6 +82,7 @@ class Children {
   void reap(Events& events);
   void finish_output();
 
+  ChildObserver* observer_ = nullptr;
   Fd signals_;
   Output output_;
   Standbys standbys_;

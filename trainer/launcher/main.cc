@@ -6,6 +6,7 @@
 #include "common/gpu/assigned.h"
 #include "common/text/text.h"
 #include "trainer/launcher/exit_program.h"
+#include "trainer/launcher/job_stacks.h"
 #include "trainer/launcher/restart_loop.h"
 
 namespace gradkeel {
@@ -70,6 +71,9 @@ int run_in_place(Children& children, const WorkerConfig& config, const WorkerRun
 }
 
 int launch(const std::vector<std::string>& arguments) {
+  // What `gradkeel stacks` runs in a pod.
+  if (arguments.size() == 2 && arguments[0] == "--stacks")
+    return write_all(STDOUT_FILENO, read_job_stacks(arguments[1])) ? 0 : 1;
   Command command{.environment = current_environment()};
   bool with_sidecar = false;
   std::vector<std::string> sidecar_arguments;

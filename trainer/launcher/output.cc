@@ -48,7 +48,7 @@ Fd Output::open(const std::string& name, int fd) {
   ::fcntl(pipe.read_end.get(), F_SETFL, O_NONBLOCK);
   Console::Source*& source = sources_[{name, fd}];
   if (source == nullptr) source = &console_.add_source(prefix, fd, terminal);
-  streams_.push_back({std::move(pipe.read_end), source, &(tails_[name] = {})});
+  streams_.push_back({std::move(pipe.read_end), source, &(tails_[name] = {}), name});
   return std::move(pipe.write_end);
 }
 
@@ -70,6 +70,8 @@ bool Output::read_streams() {
     const ssize_t size = ::read(stream.from.get(), buffer.data(), buffer.size());
     if (size < 0 && (errno == EAGAIN || errno == EINTR)) return false;
     any = true;
+    if (observer_ != nullptr)
+      observer_->on_output(stream.name, stream.source->fd, {buffer.data(), static_cast<size_t>(std::max<ssize_t>(size, 0))});
     if (size > 0) {
       const std::string_view text(buffer.data(), size);
       console_.feed(*stream.source, text);
@@ -95,6 +97,9 @@ std::string Output::last_lines(const std::string& name) {
   return tails_[name].lines();
 }
 
-void Output::report(const std::string& line) { console_.feed(own_, line + '\n'); }
+void Output::report(const std::string& line) {
+  if (observer_ != nullptr) observer_->on_output(kLauncherName, STDERR_FILENO, line + '\n');
+  console_.feed(own_, line + '\n');
+}
 
 }  // namespace gradkeel

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "common/os/fd.h"
+#include "trainer/launcher/child_observer.h"
 #include "trainer/launcher/console.h"
 #include "trainer/launcher/output_queue.h"
 #include "trainer/launcher/tail.h"
@@ -21,6 +22,9 @@ namespace gradkeel {
 class Output {
  public:
   Output();
+
+  // From now on it is told of all the output too. It must outlive this.
+  void observe(ChildObserver& observer) { observer_ = &observer; }
 
   // What a child should write to in place of `fd`, which is 1 or 2. It is a terminal if `fd` is one,
   // so that programs draw their progress bars and colours as they would on their own. An earlier
@@ -50,10 +54,12 @@ class Output {
     Fd from;
     Console::Source* source;
     Tail* tail;
+    std::string name;
   };
 
   bool read_streams();
 
+  ChildObserver* observer_ = nullptr;
   OutputQueue pending_;
   Console console_;
   Console::Source& own_;
