@@ -65,6 +65,7 @@ struct Observed {
   std::optional<render::PortRange> host_ports;  // to be stored
   RetryPriority retry_priority;
   std::optional<std::string> late_ranks;  // a sidecar's message about ranks that keep others waiting
+  std::optional<Progress> progress;       // the latest answer of rank 0's sidecar
   CoordinatorObservation coordinator;
   std::optional<std::string> list_refusal;  // why the API server does not let it have its list
 };

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "common/worker/progress.h"
 #include "common/worker/restarts.h"
 #include "operator/layout/assignment.h"
 #include "operator/render/names.h"
@@ -85,6 +86,7 @@ struct Pod : WorkersChild {
   std::string excluded_nodes;   // their hash, if it may go only to a new node
   std::string sidecar_address;  // while it may be listening
   int metrics_port = 0;
+  std::optional<Progress> final_progress;  // as its launcher left it, if it has succeeded
 
   // Only in a job that restarts in place.
   std::optional<MemberList> members;  // from its annotation

@@ -16,6 +16,7 @@
 #include "operator/state/failure.h"
 #include "operator/state/in_place_status.h"
 #include "operator/state/kueue_status.h"
+#include "operator/state/progress_status.h"
 #include "operator/state/queue_status.h"
 #include "operator/state/time.h"
 
@@ -119,6 +120,7 @@ struct Status {
   BadNodes bad_nodes;
   QueueStatus queue;
   KueueStatus kueue;
+  std::optional<ProgressStatus> progress;
   std::string requeue_cause;  // why it was last requeued, until it runs
 };
 

@@ -20,6 +20,7 @@
 
 namespace gradkeel {
 
+class ProgressMetrics;
 class SnapshotMetrics;
 
 struct WorkerGpus {
@@ -53,8 +54,9 @@ class Metrics {
 
   void set_standby_memory(uint64_t bytes);
 
-  // It lasts as long as this object, across attempts.
+  // These last as long as this object, across attempts.
   SnapshotMetrics& snapshots();
+  ProgressMetrics& progress();
 
   // `status_file` is the process's /proc/self/status, which is read at each scrape.
   void watch_rank(int rank, Fd status_file, uint64_t memory_limit, std::shared_ptr<const Region> region);
