@@ -1,6 +1,6 @@
 # These use no third-party library at run time, since the client library and the launcher link them.
-gradkeel_module(common/error)
 gradkeel_module(common/text)
+gradkeel_module(common/error PRIVATE common_text)
 gradkeel_module(common/os PUBLIC common_error common_text Threads::Threads)
 gradkeel_module(common/job PUBLIC common_os)
 gradkeel_module(common/ipc PUBLIC common_job)

@@ -19,11 +19,6 @@ constexpr std::string_view kTrailer = "\ngradkeel-cause ";
 constexpr std::string_view kExitLine = "gradkeel-exit ";
 constexpr std::string_view kCut = "\n...\n";
 
-bool is_control(char32_t code_point) {
-  return (code_point < ' ' && code_point != '\n' && code_point != '\t') ||
-         (code_point >= 0x7F && code_point < 0xA0);
-}
-
 // The start says what happened, and the end holds the last lines of output.
 std::string shortened(std::string_view text, size_t most) {
   if (text.size() <= most) return std::string(text);
@@ -75,20 +70,5 @@ Cause Cause::parse(std::string_view written) {
 }
 
 std::string_view name_of(Cause::Kind kind) { return kKindNames.at(static_cast<size_t>(kind)); }
-
-std::string printable(std::string_view text) {
-  std::string out;
-  while (!text.empty()) {
-    // An invalid byte counts as a zero byte.
-    const auto [code_point, bytes] = first_character(text).value_or(Character{.bytes = 1});
-    if (is_control(code_point)) {
-      out.append(bytes, '?');
-    } else {
-      out += text.substr(0, bytes);
-    }
-    text.remove_prefix(bytes);
-  }
-  return out;
-}
 
 }  // namespace gradkeel

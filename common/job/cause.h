@@ -9,6 +9,8 @@
 #include <string>
 #include <string_view>
 
+#include "common/text/printable.h"
+
 namespace gradkeel {
 
 struct Cause {
@@ -51,8 +53,5 @@ struct Cause {
 
 // One word, such as "RankFailed".
 std::string_view name_of(Cause::Kind kind);
-
-// Makes text from a user safe to show: valid UTF-8, with no control character but line ends and tabs.
-std::string printable(std::string_view text);
 
 }  // namespace gradkeel
