@@ -55,6 +55,9 @@ enum class MessageType : uint8_t {
 
   // Empty from `gradkeel stacks`. In answer, the text of all ranks' stacks in pieces, and then an empty one.
   kStacks,
+
+  // One byte, 1 or 0. From the launcher: whether one of its ranks is in a debugger. To it: whether any rank is.
+  kDebugging,
 };
 
 struct Message {

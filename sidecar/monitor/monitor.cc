@@ -59,12 +59,31 @@ void Monitor::take_output(int rank, std::string_view text) {
   request->second.awaits_output = false;
 }
 
+void Monitor::set_debugging(bool is_debugging) {
+  must_publish_ |= is_debugging != debugging_workers_.contains(config_.worker);
+  note_debugging(config_.worker, is_debugging);
+}
+
+void Monitor::note_debugging(int worker, bool is_debugging) {
+  const bool had_any = !debugging_workers_.empty();
+  if (is_debugging) {
+    debugging_workers_.insert(worker);
+  } else {
+    debugging_workers_.erase(worker);
+  }
+  if (const bool has_any = !debugging_workers_.empty(); has_any != had_any) actions_.is_debugging = has_any;
+}
+
 // The logs are read after the news of an exit has been taken. A rank logs the end of a wait before it lets
 // its peer finish, so that peer's exit is never taken for the end of a wait that is still open.
 Monitor::Actions Monitor::tick(Clock::time_point now, bool has_failed) {
   now_ = now;
   expire_diagnostics();
   take_new_reports();
+  if (!debugging_workers_.empty()) {
+    stop_job_at_ = std::max(stop_job_at_, now + kGraceAfterJobsTimeout);  // for a post-mortem of a timeout
+    if (stall_) stall_->start_again();
+  }
   if (now >= stop_job_at_) {
     stop_job_at_ = kNever;
     actions_.stop_job = true;
@@ -126,6 +145,7 @@ void Monitor::take_new_reports() {
       answer_failed_exit(worker, report);
     if (presence_) presence_->take(worker, report, now_);
     if (stall_) stall_->take(report);
+    note_debugging(worker, report.is_debugging);
     last_heard_[worker] = now_;
     has_uncompared_reports_ = true;
     lateness_.take(report.long_calls);
@@ -300,7 +320,7 @@ bool Monitor::has_heard_enough(const ExitCheck& check) const {
 }
 
 // A wait's timer starts when the wait is first seen, and anew whenever it gets anywhere. It stands still
-// while the rank or this process is frozen.
+// while the rank or this process is frozen, or any rank is in a debugger.
 void Monitor::update_timers(const std::vector<ObservedWait>& waits) {
   const bool was_frozen = now_ - last_tick_.value_or(now_) > kLongestGapBetweenTicks;
   std::map<Key, Timer> timers;
@@ -311,7 +331,7 @@ void Monitor::update_timers(const std::vector<ObservedWait>& waits) {
     const HangAnalyzer::Start start = analyzer_.start_of(wait);
     const bool starting = start != HangAnalyzer::Start::kOver;
     if (timer.activity != activity || (timer.starting && !starting) || was_frozen ||
-        analyzer_.of_rank(wait.rank)->frozen) {
+        !debugging_workers_.empty() || analyzer_.of_rank(wait.rank)->frozen) {
       timer = {now_, now_, activity};
     }
     timer.starting = starting;
@@ -444,6 +464,7 @@ Report Monitor::own_report() const {
   report.is_idle = stall_ && stall_->is_idle();
   report.stack_query = stack_queries_;
   report.stacks = stacks_.stacks();
+  report.is_debugging = debugging_workers_.contains(config_.worker);
   const auto of_rank = [&](int rank) -> RankReport& {
     return report.ranks.at(rank - config_.ranks.first_rank(config_.worker));
   };

@@ -63,6 +63,7 @@ class Monitor {
     // These are set when they have changed.
     std::optional<std::map<int, Clock::duration>> waiting;  // how long, by rank
     std::optional<std::string> late_warning;                // empty when nobody is late any more
+    std::optional<bool> is_debugging;                       // whether any rank of the job is in a debugger
   };
 
   // Call tick() at least this often, and sooner while is_busy().
@@ -78,6 +79,10 @@ class Monitor {
   // The answers to ask_for_stack and ask_for_output.
   void take_stack(int rank, std::string_view text);
   void take_output(int rank, std::string_view text);
+
+  // Whether a rank of this worker is in a debugger. While any worker's is, no timeout runs, and afterwards each
+  // starts from zero.
+  void set_debugging(bool is_debugging);
 
   // For `gradkeel stacks`. Requests that come before the answer share it.
   void ask_for_all_stacks();
@@ -147,6 +152,7 @@ class Monitor {
   };
 
   void take_new_reports();
+  void note_debugging(int worker, bool is_debugging);
   void answer_failed_exit(int worker, const Report& report);
   void report_presence(RankTracker::Changes changes);
   void check_for_stall(bool has_wait);
@@ -191,6 +197,7 @@ class Monitor {
   std::optional<Clock::time_point> last_tick_;
   std::map<int, Report> new_reports_;
   std::vector<Clock::time_point> last_heard_;  // by worker
+  std::set<int> debugging_workers_;
   std::map<Key, Timer> timers_;
   std::optional<Query> query_;
   uint64_t queries_ = 0;

@@ -27,6 +27,9 @@ class StallDetector {
   // Another worker's.
   void take(const Report& report) { is_any_other_idle_ |= report.is_idle; }
 
+  // The time for which the ranks have been idle so far does not count.
+  void start_again() { idle_for_ = {}; }
+
   // Call it after each reading of the logs. Returns a warning, once, if the timeout cannot be applied.
   std::optional<std::string> observe(const RankTracker& own, Clock::time_point now);
 

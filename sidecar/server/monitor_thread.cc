@@ -125,6 +125,7 @@ void MonitorThread::carry_out(Monitor::Actions actions) {
     for (const auto& reader : std::exchange(stack_readers_, {})) reader->set_value(*actions.all_stacks);
   }
   if (actions.exit_checked) clients_.tell_launcher(MessageType::kExitChecked, *actions.exit_checked);
+  if (actions.is_debugging) clients_.tell_launcher(MessageType::kDebugging, bytes_of(uint8_t{*actions.is_debugging}));
   if (actions.all_launched) clients_.announce(MessageType::kAllLaunched, "");
   if (const auto& warning = actions.late_warning) {
     metrics_.set_warning(*warning);

@@ -49,6 +49,8 @@ void Session::serve_launcher() {
       monitor.post([](Monitor& to) { to.ranks().launch(); });
     } else if (message->type == MessageType::kCheckExit) {
       monitor.post([ranks = decode<ExitedRanks>(body)](Monitor& to) { to.check_exit(ranks); });
+    } else if (message->type == MessageType::kDebugging) {
+      monitor.post([is_on = decode<uint8_t>(body) != 0](Monitor& to) { to.set_debugging(is_on); });
     } else if (message->type == MessageType::kStacks) {
       send_all_stacks();
     } else if (body.size() < sizeof(int32_t)) {
@@ -59,7 +61,11 @@ void Session::serve_launcher() {
       monitor.post([rank](Monitor& to) { to.ranks().exit(rank); });
     }
   }
-  if (has_launched) monitor.post([](Monitor& to) { to.ranks().exit_all(); });
+  if (!has_launched) return;
+  monitor.post([](Monitor& to) {
+    to.ranks().exit_all();
+    to.set_debugging(false);
+  });
 }
 
 void Session::send_all_stacks() {

@@ -183,6 +183,8 @@ struct Report {
   bool is_idle = false;             // no collective has finished here for the stall timeout
   uint64_t stack_query = 0;         // when it rises, every worker gathers its ranks' stacks
   std::vector<StackReport> stacks;  // for a few seconds after that
+
+  bool is_debugging = false;  // a rank is in a debugger, so no worker's timeouts run
 };
 
 }  // namespace gradkeel

@@ -200,7 +200,7 @@ void fields(auto& io, Is<StackReport> auto& stack) { io(stack.ranks.runs, stack.
 void fields(auto& io, Is<Report> auto& report) {
   io(report.node, report.launched, report.query, report.suspect, report.late_warning, report.ranks,
      report.call_query, report.answers, report.long_calls, report.wants_presence, report.failed_exits,
-     report.is_idle, report.stack_query, report.stacks);
+     report.is_idle, report.stack_query, report.stacks, report.is_debugging);
 }
 
 // These have a text form already, which the operator reads too.

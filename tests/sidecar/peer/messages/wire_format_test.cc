@@ -56,7 +56,8 @@ Report full_report() {
           .failed_exits = 2,
           .is_idle = true,
           .stack_query = 3,
-          .stacks = {{RankSet({2}), "s", "y"}}};
+          .stacks = {{RankSet({2}), "s", "y"}},
+          .is_debugging = true};
 }
 
 TEST(GoldenBytes, OfTheProtocolsName) { EXPECT_EQ(kPeerProtocol, "gradkeel0003"); }
@@ -113,7 +114,8 @@ TEST(GoldenBytes, OfAReport) {
                    "01"                                                   // an answer
                    "01000000 3100000000000000 0700000000000000 00100000"  // a long call
                    "01 0200000000000000 01 0300000000000000"              // up to the query for stacks
-                   "01000000 01000000 02000000 01000000 01000000 01000000 73 01000000 79");  // a stack
+                   "01000000 01000000 02000000 01000000 01000000 01000000 73 01000000 79"  // a stack
+               "01");
 }
 
 TEST(GoldenBytes, OfEachControlFrame) {
