@@ -43,8 +43,9 @@ std::string to_document(const Progress& progress);
 // Empty unless the text is such a document. It may come from a user's pod, so no field is trusted.
 std::optional<Progress> read_progress(std::string_view document);
 
-// What a launcher appends to its termination message once the job has succeeded, and the reverse.
-std::string final_progress_line(const Progress& progress);
+// What a launcher appends to its termination message once the job has succeeded, and the reverse. A Cause
+// before it is read as without it.
+std::string final_progress_suffix(const Progress& progress);
 std::optional<Progress> read_final_progress(std::string_view termination_message);
 
 }  // namespace gradkeel

@@ -184,12 +184,12 @@ RestartStatus read_restart_status(std::string_view json) {
 }
 
 // It comes first, since a kubelet keeps only the start of the message in a pod with many containers.
-std::string termination_message(const Cause& cause, const PodExit& exit) {
+std::string termination_message(const Cause& cause, const PodExit& exit, std::string_view suffix) {
   Document document{{"attempt", exit.attempt}, {"counts", write(exit.counts)}};
   if (exit.end) document["end"] = kEndNames.at(static_cast<size_t>(*exit.end));
   if (exit.has_exit_program) document["exitProgram"] = true;
   const std::string line = cat(kExitLinePrefix, dump(document), '\n');
-  return line + cause.to_string(Cause::kMaxBytes - line.size());
+  return cat(line, cause.to_string(Cause::kMaxBytes - line.size() - suffix.size()), suffix);
 }
 
 std::optional<PodExit> read_pod_exit(std::string_view termination_message) try {

@@ -145,7 +145,8 @@ RestartStatus read_restart_status(std::string_view json);
 
 // Cause::parse() reads the cause back from it, and it is no longer than Cause::kMaxBytes. A job that has
 // succeeded gives the cause of its last failure, if it had one.
-std::string termination_message(const Cause& cause, const PodExit& exit);
+// The cause is cut to leave room for `suffix`.
+std::string termination_message(const Cause& cause, const PodExit& exit, std::string_view suffix = "");
 
 // Empty if the message has none, as when the launcher was killed.
 std::optional<PodExit> read_pod_exit(std::string_view termination_message);
