@@ -1,4 +1,4 @@
-gradkeel_module(sidecar/telemetry PUBLIC common_ipc common_gpu PRIVATE prometheus-cpp::core)
+gradkeel_module(sidecar/telemetry PUBLIC common_worker common_gpu PRIVATE prometheus-cpp::core)
 
 gradkeel_module(sidecar/peer/messages PUBLIC common_worker)
 gradkeel_module(sidecar/peer PUBLIC sidecar_peer_messages PRIVATE common_crypto common_log)

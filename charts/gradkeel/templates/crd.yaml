@@ -27,6 +27,8 @@ spec:
         - {name: World Size, type: integer, jsonPath: .status.worldSize}
         - {name: Restarts, type: integer, jsonPath: .status.restarts}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Progress, type: string, jsonPath: .status.progress.done}
+        - {name: Time Left, type: string, jsonPath: .status.progress.timeLeft}
         - {name: In Line, type: integer, jsonPath: .status.queue.position, priority: 1}
         - {name: Message, type: string, jsonPath: .status.message, priority: 1}
       schema:
@@ -824,6 +826,40 @@ spec:
                   description: >-
                     Whether the job has released its pods because only some were scheduled, and waits to try again.
                   type: boolean
+                progress:
+                  description: >-
+                    What rank 0 has said with gradkeel.report(). While the job runs, it is written at intervals of 30 s
+                    to 5 minutes.
+                  type: object
+                  properties:
+                    step:
+                      description: The steps that are done. It falls when a restart goes back to an earlier save.
+                      type: integer
+                      format: int64
+                    total:
+                      description: The step at which the training ends.
+                      type: integer
+                      format: int64
+                    done:
+                      description: The share that is done, such as 42%. Without a total, the step.
+                      type: string
+                    loss:
+                      description: Rank 0's loss, to six digits. It is text, since it may be NaN or Inf.
+                      type: string
+                    secondsPerStep:
+                      description: The mean of the last 15 minutes of training.
+                      type: number
+                    secondsLeft:
+                      description: What the remaining steps take at that pace. Absent once the job has finished.
+                      type: integer
+                      format: int64
+                    timeLeft:
+                      description: The same as text, such as 2h15m.
+                      type: string
+                    updateTime:
+                      description: When the operator stored these figures.
+                      type: string
+                      format: date-time
                 queue:
                   description: A GPU job's place in the operator's line.
                   type: object

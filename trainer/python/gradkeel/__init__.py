@@ -4,5 +4,6 @@ Importing this package alone loads neither PyTorch nor the client library.
 """
 
 from ._client import GradkeelError
+from ._progress import report
 
-__all__ = ["GradkeelError"]
+__all__ = ["GradkeelError", "report"]
