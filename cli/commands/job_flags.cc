@@ -7,6 +7,7 @@
 #include "common/error/error.h"
 #include "common/flags/flags.h"
 #include "common/gpu/names.h"
+#include "common/job/local_rank.h"
 #include "common/text/text.h"
 #include "operator/api/validation.h"
 #include "operator/api/warnings.h"
@@ -62,6 +63,8 @@ JobFlags::JobFlags(Flags& flags) : flags_(flags) {
   flags.toggle("--mps", mps_, "Fail unless the ranks and the sidecar share their GPUs through MPS");
   flags.choice("--launch", launch_, {"perRank", "perPod"},
                "perRank (the default), or perPod to run the command once, as for torchrun");
+  flags.toggle("--pass-local-rank", pass_local_rank_,
+               "Give the script --local-rank=N, as torch.distributed.launch does");
   placement_.add_to(flags);
   flags.number("--hang-timeout", hang_timeout_, 1, INT32_MAX,
                "Seconds that ranks wait for an absent one (default: their process group's timeout)");
@@ -199,7 +202,15 @@ LocalJob JobFlags::job_from_file() {
   return job;
 }
 
-LocalJob JobFlags::make_job() { return has_file() ? job_from_file() : job_from_command(); }
+LocalJob JobFlags::make_job() {
+  LocalJob job = has_file() ? job_from_file() : job_from_command();
+  if (!pass_local_rank_) return job;
+  if (job.config.per_pod)
+    throw InvalidInput("--pass-local-rank needs --launch perRank, since under perPod the command starts the ranks");
+  with_local_rank(job.command.argv, "0");  // refuses a command that cannot take it
+  job.passes_local_rank = true;
+  return job;
+}
 
 std::vector<std::string> JobFlags::finish(LocalJob& job) {
   job_.placement = placement_.resolve(job.config.ranks.world_size(), job_.placement);

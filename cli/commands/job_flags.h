@@ -50,6 +50,7 @@ class JobFlags {
   int gpu_count_ = 0;
   int cpu_ranks_ = 0;
   std::string launch_;
+  bool pass_local_rank_ = false;
   std::string gpu_visibility_;
   std::string aggregation_;
   bool intercept_ = false;

@@ -39,6 +39,7 @@ struct LocalRound {
   bool spans_machines = false;
   Endpoints endpoints;
   std::string socket_folder;
+  std::string run_id;  // the first round's job id
 };
 
 struct LocalWorker {
@@ -67,7 +68,10 @@ std::vector<LocalWorker> local_workers(const LocalJob& job, const ClaimedGpus& c
   for (const auto& [worker, listener] : endpoints.listeners) {
     const WorkerRuntime runtime{.prefix = install_prefix(),
                                 .shares_machine = endpoints.listeners.size() > 1,
-                                .gpus = claimed.of(worker)};
+                                .gpus = claimed.of(worker),
+ .run_id = round.run_id,
+ .max_restarts = job.backoff_limit,
+ .passes_local_rank = job.passes_local_rank};
     config.worker = worker;
     config.peer_fd = listener.get();
     config.socket_path = cat(round.socket_folder, '/', worker, ".sock");
@@ -202,8 +206,9 @@ int run_job(const LocalJob& job, const ClaimedGpus& claimed, const WorkerSelecti
   const Deadline deadline = deadline_after(job.active_deadline);
   const std::chrono::seconds first_delay = first_restart_delay();
   bool had_exit_program = false;
+  std::string run_id;
   for (int number = 0, attempt = 0, failures = 0, failures_before_save = 0;; ++number) {
-    const LocalRound round{
+    LocalRound round{
         attempt,
         failures,
         failures_before_save,
@@ -213,6 +218,8 @@ int run_job(const LocalJob& job, const ClaimedGpus& claimed, const WorkerSelecti
                                  number, had_exit_program)
             : local_endpoints(job),
         make_socket_folder()};
+    if (number == 0) run_id = round.endpoints.job_id;
+    round.run_id = run_id;
     const Clock::time_point began = Clock::now();
     const RestartOutcome ended = run_round([&] { return supervise_round(job, claimed, round, deadline); },
                                            [&] {

@@ -24,6 +24,7 @@ struct LocalJob {
   Milliseconds active_deadline{-1};  // negative: none
   std::string spec_text;             // a job file's spec, which must be the same on every machine
   Command command;
+  bool passes_local_rank = false;  // as an argument of the command
   Environment sidecar_environment;
   std::vector<std::string> warnings;
 };

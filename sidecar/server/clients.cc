@@ -40,7 +40,7 @@ int ClientRegistry::add(int rank, ClientConnection& connection, const Region* re
   if (rank != kNoRank && !left_.wait_for(lock, 1s, [&] { return ranks_[rank].connection == nullptr; })) {
     throw Error(
         cat("another process is already rank ", rank,
-            ". If the command starts ranks of its own, as torchrun does, run the script directly or set "
+            ". If the command starts ranks of its own, as torchrun and mp.spawn do, run the script directly or set "
             "launch: perPod (--launch perPod)"));
   }
   connection.channel().send(MessageType::kWelcome, bytes_of(welcome), region != nullptr ? region->fd() : -1);

@@ -5,6 +5,7 @@
 #include "common/flags/flags.h"
 #include "common/gpu/assigned.h"
 #include "common/text/text.h"
+#include "common/worker/run_variables.h"
 #include "trainer/launcher/exit_program.h"
 #include "trainer/launcher/job_stacks.h"
 #include "trainer/launcher/restart_loop.h"
@@ -89,7 +90,11 @@ int launch(const std::vector<std::string>& arguments) {
     throw InvalidInput("--with-sidecar and --sidecar-arg: give just one of them");
 
   const std::string place = "in pod " + config.pod;
-  WorkerRuntime runtime{.prefix = install_prefix()};
+  WorkerRuntime runtime{
+      .prefix = install_prefix(),
+      .run_id = get_env(kRunIdVariable).value_or(config.job_id),
+      .max_restarts = parse_integer(get_env(kMaxRestartsVariable).value_or("")).value_or(config.backoff_limit)};
+  for (const char* name : {kRunIdVariable, kMaxRestartsVariable}) command.environment.erase(name);
   try {
     runtime.gpus = gpus_of(config);
   } catch (const Error& error) {

@@ -31,6 +31,10 @@ struct WorkerRuntime {
   std::string prefix;             // the folder that holds gradkeel's lib/ and python/
   bool shares_machine = false;    // with other workers, whose ranks compete for the cores too
   std::vector<gpu::Device> gpus;  // in rank order; none for CPU ranks
+
+  std::string run_id;  // the same in every worker and attempt of the job
+  int64_t max_restarts = 0;
+  bool passes_local_rank = false;  // as an argument
 };
 
 std::string metrics_url(int port);

@@ -16,17 +16,19 @@ from urllib.parse import parse_qsl, urlparse
 from . import _abi
 from . import _torch_compat as compat
 from ._client import Group, Operation, connect
+from ._spawned import adopt_rank
 
 
 def _wait_for_all_ranks(url: str, rank: int, size: int, timeout: timedelta) -> None:
-    client = connect()
     query = dict(parse_qsl(urlparse(url).query))
     if rank == -1:
-        rank = int(query.get("rank") or client.rank)
+        rank = int(query.get("rank") or -1)
     if size == -1:
-        size = int(query.get("world_size") or os.environ.get("WORLD_SIZE") or client.world_size)
-    client.check_rank_and_size(rank, size)
-    world = Group(client, "init_process_group", range(size), timeout // timedelta(milliseconds=1))
+        size = int(query.get("world_size") or os.environ.get("WORLD_SIZE") or -1)
+    adopt_rank(rank, size)
+    client = connect()
+    client.check_rank_and_size(client.rank if rank == -1 else rank, client.world_size if size == -1 else size)
+    world = Group(client, "init_process_group", range(client.world_size), timeout // timedelta(milliseconds=1))
     barrier = _abi.Call(size=ctypes.sizeof(_abi.Call), flags=_abi.WILL_WAIT, op=_abi.Op.BARRIER)
     Operation(world, barrier, None).wait()
 

@@ -37,8 +37,9 @@ class Unsafe(BaseException):
 
 def is_per_attempt(variable: str) -> bool:
     """The variables by which ranks find one another. Native libraries are taken not to read them as they load."""
-    names = ("RANK", "WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
-    return variable in names or variable.startswith(("GRADKEEL_", "PET_"))
+    names = ("RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE")
+    others = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT")
+    return variable in names or variable in others or variable.startswith(("GRADKEEL_", "PET_"))
 
 
 @dataclass(eq=False)
