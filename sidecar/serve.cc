@@ -2,15 +2,14 @@
 // a signal. Also `probe`, the container's startup probe.
 #include <malloc.h>
 #include <sys/resource.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "common/arithmetic/kernels.h"
 #include "common/flags/flags.h"
 #include "common/gpu/nvml.h"
 #include "common/http/http.h"
-#include "common/ipc/shared_pages.h"
 #include "common/log/log.h"
+#include "common/os/descriptor_limit.h"
 #include "common/os/process.h"
 #include "common/worker/config.h"
 #include "sidecar/backend/cpu/cpu_backend.h"
@@ -116,10 +115,11 @@ void tune_process() {
   // Messages of a slot's size come and go all the time. Keep their pages rather than fault in new ones.
   ::mallopt(M_MMAP_THRESHOLD, 4 << 20);
   ::mallopt(M_TRIM_THRESHOLD, 8 << 20);
-  // All-to-all connects every pair of workers.
-  if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    files.rlim_cur = files.rlim_max;
-    ::setrlimit(RLIMIT_NOFILE, &files);
+  raise_descriptor_limit();  // all-to-all connects every pair of workers
+  // The limit on a file's size is meant for disks, but holds for shared memory too.
+  if (rlimit size{}; ::getrlimit(RLIMIT_FSIZE, &size) == 0) {
+    size.rlim_cur = size.rlim_max;
+    ::setrlimit(RLIMIT_FSIZE, &size);
   }
 }
 
@@ -134,20 +134,6 @@ void await_stop(const sigset_t& signals, pid_t launcher) {
     if (launcher == 0 || info.si_pid == launcher || ::getppid() != launcher) return;
   }
 }
-
-// `gradkeel run` holds each sidecar's listening socket too. So closing it here would refuse nobody, and
-// another sidecar that dialled it on its own way out would wait for the handshake's timeout.
-class ListenerShutdown {
- public:
-  explicit ListenerShutdown(const Fd& listener) : listener_(listener ? duplicate(listener.get()) : Fd()) {}
-  ListenerShutdown(const ListenerShutdown&) = delete;
-  ~ListenerShutdown() {
-    if (listener_) ::shutdown(listener_.get(), SHUT_RDWR);
-  }
-
- private:
-  const Fd listener_;
-};
 
 }  // namespace
 
@@ -202,9 +188,7 @@ int serve(const std::vector<std::string>& arguments) {
   cpu::CpuBackend backend;
   // Before the server, so that its socket is there once the sidecar answers on the other.
   snapshot::Service snapshots(snapshot_config(worker, config, launcher), metrics.snapshots());
-  const ListenerShutdown after_server(listener);
   Server server(config, worker.restarts_in_place ? Fd() : std::exchange(listener, {}), backend, metrics);
-  const ListenerShutdown after_restart_thread(listener);  // if that is who accepts
   std::optional<RestartThread> restart_thread;
   if (worker.restarts_in_place)
     restart_thread.emplace(restart_config(worker), config, std::move(listener), server, snapshots, metrics,

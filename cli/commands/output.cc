@@ -6,6 +6,7 @@
 
 #include "common/error/error.h"
 #include "common/os/fd.h"
+#include "common/text/printable.h"
 #include "common/text/text.h"
 
 namespace gradkeel::cli {
@@ -17,7 +18,7 @@ bool print(std::string_view text) {
 }
 
 void warn(const std::vector<std::string>& warnings) {
-  for (const std::string& warning : warnings) std::cerr << cat("gradkeel: warning: ", warning, '\n');
+  for (const std::string& warning : warnings) std::cerr << cat("gradkeel: warning: ", printable(warning), '\n');
 }
 
 }  // namespace gradkeel::cli

@@ -7,6 +7,7 @@
 #include "cli/job/preview.h"
 #include "common/error/error.h"
 #include "common/flags/flags.h"
+#include "common/text/printable.h"
 #include "common/text/text.h"
 #include "common/text/units.h"
 
@@ -59,7 +60,7 @@ class ValidationReport {
       }
       if (!json_) {
         warn(job.warning_lines(source));
-        print(cat(source, ": ", name, " is valid: ", size, '\n'));
+        print(printable(cat(source, ": ", name, " is valid: ", size, '\n')));
       }
     } else {
       refuse(job.refusal(source));
@@ -80,7 +81,7 @@ class ValidationReport {
  private:
   void refuse(const std::string& why) {
     valid_ = false;
-    std::cerr << cat("gradkeel: ", why, '\n');
+    std::cerr << cat("gradkeel: ", printable(why), '\n');
   }
 
   const bool json_;

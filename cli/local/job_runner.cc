@@ -10,6 +10,7 @@
 #include "cli/local/rendezvous.h"
 #include "cli/top/run_info.h"
 #include "common/job/restart_delay.h"
+#include "common/os/descriptor_limit.h"
 #include "common/text/text.h"
 #include "trainer/launcher/exit_program.h"
 #include "trainer/launcher/process_tree.h"
@@ -108,6 +109,12 @@ void write_member_list(const WorkerConfig& first, const LocalRound& round) {
     throw_errno(cat("cannot write ", first.members_file));
 }
 
+// Only a sidecar may hold its listening socket. If another process did, the socket would outlive the sidecar, and
+// a peer that dialled it would wait for a handshake in place of being refused.
+void close_listeners(LocalRound& round) {
+  for (auto& [worker, listener] : round.endpoints.listeners) listener = Fd();
+}
+
 void start_sidecars(Children& children, const LocalJob& job, const LocalRound& round,
                     const std::vector<LocalWorker>& workers) {
   Environment environment = job.sidecar_environment;
@@ -123,12 +130,13 @@ void start_sidecars(Children& children, const LocalJob& job, const LocalRound& r
   }
 }
 
-RestartOutcome supervise_round(const LocalJob& job, const ClaimedGpus& claimed, const LocalRound& round,
+RestartOutcome supervise_round(const LocalJob& job, const ClaimedGpus& claimed, LocalRound& round,
                                Deadline deadline) {
   std::vector<LocalWorker> workers = local_workers(job, claimed, round);
   const std::string place = round.spans_machines ? "on " + host_name() : "";
   Children children(job.config.restarts_in_place && job.config.warm_standby);
   start_sidecars(children, job, round, workers);
+  close_listeners(round);
   // `join` connects to a worker's sidecar, and gives its metrics port.
   const auto join_all = [&](const auto& join) {
     for (LocalWorker& worker : workers) {
@@ -182,7 +190,7 @@ bool should_restart(const LocalJob& job, int earlier_failures, const RestartOutc
 }
 
 // Runs `supervise` in a child process, and brings back how it ended.
-RestartOutcome run_round(const std::function<RestartOutcome()>& supervise,
+RestartOutcome run_round(const std::function<RestartOutcome()>& supervise, const std::function<void()>& after_fork,
                          const std::function<void()>& clean_up) {
   Pipe pipe;
   const ChildResult ended = run_in_child(
@@ -191,7 +199,7 @@ RestartOutcome run_round(const std::function<RestartOutcome()>& supervise,
         if (outcome.cause) write_all(pipe.write_end.get(), termination_message(*outcome.cause, exit));
         return outcome.code;
       },
-      clean_up);
+      after_fork, clean_up);
   pipe.write_end = Fd();
   const std::string written = read_all(pipe.read_end.get(), "the attempt's outcome");
   // A signal that came while a failed attempt was stopping still asks for the end.
@@ -202,6 +210,7 @@ RestartOutcome run_round(const std::function<RestartOutcome()>& supervise,
 }  // namespace
 
 int run_job(const LocalJob& job, const ClaimedGpus& claimed, const WorkerSelection& selection) {
+  raise_descriptor_limit(job.config.ranks.world_size());
   const bool spans_machines = selection.worker >= 0;
   const Deadline deadline = deadline_after(job.active_deadline);
   const std::chrono::seconds first_delay = first_restart_delay();
@@ -222,7 +231,8 @@ int run_job(const LocalJob& job, const ClaimedGpus& claimed, const WorkerSelecti
     round.run_id = run_id;
     const Clock::time_point began = Clock::now();
     const RestartOutcome ended = run_round([&] { return supervise_round(job, claimed, round, deadline); },
-                                           [&] {
+[&] { close_listeners(round); },
+[&] {
                                              std::error_code ignored;
                                              std::filesystem::remove_all(round.socket_folder, ignored);
                                            });

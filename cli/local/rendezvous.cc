@@ -6,6 +6,7 @@
 
 #include "cli/local/shared_secret.h"
 #include "common/crypto/crypto.h"
+#include "common/text/printable.h"
 #include "common/text/text.h"
 #include "sidecar/peer/transport.h"
 
@@ -80,7 +81,7 @@ Fd listen_for_workers(const Address& rendezvous) try {
 // Two machines that both take themselves for worker 0 never hear of each other. This is the only sign of it,
 // and no proof: the address may be forwarded here.
 void warn_unless_here(const std::string& master) try { listen_tcp({master}); } catch (const Error&) {
-  std::cerr << cat("gradkeel: warning: this is --worker 0, but --master ", master,
+  std::cerr << cat("gradkeel: warning: this is --worker 0, but --master ", printable(master),
                    " does not seem to be this machine; unless it leads here, no worker will arrive\n");
 }
 
@@ -121,7 +122,7 @@ Endpoints exchange_endpoints(const LocalJob& job, int worker, const Address& ren
   const int own_port = local_address(endpoints.listeners[worker].get()).port;
 
   std::cerr << cat("gradkeel: waiting for all ", job.config.ranks.workers(), " workers to meet at ",
-                   rendezvous.to_string(), '\n');
+                   printable(rendezvous.to_string()), '\n');
   AttemptFailure failure;
   const auto on_mismatch = [&](int other, const std::string& host) {
     failure.set(cat("worker ", other, " on ", host,
@@ -161,7 +162,7 @@ Endpoints exchange_endpoints(const LocalJob& job, int worker, const Address& ren
 RankCounts exchange_rank_counts(int workers, int worker, int own_ranks, const Address& rendezvous,
                                 Milliseconds timeout) {
   RankCounts gathered{.reservation = worker == 0 ? reserve_port() : Fd()};
-  std::cerr << cat("gradkeel: counting the ranks of ", workers, " workers at ", rendezvous.to_string(),
+  std::cerr << cat("gradkeel: counting the ranks of ", workers, " workers at ", printable(rendezvous.to_string()),
                    ", one for each of Slurm's tasks; SLURM_STEP_NUM_TASKS=1 runs this one alone\n");
   AttemptFailure failure;
   Transport transport({"roll call", 0, shared_secret(), RankMap(std::vector(workers, 1)), worker,

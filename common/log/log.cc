@@ -8,6 +8,7 @@
 
 #include "common/error/error.h"
 #include "common/os/process.h"
+#include "common/text/printable.h"
 
 namespace gradkeel::log {
 namespace {
@@ -58,7 +59,7 @@ void configure_from_environment() {
 
 void write(Level level, std::string_view message) {
   const std::scoped_lock lock(instance().mutex);
-  const std::string line = instance().json ? as_json_string(message) : std::string(message);
+  const std::string line = instance().json ? as_json_string(message) : printable(message);
   instance().logger.log(kLevels.at(static_cast<size_t>(level)), line);
 }
 

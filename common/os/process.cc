@@ -9,6 +9,7 @@
 #include <filesystem>
 
 #include "common/error/error.h"
+#include "common/os/descriptor_limit.h"
 #include "common/os/fd.h"
 #include "common/text/text.h"
 
@@ -24,12 +25,13 @@ void become(const Command& command, const ChildFiles& files, pid_t parent, char*
   sigemptyset(&none);
   ::pthread_sigmask(SIG_SETMASK, &none, nullptr);
   // A shell starts background jobs with the last two ignored, which would defeat forwarding them.
-  for (const int signal : {SIGPIPE, SIGINT, SIGQUIT}) std::signal(signal, SIG_DFL);
+  for (const int signal : {SIGPIPE, SIGXFSZ, SIGINT, SIGQUIT}) std::signal(signal, SIG_DFL);
 
   const int input = files.input >= 0 ? files.input : ::open("/dev/null", O_RDONLY | O_CLOEXEC);
   if (::dup2(input, 0) < 0 || ::dup2(files.output, 1) < 0 || ::dup2(files.errors, 2) < 0) return;
   if (files.inherited >= 0 && ::fcntl(files.inherited, F_SETFD, 0) != 0) return;
   if (!command.directory.empty() && ::chdir(command.directory.c_str()) != 0) return;
+  set_childs_descriptor_limit();
   environ = envp;
   ::execvp(argv[0], argv);
 }

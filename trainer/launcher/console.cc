@@ -6,6 +6,7 @@ namespace gradkeel {
 namespace {
 
 constexpr size_t kLongestLine = size_t{1} << 20;
+constexpr size_t kLongestRepeatedLine = 512;
 
 }  // namespace
 
@@ -31,7 +32,8 @@ void Console::feed(Source& source, std::string_view text) {
       source.line += letter;
     }
   }
-  if (!source.line.empty() && (source.redrawn || source.returned || open_ == &source)) show(source, out);
+  if (source.redrawn || source.returned || open_ == &source) show_unfinished(source, out);
+  if (!source.line.empty() && !source.redrawn && !source.returned) latest_prompt_ = &source;
   write_(source.fd, out);
 }
 
@@ -41,11 +43,24 @@ void Console::end(Source& source) {
 
 void Console::show_prompt() {
   for (Source& source : sources_) {
-    if (open_ != nullptr || !source.terminal || source.line.empty()) continue;
+    if (open_ != nullptr || !source.terminal) continue;
     std::string out;
-    show(source, out);
+    show_unfinished(source, out);
     write_(source.fd, out);
   }
+}
+
+void Console::show_latest_prompt() {
+  if (latest_prompt_ == nullptr) return;
+  std::string out;
+  show_unfinished(*latest_prompt_, out);
+  write_(latest_prompt_->fd, out);
+}
+
+// A line that has given way is written again from its start, so a long one waits until it has doubled.
+void Console::show_unfinished(Source& source, std::string& out) {
+  const size_t size = source.line.size();
+  if (size > 0 && (open_ == &source || size <= kLongestRepeatedLine || size >= 2 * source.shown)) show(source, out);
 }
 
 void Console::show(Source& source, std::string& out) {
@@ -64,6 +79,7 @@ void Console::finish_line(Source& source, std::string& out) {
   out += '\n';
   open_ = nullptr;
   source.line.clear();
+  source.shown = 0;
   source.redrawn = source.returned = false;
 }
 

@@ -8,6 +8,7 @@
 #include <array>
 #include <cstdlib>
 
+#include "common/text/printable.h"
 #include "common/text/text.h"
 
 namespace gradkeel {
@@ -76,6 +77,7 @@ bool Output::read_streams() {
       const std::string_view text(buffer.data(), size);
       console_.feed(*stream.source, text);
       stream.tail->feed(text);
+      bytes_read_ += text.size();
     } else {
       console_.end(*stream.source);
     }
@@ -98,8 +100,9 @@ std::string Output::last_lines(const std::string& name) {
 }
 
 void Output::report(const std::string& line) {
-  if (observer_ != nullptr) observer_->on_output(kLauncherName, STDERR_FILENO, line + '\n');
-  console_.feed(own_, line + '\n');
+  const std::string text = printable(line) + '\n';
+  if (observer_ != nullptr) observer_->on_output(kLauncherName, STDERR_FILENO, text);
+  console_.feed(own_, text);
 }
 
 }  // namespace gradkeel

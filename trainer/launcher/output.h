@@ -46,7 +46,18 @@ class Output {
   // The last lines that a child has written, up to this moment.
   std::string last_lines(const std::string& name);
 
-  void show_prompt() { console_.show_prompt(); }
+  // Of all the children's output so far.
+  uint64_t bytes_read() const { return bytes_read_; }
+
+  // Whether the children have to wait for the reader.
+  bool is_full() const { return pending_.full(); }
+
+  // Call show_prompt() when output has paused. While a debugger is expected to prompt, that comes before any
+  // other unfinished line, and is shown even in a pipe.
+  void expect_prompt(bool expects) { expects_prompt_ = expects; }
+  void show_prompt() { expects_prompt_ ? console_.show_latest_prompt() : console_.show_prompt(); }
+
+  // Prints one of gradkeel's own messages, without any control character that it quotes.
   void report(const std::string& line);
 
  private:
@@ -66,6 +77,8 @@ class Output {
   std::map<std::pair<std::string, int>, Console::Source*> sources_;  // by name and fd
   std::map<std::string, Tail> tails_;
   std::list<Stream> streams_;
+  uint64_t bytes_read_ = 0;
+  bool expects_prompt_ = false;
 };
 
 }  // namespace gradkeel

@@ -83,7 +83,8 @@ void kill_descendants() {
   }
 }
 
-ChildResult run_in_child(const std::function<int()>& supervise, const std::function<void()>& clean_up) {
+ChildResult run_in_child(const std::function<int()>& supervise, const std::function<void()>& after_fork,
+ const std::function<void()>& clean_up) {
   const sigset_t before = current_signal_mask();
   const sigset_t signals = become_supervisor();
   const pid_t parent = ::getpid();
@@ -97,6 +98,7 @@ ChildResult run_in_child(const std::function<int()>& supervise, const std::funct
     clean_up();
     ::_exit(code);
   }
+  after_fork();
   int status = 0;
   bool was_told_to_stop = false;
   while (::waitpid(child, &status, WNOHANG) == 0) {

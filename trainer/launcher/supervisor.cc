@@ -1,6 +1,8 @@
 #include "trainer/launcher/supervisor.h"
 
+#include "common/error/limit_behind.h"
 #include "common/job/nested_launcher.h"
+#include "common/os/descriptor_limit.h"
 #include "common/text/text.h"
 #include "trainer/launcher/old_nccl.h"
 #include "trainer/launcher/process_tree.h"
@@ -12,8 +14,17 @@ constexpr auto kSidecarStartTimeout = 30s;
 constexpr auto kCauseDeliveryTimeout = 3s;
 constexpr auto kExitCheckTimeout = 5s;
 constexpr auto kLookUpPeriod = 200ms;
+constexpr auto kFilterSilence = 2s;
+constexpr auto kFilterCheckPeriod = 10ms;
 constexpr auto kPauseBeforeWaitingMessage = 5s;
 constexpr auto kDuplicateWarningWindow = 2s;  // each local sidecar forwards the same warning
+
+// Names the resource limit that a failed rank seems to have reached, or is empty.
+std::string limit_at_fault(int code, std::string_view last_lines) {
+  const auto shows = [&](std::string_view text) { return last_lines.find(text) != std::string_view::npos; };
+  if (code == 128 + SIGXFSZ || shows("File too large")) return shows("ulimit -f") ? "" : limit_behind(EFBIG);
+  return shows("Too many open files") && !shows("ulimit -n") ? "; see the limit on open files (ulimit -n)" : "";
+}
 
 }  // namespace
 
@@ -42,7 +53,9 @@ Supervisor::Supervisor(Children& children, WorkerConfig config, std::string plac
       output_(children.output()),
       config_(std::move(config)),
       place_(std::move(place)),
-      job_deadline_(deadline) {}
+      job_deadline_(deadline) {
+  raise_descriptor_limit(config_.ranks.world_size());
+}
 
 void Supervisor::start_rank(const Child& rank) {
   if (!std::exchange(launched_, true)) send_to_sidecars(MessageType::kLaunched, "");
@@ -63,6 +76,7 @@ Welcome Supervisor::join(const std::string& socket_path) try {
     return kill_at_ == kNever;
   });
   if (!connection) return {};
+  debuggers_.listen(socket_path);
   links_.push_back({std::move(connection->channel), {connection->welcome.pings_allowed}});
   return connection->welcome;
 } catch (const Error& error) {
@@ -117,6 +131,7 @@ Outcome Supervisor::run() {
                         kill_at_ == kNever ? job_deadline_ : kNever}));
     if (Clock::now() >= job_deadline_) fail(Cause::Kind::kInvalid, 1, kDeadlineMessage);
   }
+  await_output_filters();
   if (!root_cause_.cause() && exit_check_ends_ == kNever) check_exit({});
   while (exit_check_ends_ != kNever) poll_once(exit_check_ends_);
   // The rank that failed first may belong to another worker, whose report is still on its way.
@@ -160,14 +175,15 @@ std::string Supervisor::first_error() {
 
 // A shell that wraps a rank dies of a signal at once, while its child may be writing a checkpoint.
 bool Supervisor::ranks_remain() const {
-  return std::ranges::any_of(
-      ranks_, [&](const Process& rank) { return rank.running || (kill_at_ != kNever && rank.group_alive); });
+  return std::ranges::any_of(ranks_, &Process::running) ||
+         (kill_at_ != kNever && filters_.has_other_member(live_groups()));
 }
 
 void Supervisor::poll_once(Deadline deadline) {
   std::vector<int> fds;
   for (const SidecarLink& link : links_) fds.push_back(link.channel.fd());
-  const Children::Events events = children_.poll(deadline, fds);
+  debuggers_.add_descriptors(fds);
+  const Children::Events events = children_.poll(std::min(deadline, debuggers_.next_turn()), fds);
   if (output_.reader_gone())
     fail(Cause::Kind::kInvalid, 128 + SIGPIPE, with_place("the reader of the output has gone"));
   for (const int signal : events.signals) on_signal(signal);
@@ -183,6 +199,32 @@ void Supervisor::poll_once(Deadline deadline) {
   finish_exit_check();
   if (Clock::now() >= root_cause_.wait_until()) root_cause_.stop_waiting();
   act_on_cause();
+  serve_debuggers();
+}
+
+void Supervisor::serve_debuggers() {
+  debuggers_.serve();
+  if (is_debugging_ == debuggers_.any()) return;
+  is_debugging_ = !is_debugging_;
+  send_to_sidecars(MessageType::kDebugging, bytes_of(uint8_t{is_debugging_}));
+}
+
+// A filter such as `tee` may still hold the last lines of a rank that has exited.
+void Supervisor::await_output_filters() {
+  const Deadline give_up_at = deadline_after(std::max<Milliseconds>(config_.grace, kFilterSilence));
+  Deadline silent_at = Clock::now() + kFilterSilence;
+  while (Clock::now() < kill_at_) {
+    const std::optional<pid_t> filter = filters_.kill_all_else();
+    if (!filter) return;
+    if (Clock::now() >= std::min(silent_at, give_up_at)) {
+      return warn(cat("process ", *filter, " (", process_name(*filter),
+                      ") has outlived its rank and is killed; if it passes output on, the last lines may be lost"));
+    }
+    const uint64_t bytes_read = output_.bytes_read();
+    poll_once(Clock::now() + kFilterCheckPeriod);
+    if (output_.bytes_read() != bytes_read || (output_.is_full() && children_.interruption() == 0))
+      silent_at = Clock::now() + kFilterSilence;
+  }
 }
 
 void Supervisor::on_signal(int signal) {
@@ -211,9 +253,11 @@ void Supervisor::on_rank_exit(Process& process, int status) {
   receive_from_sidecars();
   bool is_held = false;
   if (exit_code(status) != 0) {
+    if (!root_cause_.cause()) filters_.await_last_lines(process.pid);
+    const std::string lines = output_.last_lines(child.name);
     const FailedProcess failed{exit_code(status),
-                               with_place(cat(child.name, ' ', describe_exit(status))) + child.location,
-                               output_.last_lines(child.name),
+                               with_place(cat(child.name, ' ', describe_exit(status))) + child.location + limit_at_fault(exit_code(status), lines),
+                               lines,
                                child.worker,
                                child.first_rank,
                                child.ranks};
@@ -277,6 +321,8 @@ void Supervisor::on_message(SidecarLink& link, const Message& message) {
   } else if (message.type == MessageType::kExitChecked) {
     link.checks_exit = false;
     if (!message.body.empty()) culprit_ = Cause::parse(message.body);
+  } else if (message.type == MessageType::kDebugging) {
+    debuggers_.set_job_debugging(decode<uint8_t>(message.body) != 0);
   } else if (message.type == MessageType::kAllLaunched) {
     all_launched_ = true;
   } else if (message.type == MessageType::kWarning && Clock::now() >= next_warning_) {
@@ -345,14 +391,19 @@ void Supervisor::act_on_cause() {
 void Supervisor::stop_ranks(int signal) {
   if (kill_at_ != kNever) return;
   kill_at_ = deadline_after(config_.grace);
+  debuggers_.stop();
   signal_ranks(signal);
   signal_ranks(SIGCONT);
 }
 
-void Supervisor::signal_ranks(int signal) const {
+void Supervisor::signal_ranks(int signal) { filters_.signal_all_but_filters(live_groups(), signal); }
+
+std::vector<OutputFilters::Group> Supervisor::live_groups() const {
+  std::vector<OutputFilters::Group> groups;
   for (const Process& rank : ranks_) {
-    if (rank.group_alive) ::kill(-rank.pid, signal);
+    if (rank.group_alive) groups.push_back({rank.pid, rank.running});
   }
+  return groups;
 }
 
 }  // namespace gradkeel

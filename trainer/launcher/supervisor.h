@@ -14,6 +14,8 @@
 #include "common/ipc/channel.h"
 #include "trainer/launcher/bypass.h"
 #include "trainer/launcher/children.h"
+#include "trainer/launcher/debuggers.h"
+#include "trainer/launcher/output_filters.h"
 #include "trainer/launcher/root_cause.h"
 
 namespace gradkeel {
@@ -86,6 +88,8 @@ class Supervisor {
   };
 
   void poll_once(Deadline deadline);
+  void serve_debuggers();
+  void await_output_filters();
   void on_signal(int signal);
   void lose_sidecar(const std::string& text);
   std::string first_error();
@@ -104,7 +108,8 @@ class Supervisor {
   void fail(Cause::Kind kind, int code, const std::string& text);
   void act_on_cause();
   void stop_ranks(int signal);
-  void signal_ranks(int signal) const;
+  void signal_ranks(int signal);
+  std::vector<OutputFilters::Group> live_groups() const;
   bool ranks_remain() const;
 
   Children& children_;
@@ -116,6 +121,9 @@ class Supervisor {
   std::function<void()> every_second_;
   std::vector<Process> ranks_;
   std::list<SidecarLink> links_;
+  Debuggers debuggers_{output_, config_.is_on_cluster()};
+  bool is_debugging_ = false;  // as the sidecars were last told
+  OutputFilters filters_{children_};
   BypassDetector bypass_;
   RootCauseTracker root_cause_;
   Deadline exit_check_ends_ = kNever;
