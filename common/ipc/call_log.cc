@@ -45,23 +45,29 @@ CallLog::RankBits CallLog::rank_bits(size_t index) const {
 }
 
 void CallLogWriter::add_call(GroupCursor& group, std::span<const int> members, const Signature& signature,
-                             Milliseconds timeout, uint64_t gpu_steps_end) {
+                             Milliseconds timeout, uint64_t gpu_steps_end, uint64_t order) {
   CallLog::Tables& tables = log_.tables();
-  if (groups_[group.entry] != &group) {
+  if (groups_[group.entry] != group.digest) {
     group.entry = groups_added_++ % CallLog::kGroups;
-    groups_[group.entry] = &group;
+    groups_[group.entry] = group.digest;
     tables.groups[group.entry].store({});
     log_.members(group.entry).assign(members);
     raise_to(tables.groups_used, group.entry + 1);
   }
   const uint64_t index = calls_++;
   tables.calls[index % CallLog::kCalls].store(
-      {index, group.digest, group.entry, group.calls++, signature, timeout.count(), gpu_steps_end});
+      {index, group.digest, group.entry, group.calls++, signature, timeout.count(), gpu_steps_end, order});
   tables.groups[group.entry].store({group.digest, group.calls, index});
 }
 
 void CallLogWriter::finish_host_call() {
   log_.tables().host_calls_end.store(calls_, std::memory_order_release);
+}
+
+void CallLogWriter::set_blocked(uint64_t last_region) {
+  if (std::exchange(is_blocked_, true)) return;
+  log_.tables().last_region.store(last_region);
+  log_.tables().blocked.store(++times_blocked_);
 }
 
 void CallLogWriter::confirm_wait(WaitCursor& cursor, CallLog::Wait wait, std::span<const int> peers,

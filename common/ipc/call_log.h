@@ -1,7 +1,8 @@
 // A rank's call log: which collectives it has called, how far each has come, and which sends and receives it
 // is waiting for. It is all that the sidecar's monitor knows of a rank's calls.
 //
-// It has a fixed size, and lies in memory that the rank shares with its sidecar. The rank writes it through a
+// It has a fixed size, and lies in a Region. A rank with several regions has a log in each, for the calls that
+// it posts there, and only the first has its sends and receives. The rank writes a log through a
 // CallLogWriter, which never blocks, allocates or makes a system call. The monitor reads it on its own thread
 // a few times a second, and trusts nothing in it: a rank can write anything there at any time.
 #pragma once
@@ -11,6 +12,7 @@
 #include <bit>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "common/ipc/call.h"
@@ -87,12 +89,13 @@ class CallLog {
   // A collective. It has started once CallProgress::calls_taken has passed its index.
   struct Call {
     uint64_t index = 0;        // how many this process has logged before
-    uint64_t group = 0;        // a digest of its members
-    uint64_t group_entry = 0;  // where to find them
-    uint64_t number = 0;       // how many this process has logged for those members before
+    uint64_t group = 0;        // its id
+    uint64_t group_entry = 0;  // where to find its members
+    uint64_t number = 0;       // how many this process has called on that group before
     Signature signature;
     int64_t timeout_ms = -1;
     uint64_t gpu_steps_end = 0;  // on a GPU, it has finished once CallProgress::gpu_steps_done reaches this
+    uint64_t order = 0;          // among the calls in all this process's logs
   };
 
   // The ring may go round between two readings, so each group's count is kept apart from it.
@@ -110,7 +113,9 @@ class CallLog {
     int32_t tag = 0;
     uint8_t sends = 0;
     uint8_t any_source = 0;
-    uint16_t matched = 0;
+    uint8_t matched = 0;
+    uint8_t keeps_timeout = 0;  // even if the job has a longer hang timeout
+    uint64_t group = 0;         // its id; 0 on a GPU, where a timeout fails the whole job
   };
 
   struct Tables {
@@ -118,6 +123,12 @@ class CallLog {
     std::atomic<uint64_t> transfers_finished;  // sends and receives
     std::atomic<uint64_t> groups_used;         // no entry from these on has ever been written
     std::atomic<uint64_t> waits_used;
+
+    // Not 0 while the process can do nothing until one of its started collectives ends. It is cleared before
+    // such an end is logged, and has a new value each time that it is set.
+    std::atomic<uint64_t> blocked;
+    std::atomic<uint64_t> last_region;  // the highest number of its regions, when that was set
+
     std::array<Seqlock<Call>, kCalls> calls;
     std::array<Seqlock<Group>, kGroups> groups;
     std::array<Seqlock<Wait>, kWaits> waits;
@@ -157,9 +168,9 @@ class CallLog {
 // One thread at a time may log collectives, and meanwhile one other may log waits.
 class CallLogWriter {
  public:
-  // The caller keeps one for each set of members, for as long as the log lasts.
+  // The caller keeps one for each group. Without it, the group takes a new entry in the log.
   struct GroupCursor {
-    uint64_t digest = 0;
+    uint64_t digest = 0;  // the group's id, which is not 0
     uint64_t calls = 0;
     size_t entry = 0;
   };
@@ -174,7 +185,7 @@ class CallLogWriter {
 
   // Before the call is posted. The call before it must have started.
   void add_call(GroupCursor& group, std::span<const int> members, const Signature& signature,
-                Milliseconds timeout, uint64_t gpu_steps_end = 0);
+                Milliseconds timeout, uint64_t gpu_steps_end = 0, uint64_t order = 0);
 
   // The latest call, which is on the host, has finished.
   void finish_host_call();
@@ -190,6 +201,12 @@ class CallLogWriter {
   // A send or receive has finished, whether or not anybody waited for it.
   void finish_transfer() { log_.tables().transfers_finished.fetch_add(1, std::memory_order_relaxed); }
 
+  // See Tables::blocked. One thread at a time may call these, whatever the others log meanwhile.
+  void set_blocked(uint64_t last_region);
+  void clear_blocked() {
+    if (std::exchange(is_blocked_, false)) log_.tables().blocked.store(0);
+  }
+
  private:
   struct WaitEntry {
     uint64_t id = 0;
@@ -200,7 +217,10 @@ class CallLogWriter {
 
   uint64_t calls_ = 0;
   uint64_t groups_added_ = 0;
-  std::array<const GroupCursor*, CallLog::kGroups> groups_{};
+  std::array<uint64_t, CallLog::kGroups> groups_{};  // their ids, by entry
+
+  bool is_blocked_ = false;
+  uint64_t times_blocked_ = 0;
 
   uint64_t confirmations_ = 0;
   std::array<WaitEntry, CallLog::kWaits> waits_{};

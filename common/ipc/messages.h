@@ -17,7 +17,7 @@
 namespace gradkeel {
 
 // Raise it with any change to this folder's structures. All parts of a pod come from one image.
-inline constexpr uint32_t kProtocolVersion = 7;
+inline constexpr uint32_t kProtocolVersion = 8;
 
 inline constexpr const char* kSocketVariable = "GRADKEEL_SOCKET";
 
@@ -58,6 +58,11 @@ enum class MessageType : uint8_t {
 
   // One byte, 1 or 0. From the launcher: whether one of its ranks is in a debugger. To it: whether any rank is.
   kDebugging,
+
+  kGroupFailed,  // to a rank: a group's id, then the Cause for which its calls fail. Other groups go on
+  // To the launcher: a rank's number, then the Cause of a group's failure that its program has just been given.
+  // With no Cause, the program has dealt with that and gone on.
+  kGroupError,
 };
 
 struct Message {
@@ -117,6 +122,9 @@ struct Request {
     kPodMemory,      // in answer, the size and the descriptor of the pod's PodMemory
     kGrowGpuBuffer,  // from the size in `store` towards `bytes`; in answer, what was added, and its
                      // descriptor
+    kOpenRegion,   // a further Region, with `store` for its number, which rises; in answer, its descriptor
+    kCloseRegion,  // the rank posts no more calls in the one with that number. The first has the number 0
+    kGroupError,   // its program is about to hear that the group `store` has failed; 0: it has gone on
   };
 
   Kind kind{};
@@ -137,6 +145,9 @@ struct TransferMessage {
     kReceived,  // likewise
   };
 
+  // As the `piece` of a kData: there is no data, because the send's group has failed.
+  static constexpr uint64_t kCancelled = UINT64_MAX;
+
   uint64_t group = 0;
   uint64_t send_id = 0;
   uint64_t piece = 0;
@@ -152,10 +163,10 @@ struct TransferMessage {
   uint64_t on_gpu = 0;  // 1 if its data and its slots are on the GPU
 };
 
-// A rank holds no more groups with these members, so the sidecar may free what it keeps for them.
+// A rank is done with a group, so the sidecar may free what it keeps for it.
 struct GroupRelease {
-  uint64_t members = 0;       // their digest
-  uint64_t calls_posted = 0;  // by then; a later call on those members is on a new group
+  uint64_t group = 0;  // its id
+  uint64_t calls = 0;  // submitted on it by then; a later one puts it in use again
 };
 
 // Throws Error unless the bytes have the size of a T.

@@ -2,11 +2,15 @@
 //
 // The client and the sidecar's threads for that rank use it at once, and each counter says who writes it. The
 // sidecar copies what the rank wrote before it checks it. The size does not depend on any tensor's.
+//
+// A region serves one collective at a time, so a rank opens a further one for each group that it uses at the
+// same time as another. Only the first has its sends, its receives and its work on a GPU.
 #pragma once
 
 #include <array>
 #include <atomic>
 #include <cstddef>
+#include <memory>
 #include <span>
 
 #include "common/ipc/buffer_table.h"
@@ -19,6 +23,9 @@
 
 namespace gradkeel {
 
+// A rank has at most so many regions open.
+inline constexpr size_t kMaxRegions = 64;
+
 // A rank's call, as it posts it. The group's members and all-to-all's sizes lie beside it in the region.
 struct PostedCall {
   Signature signature;
@@ -26,6 +33,7 @@ struct PostedCall {
   int64_t timeout_ms = -1;
   double factor = 1;
   int32_t group_size = 0;
+  uint32_t staging_is_busy = 0;  // with another group's call, so this one cannot be a fused copy
   BufferPlace place;  // of an all-reduce that the sidecar may do where the data lies
 };
 
@@ -60,12 +68,14 @@ class Region {
   // The sidecar makes it, sealed against resizing, and the rank maps the descriptor that it is sent.
   explicit Region(int world_size);
   Region(int world_size, Fd file);
+  ~Region();
 
   int fd() const { return file_.get(); }
-  uint64_t resident_bytes() const;
 
-  // The sidecar's alone.
-  BufferTable& buffers() const { return buffers_; }
+  // These three are the sidecar's alone. The last two cover all the regions of this one's rank.
+  std::shared_ptr<Region> make_another() const;
+  BufferTable& buffers() const;
+  uint64_t resident_bytes() const;
 
   Control& control() const { return *reinterpret_cast<Control*>(pages_.data()); }
   CallLog call_log() const;
@@ -85,6 +95,10 @@ class Region {
   }
 
  private:
+  struct OfRank;
+
+  Region(int world_size, Fd file, std::shared_ptr<OfRank> of_rank);
+
   static constexpr size_t kTables = kPage + 2 * (kSlots + kTransferSlots) * kSlotBytes;
   static_assert(sizeof(Control) <= kPage);
 
@@ -102,7 +116,7 @@ class Region {
   size_t world_size_;
   Fd file_;
   SharedPages pages_;
-  mutable BufferTable buffers_;
+  std::shared_ptr<OfRank> of_rank_;
 };
 
 }  // namespace gradkeel

@@ -46,6 +46,13 @@ class Mailbox {
     changed_.notify_all();
   }
 
+  // The same, and it forgets a group's messages.
+  void drop(uint64_t group) {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(messages_, [&](const auto& entry) { return entry.first.second.group == group; });
+    changed_.notify_all();
+  }
+
  private:
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -76,8 +76,11 @@ void Transport::send_transfer(int worker, const TransferMessage& message, Bytes 
 
 std::optional<Payload> Transport::receive(int worker, const Tag& tag, Deadline deadline) {
   bool has_ended = false;
-  std::optional<Payload> payload = mailbox_.take(
-      worker, tag, deadline, [&] { return has_ended = failure_.is_set() || pool_.has_gone(worker); });
+  std::optional<Payload> payload = mailbox_.take(worker, tag, deadline, [&] {
+    has_ended = failure_.is_set() || pool_.has_gone(worker);
+    return has_ended || group_failures_.has_failed(tag.group);
+  });
+  if (!payload) group_failures_.throw_if_failed(tag.group);
   if (has_ended) throw_ended(worker);
   return payload;
 }
@@ -88,6 +91,13 @@ void Transport::stop_job(const Cause& cause) {
     if (handlers_.on_stop) handlers_.on_stop(cause);
   }
   if (cause.kind != Cause::Kind::kInterrupted) failure_.raise(cause);
+}
+
+void Transport::fail_group(const GroupFailMessage& message) {
+  if (!group_failures_.add(message.group, message.cause)) return;
+  broadcaster_.announce(message);
+  mailbox_.drop(message.group);
+  if (handlers_.on_group_failure) handlers_.on_group_failure(message);
 }
 
 void Transport::publish(Report report) {
@@ -107,7 +117,8 @@ void Transport::close() {
 void Transport::take(const Connection& source, Frame frame) {
   const std::string_view body = frame.payload.text();
   if (frame.header.kind == FrameKind::kTagged) {
-    if (!failure_.is_set()) mailbox_.put(source.worker(), frame.header.tag, std::move(frame.payload));
+    if (!failure_.is_set() && !group_failures_.has_failed(frame.header.tag.group))
+      mailbox_.put(source.worker(), frame.header.tag, std::move(frame.payload));
   } else if (frame.header.kind == FrameKind::kTransfer) {
     const auto message = from_wire<TransferMessage>(body.substr(0, kTransferBytes));
     if (handlers_.on_transfer) handlers_.on_transfer(message, as_bytes(body.substr(kTransferBytes)));
@@ -130,6 +141,12 @@ void Transport::handle(const Connection& source, ReportMessage& message) {
   message.report.validate(ranks.ranks_of(worker), ranks.world_size());
   if (broadcaster_.spread(message, &source) && handlers_.on_report)
     handlers_.on_report(worker, std::move(message.report));
+}
+
+void Transport::handle(const Connection& /*source*/, const GroupFailMessage& message) {
+  if (std::cmp_greater_equal(message.waiting_rank, membership_.ranks.world_size()))
+    throw Error("it named a rank that the job does not have");
+  fail_group(message);
 }
 
 void Transport::handle(const Connection& source, GoodbyeMessage /*empty*/) {

@@ -12,6 +12,7 @@
 #include "sidecar/peer/attempt_failure.h"
 #include "sidecar/peer/connection_pool.h"
 #include "sidecar/peer/control_broadcaster.h"
+#include "sidecar/peer/group_failures.h"
 #include "sidecar/peer/mailbox.h"
 
 namespace gradkeel {
@@ -24,6 +25,7 @@ class Transport {
     std::function<void(const Cause&)> on_stop;
     std::function<void(int worker, Report)> on_report;
     PeerListener::OnMismatch on_mismatch;
+    std::function<void(const GroupFailMessage&)> on_group_failure;
   };
 
   // Sets `failure` when another worker fails or crashes, and tells the others when it is set here.
@@ -42,12 +44,17 @@ class Transport {
   void send(int worker, const Tag& tag, std::span<const Bytes> parts, Deadline deadline);
   void send_transfer(int worker, const TransferMessage& message, Bytes data);
 
-  // Empty if the deadline came first. Throws Error on failure, or if the worker has ended.
+  // Empty if the deadline came first. Throws Error on failure, or if the worker has ended, and GroupError if
+  // the tag's group has failed.
   std::optional<Payload> receive(int worker, const Tag& tag, Deadline deadline);
 
   // Has every worker's on_stop called, this one's too, with the first cause that it hears. Collectives go on
   // working after an interruption, so that the ranks can write a checkpoint together.
   void stop_job(const Cause& cause);
+
+  // Has every worker's on_group_failure called, this one's too, once for each group.
+  void fail_group(const GroupFailMessage& message);
+  const GroupFailures& group_failures() const { return group_failures_; }
 
   // Has every other worker's on_report called. One that reads slowly may get only the latest.
   void publish(Report report);
@@ -70,11 +77,13 @@ class Transport {
   void handle(const Connection& source, ReportMessage& message);
   void handle(const Connection& /*source*/, HeartbeatMessage /*empty*/) {}
   void handle(const Connection& source, GoodbyeMessage /*empty*/);
+  void handle(const Connection& source, const GroupFailMessage& message);
 
   const Membership membership_;
   AttemptFailure& failure_;
   const Handlers handlers_;
   Failure stopped_;
+  GroupFailures group_failures_;
   std::atomic<uint64_t> reports_published_ = 0;
   Mailbox mailbox_;
   ControlBroadcaster broadcaster_;

@@ -53,7 +53,7 @@ GroupTable::OpenGroup& Dispatcher::hold(const std::vector<int>& members, uint64_
 void Dispatcher::release(const GroupRelease& release) {
   {
     const std::scoped_lock lock(mutex_);
-    releases_[release.members] = release.calls_posted;
+    releases_[release.group] = release.calls;
     has_releases_.store(true);
   }
   region_->control().for_sidecar.notify();

@@ -256,6 +256,9 @@ void Session::answer(const Request& request, int rank, const Region& region, Sto
       break;
     case Request::Kind::kSetOwned:
       store_memory.set_owned(request.store, request.bytes);
+      break;
+    default:
+      throw Error("there is no such request");
   }
   connection_.channel().send(MessageType::kAnswer, bytes_of(block.bytes), block.file.get());
 } catch (const Error& error) {

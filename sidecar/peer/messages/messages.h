@@ -52,6 +52,7 @@ enum class FrameKind : uint8_t {
   kReport,
   kHeartbeat,
   kGoodbye,
+  kGroupFail,
   kEnd,  // not a kind: new ones go above
 };
 
@@ -87,8 +88,15 @@ struct HeartbeatMessage {};
 // The connection is about to end, and that is no crash.
 struct GoodbyeMessage {};
 
+// A call on this group has timed out, so none on it can succeed any more. It is passed on to every worker.
+struct GroupFailMessage {
+  uint64_t group = 0;
+  uint64_t waiting_rank = 0;  // whose call that was
+  Cause cause;
+};
+
 using ControlMessage =
-    std::variant<FailMessage, StopMessage, ReportMessage, HeartbeatMessage, GoodbyeMessage>;
+    std::variant<FailMessage, StopMessage, ReportMessage, HeartbeatMessage, GoodbyeMessage, GroupFailMessage>;
 
 // All that pods tell each other before a collective, as long as their ranks agree.
 struct CallDigest {

@@ -46,12 +46,23 @@ bool RankReport::has_reached(const CollectiveId& collective) const {
   return found != calls.end() && found->second > collective.number;
 }
 
+std::vector<const CallReport*> RankReport::unfinished_calls() const {
+  std::vector<const CallReport*> all;
+  all.reserve(1 + other_calls.size());
+  if (in_call && last) all.push_back(&*last);
+  for (const CallReport& call : other_calls) all.push_back(&call);
+  return all;
+}
+
 void Report::validate(int rank_count, int world_size) const {
   if (std::ssize(ranks) != rank_count) throw Error("a report has the wrong ranks");
   const auto is_rank_or_none = [&](int rank) { return rank >= -1 && rank < world_size; };
   const auto is_valid = [&](const RankReport& rank) {
-    return is_rank_or_none(rank.peer) &&
-           (rank.last ? is_within_world(rank.last->members, world_size) : !rank.in_call);
+    const auto is_valid_call = [&](const CallReport& call) {
+      return is_within_world(call.members, world_size);
+    };
+    return is_rank_or_none(rank.peer) && std::ranges::all_of(rank.other_calls, is_valid_call) &&
+           (rank.last ? is_valid_call(*rank.last) : !rank.in_call);
   };
   const auto is_valid_answer = [&](const CallAnswer& answer) {
     return std::ranges::all_of(

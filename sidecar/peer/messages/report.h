@@ -38,8 +38,8 @@ class RankSet {
 
 // One collective, by a name that is the same in every pod.
 struct CollectiveId {
-  uint64_t group = 0;   // a digest of the members
-  uint64_t number = 0;  // how many collectives they have had before
+  uint64_t group = 0;   // its id
+  uint64_t number = 0;  // how many collectives it has had before
 
   auto operator<=>(const CollectiveId&) const = default;
 };
@@ -96,6 +96,7 @@ struct RankReport {
   };
 
   bool has_reached(const CollectiveId& collective) const;
+  std::vector<const CallReport*> unfinished_calls() const;
   bool has_process() const { return presence == Presence::kConnected || is_watched; }
   bool operator==(const RankReport&) const = default;
 
@@ -115,6 +116,10 @@ struct RankReport {
   std::map<uint64_t, CommunicatorReport> communicators;  // by id
   uint64_t latest_communicator = 0;                      // that had a collective
   std::vector<WatchedWait> watched_waits;                // that have lasted a while, or that it has given up
+
+  // These two are about served calls again.
+  std::vector<CallReport> other_calls;  // unfinished, on other groups than `last`
+  uint64_t blocked = 0;  // not 0 if only the end of an unfinished call lets it go on; new each time
 };
 
 // Asks for one rank's calls on a communicator from `number` on, or for every rank's call with that number.

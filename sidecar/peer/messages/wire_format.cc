@@ -184,7 +184,7 @@ void fields(auto& io, Is<RankReport> auto& rank) {
   io.enumeration(rank.presence, RankReport::Presence::kExited);
   io(rank.generation, rank.frozen, rank.in_call, rank.stream_behind, rank.peer, rank.gpu, rank.calls,
      rank.last, rank.diagnostics, rank.is_watched, rank.communicators, rank.latest_communicator,
-     rank.watched_waits);
+     rank.watched_waits, rank.other_calls, rank.blocked);
 }
 
 void fields(auto& io, Is<CallQuery> auto& query) { io(query.communicator, query.rank, query.number); }
@@ -300,6 +300,9 @@ struct FrameWriter {
   }
   std::string operator()(HeartbeatMessage /*empty*/) const { return make_frame(FrameKind::kHeartbeat); }
   std::string operator()(GoodbyeMessage /*empty*/) const { return make_frame(FrameKind::kGoodbye); }
+  std::string operator()(const GroupFailMessage& fail) const {
+    return make_frame(FrameKind::kGroupFail, {fail.group, fail.waiting_rank}, fail.cause.to_string());
+  }
 };
 
 }  // namespace
@@ -318,6 +321,8 @@ ControlMessage from_frame(const FrameHeader& header, std::string_view body) {
       return HeartbeatMessage{};
     case FrameKind::kGoodbye:
       return GoodbyeMessage{};
+    case FrameKind::kGroupFail:
+      return GroupFailMessage{header.tag.group, header.tag.collective, Cause::parse(body)};
     case FrameKind::kTagged:
     case FrameKind::kTransfer:
     case FrameKind::kEnd:

@@ -48,7 +48,9 @@ Report full_report() {
                      .is_watched = true,
                      .communicators = {{0x31, {4, 3, 9, {5, 6, 7}, 8, 2, true, false, true, false, kCall}}},
                      .latest_communicator = 0x31,
-                     .watched_waits = {{kCall, {2}, true}}}},
+                     .watched_waits = {{kCall, {2}, true}},
+                     .other_calls = {{{0x41, 0x42}, kCall, RankSet({3})}},
+                     .blocked = 5}},
           .call_query = CallQuery{0x31, -1, 8},
           .answers = {{{0x32, 3, 0}, {{3, kCall, true}}}},
           .long_calls = {{{0x31, 7}, 0x1000}},
@@ -108,6 +110,8 @@ TEST(GoldenBytes, OfAReport) {
                    "01 00 01 00 01" +
                    kCallHex + "3100000000000000 01000000" + kCallHex +
                    "01000000 02000000 01"                           // its watched wait
+                   "01000000 4100000000000000 4200000000000000" + kCallHex +
+                   "01000000 03000000 01000000 01000000  0500000000000000"  // its other call, and `blocked`
                    "01 3100000000000000 ffffffff 0800000000000000"  // the query
                    "01000000 3200000000000000 03000000 0000000000000000 01000000 03000000" +
                    kCallHex +
@@ -130,13 +134,15 @@ TEST(GoldenBytes, OfEachControlFrame) {
              "00 0000000000000000 00 0000000000000000 00000000");
   expect_hex(to_frame(HeartbeatMessage{}), kNoTagHex + "00000000 05000000");
   expect_hex(to_frame(GoodbyeMessage{}), kNoTagHex + "00000000 06000000");
+  expect_hex(to_frame(GroupFailMessage{5, 6, cause}), "0500000000000000 0600000000000000 0000000000000000" +
+                                                          size_hex + "07000000" + to_hex(cause.to_string()));
 }
 
 TEST(ControlFrame, IsReadAsItWasWritten) {
   const Cause cause{Cause::Kind::kHang, "late", 1, 2, 3, 4};
   const std::vector<ControlMessage> messages{FailMessage{cause}, StopMessage{cause},
                                              ReportMessage{5, 6, full_report()}, HeartbeatMessage{},
-                                             GoodbyeMessage{}};
+                                             GoodbyeMessage{}, GroupFailMessage{5, 6, cause}};
   ASSERT_EQ(messages.size(), std::variant_size_v<ControlMessage>) << "pin a new message's bytes too";
   for (const ControlMessage& message : messages) {
     const std::string frame = to_frame(message);
