@@ -29,7 +29,7 @@ if(GRADKEEL_SANITIZE)
   add_link_options(-fsanitize=${GRADKEEL_SANITIZE})
 endif()
 
-foreach(package Threads CLI11 OpenSSL hwy nlohmann_json prometheus-cpp spdlog yaml-cpp)
+foreach(package Threads CLI11 OpenSSL hwy nlohmann_json prometheus-cpp spdlog yaml-cpp ZLIB)
   find_package(${package} QUIET)
   if(NOT ${package}_FOUND)
     list(APPEND missing ${package})

@@ -20,5 +20,5 @@ gradkeel_module(sidecar/server PUBLIC sidecar_backend sidecar_monitor sidecar_re
 gradkeel_forbid_link(sidecar_monitor "^sidecar_(backend.*|server|peer)$")
 
 gradkeel_module(sidecar PRIVATE sidecar_server sidecar_backend_cpu sidecar_backend_nccl trainer_client
-  common_arithmetic common_flags common_http common_log common_worker)
+  common_archive common_arithmetic common_flags common_http common_log common_worker)
 gradkeel_program(gradkeel-sidecar main.cc sidecar common_os)

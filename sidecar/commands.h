@@ -20,4 +20,7 @@ int self_test();
 // `with_sidecar` adds the sidecar and its libraries, for a launcher that starts it in that container.
 int install(const std::string& folder, bool with_sidecar);
 
+// Unpacks a job's code into `folder`. The archive is the files 0, 1 and so on of the folder `parts`.
+void unpack_code(const std::string& parts, const std::string& folder);
+
 }  // namespace gradkeel

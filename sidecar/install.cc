@@ -1,10 +1,14 @@
-// `gradkeel-sidecar install`: the init container that copies gradkeel's files for the trainer's container.
+// `gradkeel-sidecar install`: the init container that copies gradkeel's files for the trainer's container,
+// and unpacks the job's code.
 #include <sys/stat.h>
 
 #include <filesystem>
 
+#include "common/archive/archive.h"
 #include "common/error/error.h"
+#include "common/os/fd.h"
 #include "common/os/process.h"
+#include "common/text/text.h"
 #include "sidecar/commands.h"
 
 namespace gradkeel {
@@ -42,6 +46,13 @@ int install(const std::string& folder, bool with_sidecar) {
   }
   for (const std::string& part : parts) copy_tree(prefix / part, fs::path(folder) / part);
   return 0;
+}
+
+void unpack_code(const std::string& parts, const std::string& folder) {
+  std::string compressed = read_file(parts + "/0");
+  for (int part = 1; fs::exists(cat(parts, '/', part)); ++part) compressed += read_file(cat(parts, '/', part));
+  ::umask(0);  // the trainer may be another user, and writes beside its code. Only the pod sees the volume
+  archive::unpack(compressed, folder);
 }
 
 }  // namespace gradkeel

@@ -66,6 +66,7 @@ void add_missing_inputs(const api::TrainingJob& job, std::vector<std::string>& p
   }
   if (at(pod, {"containers"}).size() > 1)
     paths.emplace_back("spec.template.spec.containers, after the first,");
+  if (!at(*job.source, {"spec", "code"}).is_null()) paths.emplace_back("spec.code");
   if (job.suspend) paths.emplace_back("spec.suspend");
   if (job.finish_timeout_seconds) paths.emplace_back("spec.finishTimeoutSeconds");
   if (job.ttl_seconds_after_finished) paths.emplace_back("spec.ttlSecondsAfterFinished");

@@ -2,6 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "common/error/error.h"
+#include "common/text/printable.h"
+#include "common/text/unicode.h"
 #include "common/worker/placeholders.h"
 #include "operator/api/field.h"
 
@@ -39,6 +42,18 @@ std::string replace_references(std::string_view text,
     text.remove_prefix(length);
   }
   return cat(replaced, text);
+}
+
+std::string escape_dollars(std::string_view text) {
+  std::string escaped;
+  for (const char letter : text) escaped.append(letter == '$' ? 2 : 1, letter);
+  return escaped;
+}
+
+std::string as_literal(std::string_view word, std::string_view what) {
+  if (valid_utf8_prefix(word).size() != word.size())
+    throw InvalidInput(cat(what, ": \"", printable(word), "\" is not UTF-8, which a job on a cluster needs"));
+  return escape_dollars(word);
 }
 
 std::set<std::string> outside_references(const Json& container) {

@@ -17,6 +17,12 @@ namespace gradkeel::api {
 std::string replace_references(std::string_view text,
                                const std::function<std::optional<std::string>(const std::string&)>& replace);
 
+// Text that a kubelet turns back into `text`, whatever references that has.
+std::string escape_dollars(std::string_view text);
+
+// The same for a user's word, which a job can hold only if it is UTF-8. Throws InvalidInput, naming `what`.
+std::string as_literal(std::string_view word, std::string_view what);
+
 // The names that the container refers to, and does not define in its env.
 std::set<std::string> outside_references(const Json& container);
 

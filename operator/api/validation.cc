@@ -8,6 +8,7 @@
 #include "common/job/rank_map.h"
 #include "common/text/text.h"
 #include "common/worker/restarts.h"
+#include "operator/api/code.h"
 #include "operator/api/field.h"
 #include "operator/api/placement.h"
 #include "operator/api/training_job.h"
@@ -324,7 +325,7 @@ std::vector<std::string> validate(const Json& job) {
   }
 
   const Field spec = root["spec"];
-  spec.allow_only({"workers", "template", "sidecar", "launch", "gpuVisibility", "aggregation", "masterPort",
+  spec.allow_only({"workers", "template", "code", "sidecar", "launch", "gpuVisibility", "aggregation", "masterPort",
                    "restartStrategy", "warmStandby", "backoffLimit", "fatalExitCodes", "suspend",
                    "startTimeoutSeconds", "hangTimeoutSeconds", "stallTimeoutSeconds", "finishTimeoutSeconds",
                    "activeDeadlineSeconds", "ttlSecondsAfterFinished"});
@@ -348,6 +349,7 @@ std::vector<std::string> validate(const Json& job) {
   const int64_t pods = size.can_change ? std::max<int64_t>(size.pods, 2) : size.pods;
   check_pod(spec["template"]["spec"], launch == "perPod", pods, in_place,
             spec["finishTimeoutSeconds"].present());
+  check_code(spec);
   check_sidecar(spec["sidecar"]);
   const Json& workers = spec["workers"].value;
   const bool has_gpus = std::any_of(workers.begin(), workers.end(), asks_for_gpus);

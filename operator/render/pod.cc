@@ -3,7 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "common/text/text.h"
+#include "operator/api/references.h"
 #include "operator/render/avoidance.h"
+#include "operator/render/code.h"
 #include "operator/render/conventions.h"
 #include "operator/render/gpus.h"
 #include "operator/render/kueue.h"
@@ -34,13 +36,6 @@ const Json* find_mount(const Json& container, std::string_view path) {
     if (mounted == path || mounted == cat(path, '/')) return &each;
   }
   return nullptr;
-}
-
-// A kubelet expands $(NAME) in a command, and reads $$ as $.
-std::string escape_dollars(std::string_view text) {
-  std::string escaped;
-  for (const char letter : text) escaped.append(letter == '$' ? 2 : 1, letter);
-  return escaped;
 }
 
 Json port(const ResolvedJob& resolved, const char* name, int number) {
@@ -90,8 +85,8 @@ struct Arguments {
 };
 
 Arguments as_document(const std::string& document, bool launcher_starts_sidecar) {
-  Arguments arguments{{"--config", escape_dollars(document)},
-                      {"serve", "--config", escape_dollars(document)}};
+  Arguments arguments{{"--config", api::escape_dollars(document)},
+                      {"serve", "--config", api::escape_dollars(document)}};
   if (launcher_starts_sidecar) arguments.launcher.emplace_back("--with-sidecar");
   return arguments;
 }
@@ -99,9 +94,9 @@ Arguments as_document(const std::string& document, bool launcher_starts_sidecar)
 Arguments as_flags(const WorkerConfig& config, bool launcher_starts_sidecar) {
   Arguments arguments{.sidecar = {"serve", "--node", "$(GRADKEEL_NODE)"}};
   for (const std::string& word : to_flags(config, WorkerProgram::kLauncher))
-    arguments.launcher.push_back(escape_dollars(word));
+    arguments.launcher.push_back(api::escape_dollars(word));
   for (const std::string& word : to_flags(config, WorkerProgram::kSidecar))
-    arguments.sidecar.push_back(escape_dollars(word));
+    arguments.sidecar.push_back(api::escape_dollars(word));
   if (!launcher_starts_sidecar) return arguments;
   for (const std::string& word : arguments.sidecar) arguments.launcher.push_back("--sidecar-arg=" + word);
   return arguments;
@@ -268,6 +263,7 @@ Json render_spec(const ResolvedJob& resolved, int worker, const Json& sidecar_de
 
   // After the user's, so that a mesh proxy is up first and a slow download keeps no sidecar waiting.
   spec["initContainers"].push_back(install_container(resolved, worker, sidecar_defaults));
+  add_code(resolved.job, spec);
   if (has_sidecar_container) {
     sidecar["command"] = command_line(kSidecarProgram, arguments.sidecar);
     spec["initContainers"].push_back(std::move(sidecar));

@@ -56,6 +56,8 @@ BAD_JOBS = [
     _bad("command missing", COMMAND, "add one, such as [python, train.py]", without="command"),
     _bad("command empty", COMMAND, "get its Entrypoint and Cmd from `docker image inspect ", command=[]),
     _bad("restart policy", "spec.template.spec.restartPolicy", "set it to Never", pod={"restartPolicy": "OnFailure"}),
+    _bad("no code", "spec.code.secrets", "from 1 to 8 Secrets", code={}),
+    _bad("too much code", "spec.code.secrets", "from 1 to 8 Secrets", code={"secrets": list("abcdefghi")}),
     _bad("unknown launch", "spec.launch", "perPod", launch="perNode"),
     _bad("port zero", "spec.masterPort", "leave it out", masterPort=0),
     _bad("port taken", "spec.masterPort", "choose another", masterPort=9410),
@@ -184,6 +186,7 @@ BAD_PODS = [
 ODD_WORDS = ["no", "010", "1e3", "1:30", "2001-01-01", "", "a: b", "#", "-", "--lr=0.1", "a\nb\t", "\u00e9\U0001f600"]
 GOOD_JOBS = [
     pytest.param(job(["true"]), id="plain"),
+    pytest.param(job(["true"], code={"secrets": ["a", "b"]}), id="code"),
     pytest.param(job(["echo", *ODD_WORDS], name="9." + "long" * 30), id="odd words and name"),
     pytest.param(job(["torchrun", "a.py"], launch="perPod", workers=[{"cpuRanks": 2, "replicas": 2}]), id="per pod"),
     pytest.param(job(["true"], workers=[{"node": "node-1", "gpus": [6, 2]}, {"gpuCount": 1}]), id="GPUs"),

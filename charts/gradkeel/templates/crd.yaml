@@ -46,6 +46,8 @@ spec:
                 (!has(self.spec.template) || self.spec.template == oldSelf.spec.template) &&
                 has(self.spec.sidecar) == has(oldSelf.spec.sidecar) &&
                 (!has(self.spec.sidecar) || self.spec.sidecar == oldSelf.spec.sidecar) &&
+                has(self.spec.code) == has(oldSelf.spec.code) &&
+                (!has(self.spec.code) || self.spec.code == oldSelf.spec.code) &&
                 [self.spec.?launch] == [oldSelf.spec.?launch] &&
                 [self.spec.?gpuVisibility] == [oldSelf.spec.?gpuVisibility] &&
                 self.spec.aggregation == oldSelf.spec.aggregation &&
@@ -84,6 +86,11 @@ spec:
                     oldSelf.?suspend.orValue(false) || has(self.sidecar) == has(oldSelf.sidecar) &&
                     (!has(self.sidecar) || self.sidecar == oldSelf.sidecar)
                   fieldPath: .sidecar
+                  message: *fixed
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) || has(self.code) == has(oldSelf.code) &&
+                    (!has(self.code) || self.code == oldSelf.code)
+                  fieldPath: .code
                   message: *fixed
                 - rule: >-
                     oldSelf.?suspend.orValue(false) ||
@@ -449,6 +456,22 @@ spec:
                                   properties:
                                     name: {type: string}
                                     value: {type: string}
+                code:
+                  description: >-
+                    Code that each pod unpacks into /gradkeel/code, where the trainer runs unless it has a workingDir.
+                    gradkeel submit fills it in.
+                  type: object
+                  x-kubernetes-validations:
+                    - rule: has(self.secrets) && size(self.secrets) >= 1 && size(self.secrets) <= 8
+                      fieldPath: .secrets
+                      message: must name from 1 to 8 Secrets; gradkeel submit fills it in
+                  properties:
+                    secrets:
+                      description: >-
+                        From 1 to 8 Secrets. Joined in this order, their keys named part are a .tar.gz in GNU tar's
+                        format.
+                      type: array
+                      items: {type: string, minLength: 1, maxLength: 253}
                 sidecar:
                   description: Settings of the sidecar's container. They override the chart's.
                   type: object

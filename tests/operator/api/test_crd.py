@@ -75,6 +75,7 @@ def test_a_refused_change_names_its_field_and_no_other(api):
     fixed = {
         "workers": [{"gpuCount": 3}],
         "template": {"spec": {"tolerations": [{"key": "a", "operator": "Exists"}]}},
+        "code": {"secrets": ["a"]},
         "sidecar": {"image": "x"},
         "launch": "perPod",
         "gpuVisibility": "own",
