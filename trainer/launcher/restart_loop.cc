@@ -135,7 +135,8 @@ void RestartLoop::run_attempt() {
     config.ranks = start.ranks;
     config.worker = start.worker;
     config.master = start.master;
-    if (config.is_on_cluster() && !was_announced) {
+    // `gradkeel logs` tells the attempts in a pod's log apart by this line.
+    if (config.is_on_cluster()) {
       output.report(cat("attempt ", config.attempt, ": this is ", config.ranks.describe(config.worker),
                         ", in a world of ", config.ranks.world_size()));
     }
