@@ -21,6 +21,9 @@ struct Subcommand {
 
 constexpr auto kSubcommands = std::to_array<Subcommand>({
     {"run", run, "Run a command or a TrainingJob file on this machine"},
+    {"submit", submit, "Run a command on a cluster with this folder's code, and follow it"},
+    {"wait", wait_for_job, "Wait for a TrainingJob, and exit with its result"},
+    {"delete", delete_job, "Stop a TrainingJob and remove it"},
     {"top", watch_jobs, "Watch each rank's memory and waiting time, here or on a cluster"},
     {"validate", validate, "Check TrainingJob files as a cluster would"},
     {"render", render_objects, "Print the objects that the operator would create for a job"},

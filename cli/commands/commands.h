@@ -10,6 +10,9 @@ namespace gradkeel::cli {
 
 int run(const std::vector<std::string>& arguments);
 int watch_jobs(const std::vector<std::string>& arguments);  // top
+int submit(const std::vector<std::string>& arguments);
+int wait_for_job(const std::vector<std::string>& arguments);  // wait
+int delete_job(const std::vector<std::string>& arguments);    // delete
 int validate(const std::vector<std::string>& arguments);
 int render_objects(const std::vector<std::string>& arguments);  // render
 int plan(const std::vector<std::string>& arguments);

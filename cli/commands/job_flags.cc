@@ -123,6 +123,8 @@ void JobFlags::apply_flags(Json job) {
   if (const std::vector<std::string> problems = api::validate(job); !problems.empty())
     throw InvalidInput(name_the_flag(problems.front()));
   job_ = api::parse_job(std::make_shared<const Json>(std::move(job)));
+  if (pass_local_rank_ && job_.per_pod)
+    throw InvalidInput("--pass-local-rank needs --launch perRank, since under perPod the command starts the ranks");
   // A stored job gets only a warning for this, since such jobs have been accepted.
   for (const char* flag : {"--hang-timeout", "--stall-timeout"}) {
     if (job_.sees_collectives() || !flags_.given(flag)) continue;
@@ -133,11 +135,11 @@ void JobFlags::apply_flags(Json job) {
   }
 }
 
-LocalJob JobFlags::job_from_command() {
+gpu::Request JobFlags::requested_gpus() const {
   if (command_.empty()) {
     throw InvalidInput(
         "give a job file, or --gpus LIST, --gpu-count N or --cpu-ranks N and then -- COMMAND; "
-        "see gradkeel run --help");
+        "see --help");
   }
   const std::vector<std::string> given = rank_flags();
   if (given.empty())
@@ -150,8 +152,11 @@ LocalJob JobFlags::job_from_command() {
   // The GPUs are checked against this machine when they are taken, and it may have more than a pod can.
   gpu::Request request{.field = given.front(), .count = gpu_count_};
   if (request.field == "--gpus") request.names = gpu::parse_names(gpus_, request.field);
-  const int gpus = static_cast<int>(request.names.size()) + request.count;
+  return request;
+}
 
+Json JobFlags::job_for_command(const gpu::Request& request) const {
+  const int gpus = static_cast<int>(request.names.size()) + request.count;
   Json source = {{"apiVersion", api::kApiVersion}, {"kind", api::kKind}};
   source["metadata"]["name"] = "local";
   Json& spec = source["spec"];
@@ -159,7 +164,13 @@ LocalJob JobFlags::job_from_command() {
       std::min(gpus, api::kMaxGpusPerWorker) + cpu_ranks_;
   spec["backoffLimit"] = 0;
   spec["template"]["spec"]["containers"][0]["command"] = command_;
-  apply_flags(std::move(source));
+  return source;
+}
+
+LocalJob JobFlags::job_from_command() {
+  gpu::Request request = requested_gpus();
+  const int gpus = static_cast<int>(request.names.size()) + request.count;
+  apply_flags(job_for_command(request));
 
   LocalJob job = make_local_job(job_, current_environment());
   job.command.argv = command_;  // $(NAME) is expanded only in a file
@@ -170,14 +181,18 @@ LocalJob JobFlags::job_from_command() {
   return job;
 }
 
-LocalJob JobFlags::job_from_file() {
-  if (!command_.empty() || !rank_flags().empty() || !launch_.empty() || !gpu_visibility_.empty() ||
+void JobFlags::refuse_flags_beside_file(bool takes_command) const {
+  if ((!takes_command && !command_.empty()) || !rank_flags().empty() || !launch_.empty() || !gpu_visibility_.empty() ||
       !aggregation_.empty()) {
     throw InvalidInput(
         cat('"', file_,
             "\" is taken for a job file, which has its own ranks, GPUs, launch, aggregation and command; "
             "to run a command, put all of it after --"));
   }
+}
+
+LocalJob JobFlags::job_from_file() {
+  refuse_flags_beside_file(false);
   std::vector<std::string> warnings_with_lines;
   const api::TrainingJob written = find_job(read_input(file_), source_of(file_), warnings_with_lines);
   file_warnings_ = api::find_warnings(written);
@@ -205,8 +220,6 @@ LocalJob JobFlags::job_from_file() {
 LocalJob JobFlags::make_job() {
   LocalJob job = has_file() ? job_from_file() : job_from_command();
   if (!pass_local_rank_) return job;
-  if (job.config.per_pod)
-    throw InvalidInput("--pass-local-rank needs --launch perRank, since under perPod the command starts the ranks");
   with_local_rank(job.command.argv, "0");  // refuses a command that cannot take it
   job.passes_local_rank = true;
   return job;

@@ -1,11 +1,12 @@
-// The arguments of `gradkeel run` that describe the job: a file or a command, and the flags that set its
+// The arguments of `gradkeel run` and `submit` that describe the job: a file or a command, and the flags that set its
 // fields. They become a TrainingJob and go through its validation, so a rule is written once. Problems and
 // warnings are reworded to name the flag. Only the main thread uses it.
 //
 // To add a flag for a field of the spec, add a member here, and a line each to the constructor and to
-// spec_from_flags().
+// spec_from_flags(). A flag that changes the LocalJob instead needs a line in make_document() too.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -35,10 +36,19 @@ class JobFlags {
   // warnings that the flags bring. Throws InvalidInput.
   std::vector<std::string> finish(LocalJob& job);
 
+  // In place of those two: the job as a document for a cluster. `complete` adds what only a cluster needs,
+  // before the job is validated. Throws InvalidInput.
+  Json make_document(const std::function<void(Json&)>& complete, std::vector<std::string>& warnings);
+
  private:
   std::vector<std::string> rank_flags() const;
   Json spec_from_flags() const;
   void apply_flags(Json job);
+  gpu::Request requested_gpus() const;
+  Json job_for_command(const gpu::Request& request) const;
+  void refuse_flags_beside_file(bool takes_command) const;
+  Json document_from_command() const;
+  Json document_from_file() const;
   LocalJob job_from_command();
   LocalJob job_from_file();
   std::string name_the_flag(const std::string& finding) const;

@@ -60,9 +60,8 @@ class WatchedJob {
   std::deque<top::JobMetrics> history_;
 };
 
-std::vector<top::Source> sources_of(const std::string& job, const top::ClusterOptions& cluster) {
-  const bool on_cluster = !(cluster.kubeconfig + cluster.context + cluster.name_space).empty();
-  if (on_cluster) return top::cluster_sources(cluster, job);
+std::vector<top::Source> sources_of(const std::string& job, const cluster::Options& cluster) {
+  if (cluster.any()) return top::cluster_sources(cluster, job);
   if (job.starts_with("http://")) return {top::url_source(job)};
   if (std::vector<top::Source> runs = top::local_sources(job); !runs.empty()) return runs;
   try {
@@ -116,16 +115,14 @@ int show_once(std::vector<WatchedJob>& jobs, std::chrono::seconds interval, bool
 
 int watch_jobs(const std::vector<std::string>& arguments) {
   std::string job;
-  top::ClusterOptions cluster;
+  cluster::Options cluster;
   int seconds = 1;
   bool once = false;
   std::string output = "table";
   Flags flags("gradkeel top", "Shows each rank's memory and waiting time, live. When piped, it prints once.",
               kTopExamples);
   flags.text("JOB", job, "A TrainingJob, a local run's name or process id, or a sidecar's metrics URL");
-  flags.text("-n,--namespace", cluster.name_space, "The job's namespace (default: the context's)");
-  flags.text("--context", cluster.context, "The kubeconfig's context (default: its current one)");
-  flags.text("--kubeconfig", cluster.kubeconfig, "Default: $KUBECONFIG, or ~/.kube/config");
+  cluster.add_to(flags);
   flags.number("--interval", seconds, 1, 3600, "Seconds between readings (default: 1)");
   flags.toggle("--once", once, "Print once, even on a terminal");
   flags.choice("-o,--output", output, {"table", "json"}, "The format (default: table); json prints once");

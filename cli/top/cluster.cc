@@ -2,7 +2,6 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/top/source.h"
-#include "common/text/spelling.h"
 #include "common/text/text.h"
 #include "operator/api/training_job.h"
 #include "operator/kube/client.h"
@@ -87,52 +86,26 @@ JobMetrics read_job(kube::Client& client, const std::string& name_space, const s
   return metrics;
 }
 
-// Whoever may read one job need not be allowed to list them.
-void require_job(kube::Client& client, const std::string& name_space, const std::string& name) {
-  try {
-    client.get(kube::kTrainingJobs.path(name_space, http::encode_query_value(name)));
-    return;
-  } catch (const kube::ApiError& error) {
-    if (error.code != kube::kNotFound) throw;
-  }
+std::vector<std::string> unfinished_jobs(const cluster::Connection& connection) {
   std::vector<std::string> names;
-  try {
-    const Json jobs = client.get(kube::kTrainingJobs.path(name_space));
-    for (const Json& job : at(jobs, {"items"})) names.push_back(text_at(job, {"metadata", "name"}));
-  } catch (const kube::ApiError&) {
-    names.clear();
+  for (const Json& job : connection.list_jobs()) {
+    if (!has_ended(job)) names.push_back(text_at(job, {"metadata", "name"}));
   }
-  throw InvalidInput(cat("there is no TrainingJob ", name, " in namespace ", name_space, "; ",
-                         suggestion(name, names, "kubectl get trainingjobs -A lists them")));
-}
-
-std::vector<std::string> unfinished_jobs(kube::Client& client, const std::string& name_space) {
-  std::vector<std::string> names;
-  try {
-    const Json jobs = client.get(kube::kTrainingJobs.path(name_space));
-    for (const Json& job : at(jobs, {"items"})) {
-      if (!has_ended(job)) names.push_back(text_at(job, {"metadata", "name"}));
-    }
-  } catch (const kube::ApiError& error) {
-    if (error.code != kube::kNotFound) throw;
-    throw InvalidInput(cat("gradkeel is not installed on ", client.config().server));
-  }
-  if (names.empty())
+  if (names.empty()) {
     throw InvalidInput(
-        cat("there is no unfinished TrainingJob in namespace ", name_space, "; -n names another"));
+        cat("there is no unfinished TrainingJob in namespace ", connection.name_space(), "; -n names another"));
+  }
   return names;
 }
 
 }  // namespace
 
-std::vector<Source> cluster_sources(const ClusterOptions& choice, const std::string& wanted) {
-  const auto client = std::make_shared<kube::Client>(kube::load_config(choice.kubeconfig, choice.context));
-  const std::string name_space =
-      http::encode_query_value(choice.name_space.empty() ? client->config().name_space : choice.name_space);
-  if (!wanted.empty()) require_job(*client, name_space, wanted);
+std::vector<Source> cluster_sources(const cluster::Options& choice, const std::string& wanted) {
+  const cluster::Connection connection(choice);
+  if (!wanted.empty()) connection.get_job(wanted);  // which says so if there is none
   std::vector<Source> sources;
-  for (const std::string& name : wanted.empty() ? unfinished_jobs(*client, name_space) : std::vector{wanted})
-    sources.emplace_back([=] { return read_job(*client, name_space, name); });
+  for (const std::string& name : wanted.empty() ? unfinished_jobs(connection) : std::vector{wanted})
+    sources.emplace_back([=] { return read_job(connection.client(), connection.name_space(), name); });
   return sources;
 }
 

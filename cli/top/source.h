@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/cluster/connection.h"
 #include "cli/top/job_metrics.h"
 
 namespace gradkeel::top {
@@ -30,13 +31,7 @@ std::vector<Source> local_sources(const std::string& wanted);
 // One sidecar's, as in GRADKEEL_METRICS_URL.
 Source url_source(const std::string& url);
 
-struct ClusterOptions {
-  std::string kubeconfig;
-  std::string context;
-  std::string name_space;
-};
-
 // The job of that name, or the namespace's unfinished ones if it is empty. Throws if there is none.
-std::vector<Source> cluster_sources(const ClusterOptions& choice, const std::string& wanted);
+std::vector<Source> cluster_sources(const cluster::Options& choice, const std::string& wanted);
 
 }  // namespace gradkeel::top

@@ -41,6 +41,12 @@ bool equal_in_constant_time(std::string_view a, std::string_view b) {
   return a.size() == b.size() && CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0;
 }
 
+std::string base64_encode(std::string_view bytes) {
+  std::string text((bytes.size() + 2) / 3 * 4 + 1, '\0');  // OpenSSL adds a zero
+  text.resize(EVP_EncodeBlock(output(text), input(bytes), static_cast<int>(bytes.size())));
+  return text;
+}
+
 std::optional<std::string> base64_decode(std::string_view text) {
   const std::unique_ptr<EVP_ENCODE_CTX, decltype(&EVP_ENCODE_CTX_free)> context(EVP_ENCODE_CTX_new(),
                                                                                 EVP_ENCODE_CTX_free);

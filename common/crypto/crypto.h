@@ -17,6 +17,7 @@ std::string new_secret();
 
 std::string hmac_sha256(std::string_view key, std::string_view message);
 bool equal_in_constant_time(std::string_view a, std::string_view b);
+std::string base64_encode(std::string_view bytes);
 std::optional<std::string> base64_decode(std::string_view text);
 
 }  // namespace gradkeel::crypto
