@@ -279,7 +279,9 @@ def test_bad_arguments_are_refused_and_the_job_goes_on(on_every_rank):
         for message, call in {
             "bitwise and has no meaning for float32": lambda: dist.all_reduce(one, ReduceOp.BAND),
             "can be moved but not reduced": lambda: dist.all_reduce(one.to(torch.float8_e5m2)),
-            "sparse": lambda: dist.all_reduce(one.to_sparse()),
+            "sparse ones only in all_reduce": lambda: dist.broadcast(one.to_sparse(), 0),
+            "can only be summed": lambda: dist.all_reduce(one.to_sparse(), ReduceOp.MAX),
+            "sparse tensors must be alike": lambda: dist.all_reduce(torch.ones(1 + rank).to_sparse()),
             "one is on meta": lambda: dist.all_reduce(one.to("meta")),
             "expanded tensor": lambda: dist.all_reduce(one.expand(3)),
             "tensors of one type": lambda: dist.all_gather_single(torch.empty(size, dtype=torch.int32), one),

@@ -10,6 +10,7 @@ import inspect
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -123,9 +124,9 @@ def _():
     redirected, helper = [], c10d._new_process_group_helper
     assert {"backend", "backend_options", "device_id"} <= set(inspect.signature(helper).parameters)
     with mock.patch.object(c10d, "_new_process_group_helper", helper):
-        compat.redirect_new_groups(c10d, lambda asked: "gloo", redirected.append)
+        compat.redirect_new_groups(c10d, lambda asked: "gloo", lambda *both: redirected.append(both))
         group = dist.new_group(backend="nccl", timeout=timedelta(minutes=1))
-    assert (redirected, dist.get_backend(group), group.name()) == (["nccl"], "nccl", "gloo")
+    assert (redirected, dist.get_backend(group), group.name()) == ([("nccl", group)], "nccl", "gloo")
 
 
 @probe("state_dict_saver.async_save")
@@ -146,6 +147,60 @@ def _():
 def _():
     assert "torch._C._cuda_synchronize()" in inspect.getsource(torch.cuda.synchronize)
     assert "torch._C._accelerator_synchronizeDevice(device_index)" in inspect.getsource(torch.accelerator.synchronize)
+
+
+def noting_in(calls):
+    def wrapper(original, *arguments, **keywords):
+        calls.append((arguments, keywords))
+        return original(*arguments, **keywords)
+
+    return wrapper
+
+
+def restoring(owner, name):
+    return mock.patch.object(owner, name, vars(owner)[name])
+
+
+@probe("torch.autograd._engine_run_backward")
+def _():
+    loss = torch.ones(1, requires_grad=True).sum()
+    with restoring(torch.autograd, "_engine_run_backward"), restoring(torch.autograd.graph, "_engine_run_backward"):
+        compat.wrap_backward(noting_in(calls := []))
+        loss.backward()
+    ((arguments, keywords),) = calls
+    assert arguments[0][0] is loss
+    assert keywords["accumulate_grad"]
+
+
+@probe("torch._C.Future")
+def _():
+    (future := torch.futures.Future()).set_result(1)
+    later = future.then(lambda _: 2)
+    with restoring(torch._C.Future, "wait"), restoring(torch._C.Future, "value"):
+        compat.wrap_future_results(noting_in(calls := []))
+        assert [future.wait(), later.wait(), later.value()] == [1, 2, 2]
+    assert len(calls) == 3
+
+
+@probe(
+    "profiler._is_profiler_enabled",
+    "profiler._disable_profiler",
+    "torch._C._autograd._record_function_with_args_enter",
+    "torch._C._autograd._record_function_with_args_exit",
+    "torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction",
+)
+def _():
+    is_profiling, finished, tensor = compat.profiler_switch(), torch.futures.Future(), torch.ones(2, 3)
+    with restoring(torch.autograd.profiler, "_disable_profiler"), ThreadPoolExecutor() as other_thread:
+        compat.call_before_profiler_stops(lambda: other_thread.submit(finished.set_result, None).result())
+        with torch.profiler.profile(record_shapes=True) as profile:
+            assert is_profiling()
+            compat.end_event(compat.begin_event("here", []))
+            compat.end_event_with(compat.begin_event("elsewhere", [tensor]), finished)
+    assert not is_profiling()
+    assert finished.done()
+    events = {each.name: (each.is_async, each.input_shapes) for each in profile.events()}
+    assert (events["here"], events["elsewhere"]) == ((False, []), (True, [[2, 3]]))
 
 
 @probe("Tensor._base")
@@ -322,6 +377,16 @@ def _():
 
     optimizer, scaler = overflowed(Optimizer)
     assert scaler.step(optimizer) is scaler
+
+
+@probe("GradScaler._lazy_init_scale_growth_tracker")
+def _():
+    kind, seen = torch.amp.GradScaler, []
+    with restoring(kind, "_lazy_init_scale_growth_tracker"), restoring(kind, "step"):
+        compat.watch_grad_scalers(seen.append, lambda: seen.append("step"))
+        optimizer, scaler = overflowed(torch.optim.SGD)
+        scaler.step(optimizer)
+    assert seen == [scaler, "step"]
 
 
 @probe("GradScaler._per_optimizer_states")

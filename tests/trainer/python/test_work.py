@@ -103,16 +103,40 @@ def test_a_disagreement_raises_on_every_rank_and_in_ddp(ranks_on):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         try:
             model(torch.ones(2)).sum().backward() if rank == 0 else dist.all_reduce(torch.ones(5))
-        except RuntimeError as error:
-            with pytest.raises(GradkeelError):
-                dist.barrier()
-            return str(error)
-        return "no error"
+        except dist.DistError as error:
+            raised = error
+        with pytest.raises(GradkeelError):
+            dist.barrier()
+        return isinstance(raised, GradkeelError), str(raised)
 
     job.broken = True
-    for error in errors:
-        assert "ranks disagree: rank 0 called allreduce" in error
+    for is_gradkeels, error in errors:
+        assert is_gradkeels
+        assert error.startswith("gradkeel: ranks disagree: rank 0 called allreduce")
         assert "(5 x float32, sum)" in error
+
+
+def test_an_error_keeps_its_type_through_futures_and_a_communication_hook(ranks_on):
+    job = ranks_on(1, 1)
+
+    @job.run
+    def _(rank, size):
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        model.register_comm_hook(None, allreduce_hook)
+        with pytest.raises(RuntimeError, match="does not require grad") as unrelated:
+            torch.ones(1).backward()
+        assert type(unrelated.value) is RuntimeError
+        if rank == 0:
+            call = model(torch.ones(2)).sum().backward
+        else:
+            call = dist.all_reduce(torch.ones(5), async_op=True).get_future().then(lambda done: done.value()).wait
+        with pytest.raises(dist.DistBackendError, match=r"^gradkeel: ranks disagree") as raised:
+            call()
+        assert isinstance(raised.value, GradkeelError)
+
+    job.broken = True
 
 
 def test_a_groups_timeout_names_the_absent_rank(ranks_on):

@@ -25,8 +25,17 @@ WAIT_SLICE_MS = 100
 STACK_FRAMES = 8
 
 
-class GradkeelError(RuntimeError):
+class _ReplaceableBase(RuntimeError):
+    """Python can replace a class's base only if that is not a built-in."""
+
+
+class GradkeelError(_ReplaceableBase):
     """The job has failed, and every later collective will fail for the same reason."""
+
+
+def derive_errors_from(base: type[RuntimeError]) -> None:
+    """Makes GradkeelError a subclass of a framework's own error, which this package must not import before its user."""
+    GradkeelError.__bases__ = (base,)
 
 
 def check(status: int) -> None:
@@ -133,6 +142,12 @@ def connect() -> Client:
         if _client is None:
             _client = Client()
         return _client
+
+
+def abort_if_connected(reason: str) -> None:
+    """Fails the job, and gives every rank the reason, if this process has used the sidecar."""
+    if _client is not None:
+        _client.abort(reason)
 
 
 class Group:

@@ -45,7 +45,9 @@ def _choose_backend(asked: str) -> str | None:
     return BACKEND
 
 
-def _on_intercepted(asked: str) -> None:
+def _on_intercepted(asked: str, group: Any) -> None:
+    if group is not None:
+        group.asked_backend = str(asked)
     os.environ[_RANK_PROCESS] = str(os.getpid())
     _announce(asked)
 
@@ -54,6 +56,13 @@ def adapt_groups(c10d: Any) -> None:
     """Gives the gradkeel backend to each group that asks for NCCL, Gloo or the default."""
     compat.redirect_new_groups(c10d, _choose_backend, _on_intercepted)
     add_startup_barrier(c10d, _is_served)
+
+
+def check_gradients(torch: Any) -> None:
+    """It needs no interception. PyTorch is wholly imported by now."""
+    from ._gradient_check import start_checking
+
+    start_checking()
 
 
 def adapt_checkpoints(saver: Any) -> None:

@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl, urlparse
 
 from . import _abi
 from . import _torch_compat as compat
-from ._client import Group, Operation, connect
+from ._client import Group, Operation, connect, derive_errors_from
 from ._spawned import adopt_rank
 
 
@@ -38,6 +38,9 @@ def add_startup_barrier(c10d: Any, is_served: Callable[[str], bool]) -> None:
 
     def hook(backend: str, url: str, rank: int, size: int, timeout: timedelta) -> None:
         if is_served(backend):
+            from torch.distributed import DistBackendError
+
+            derive_errors_from(DistBackendError)  # under interception, gradkeel.torch is imported only later
             _wait_for_all_ranks(url, rank, size, timeout)
 
     compat.call_before_rendezvous(c10d, hook)

@@ -19,7 +19,7 @@ import re
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -152,10 +152,12 @@ def call_before_rendezvous(c10d: Any, hook: Callable[[str, str, int, int, timede
     c10d.rendezvous = hooked
 
 
-def redirect_new_groups(c10d: Any, choose: Callable[[str], str | None], on_redirected: Callable[[str], None]) -> None:
-    """Gives each new group the backend `choose(asked)`, unless that is None, and then calls `on_redirected(asked)`.
+def redirect_new_groups(
+    c10d: Any, choose: Callable[[str], str | None], on_redirected: Callable[[str, Any], None]
+) -> None:
+    """Gives each new group the backend `choose(asked)`, unless that is None, and calls `on_redirected(asked, group)`.
 
-    It patches the one helper in which init_process_group, new_group and device meshes all end.
+    The group is None on a rank that is no member. It patches the one helper in which init_process_group, new_group and device meshes all end.
     """
     make_group = c10d._new_process_group_helper
     signature = inspect.signature(make_group)
@@ -173,7 +175,7 @@ def redirect_new_groups(c10d: Any, choose: Callable[[str], str | None], on_redir
         if group in c10d._world.pg_map:  # unless this rank is no member
             # get_backend() reports this name. Scripts branch on it, and some accept only the names that they know.
             c10d._world.pg_map[group] = asked, store
-        on_redirected(asked)
+        on_redirected(asked, group if group in c10d._world.pg_map else None)
         return group, store
 
     c10d._new_process_group_helper = redirected
@@ -193,6 +195,75 @@ def redirect_async_save(saver: Any, choose: Callable[[Any], Any]) -> None:
 
 def premul_sum_factor(reduce_op: Any) -> float:
     return float(reduce_op.__getstate__()[1])
+
+
+# Backward passes and futures. A `wrapper` is called with the original function, and then that function's arguments.
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
+
+    setattr(owner, name, wrapped)
+
+
+def wrap_backward(wrapper: Callable[..., Any]) -> None:
+    """Wraps the function in which backward() and grad() end. It takes the roots first, and `accumulate_grad=`."""
+    import torch
+
+    _wrap(torch.autograd.graph, "_engine_run_backward", wrapper)
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward  # type: ignore[attr-defined]
+
+
+def wrap_future_results(wrapper: Callable[..., Any]) -> None:
+    """Wraps wait() and value() in the built-in base class, which is also the class of what then() returns."""
+    import torch
+
+    _wrap(torch._C.Future, "wait", wrapper)
+    _wrap(torch._C.Future, "value", wrapper)
+
+
+# The profiler
+
+
+def profiler_switch() -> Callable[[], bool]:
+    """A test of whether a profiler runs. It is no Python function, because every collective calls it."""
+    from torch.autograd import profiler
+
+    return functools.partial(vars(profiler).__getitem__, "_is_profiler_enabled")
+
+
+def begin_event(name: str, tensors: Sequence[Tensor]) -> Any:
+    """Unlike the public record_function, it records the tensors' shapes."""
+    import torch
+
+    return torch._C._autograd._record_function_with_args_enter(name, *tensors)
+
+
+def end_event(event: Any) -> None:
+    import torch
+
+    torch._C._autograd._record_function_with_args_exit(event)
+
+
+def end_event_with(event: Any, future: Any) -> None:
+    """The event ends when the future is completed, on any thread. Call this on the thread that began it."""
+    import torch
+
+    torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(event, future)
+
+
+def call_before_profiler_stops(hook: Callable[[], None]) -> None:
+    from torch.autograd import profiler
+
+    def stop(original: Callable[[], Any]) -> Any:
+        hook()
+        return original()
+
+    _wrap(profiler, "_disable_profiler", stop)
 
 
 # Devices
@@ -367,6 +438,23 @@ def receives_grad_scaler(cls: _Class) -> _Class:
     warnings.filterwarnings("ignore", "GradScaler is going to stop passing itself", FutureWarning)
     cls._step_supports_amp_scaling = True  # type: ignore[attr-defined]
     return cls
+
+
+def watch_grad_scalers(on_first_use: Callable[[Any], None], after_step: Callable[[], None]) -> None:
+    """Calls `on_first_use(scaler)` as one that is enabled first scales, and `after_step()` even if it has skipped."""
+    from torch.amp import GradScaler
+
+    def start(original: Callable[..., None], scaler: Any, *arguments: Any) -> None:
+        original(scaler, *arguments)
+        on_first_use(scaler)
+
+    def step(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        result = original(*arguments, **keywords)
+        after_step()
+        return result
+
+    _wrap(GradScaler, "_lazy_init_scale_growth_tracker", start)
+    _wrap(GradScaler, "step", step)
 
 
 def overflow_flags(scaler: Any, optimizer: Any) -> list[Tensor]:

@@ -12,6 +12,7 @@ from .. import _torch_compat
 
 _torch_compat.warn_if_unsupported(torch.__version__)
 
+from .._client import derive_errors_from
 from .._rendezvous import add_startup_barrier
 from .._snapshots.parts import CheckpointError
 from .._store import Shard
@@ -36,6 +37,7 @@ __all__ = [
     "split_model",
 ]
 
+derive_errors_from(torch.distributed.DistBackendError)
 torch.distributed.Backend.register_backend(BACKEND, create_process_group, extended_api=True, devices=["cpu", "cuda"])
 add_startup_barrier(torch.distributed.distributed_c10d, lambda backend: BACKEND in backend)
 _torch_compat.exempt_from_flight_recorder(torch.distributed.distributed_c10d, BACKEND)

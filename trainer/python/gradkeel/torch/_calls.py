@@ -52,7 +52,10 @@ def buffer_of(tensor: torch.Tensor) -> Buffer:
     if not tensor.is_cpu and not tensor.is_cuda:
         raise ValueError(f"gradkeel: tensors must be on the CPU or a CUDA GPU, but one is on {tensor.device}")
     if tensor.layout != torch.strided or tensor.is_quantized:
-        raise ValueError("gradkeel: sparse and quantized tensors are not supported; pass a dense one")
+        raise ValueError(
+            "gradkeel: quantized tensors are not supported, and sparse ones only in all_reduce, in the COO layout; "
+            "pass a dense one"
+        )
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("gradkeel: cannot write to a conjugated or negated view; call resolve_conj() or resolve_neg()")
     item = tensor.element_size()

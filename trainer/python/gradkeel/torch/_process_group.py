@@ -9,9 +9,11 @@ any part of it starts. A rank's collectives run in the order issued, so threads 
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,6 +26,9 @@ from .._abi import ANY_SOURCE, ON_GPU, WILL_WAIT, Op
 from .._client import Group, Operation, connect
 from ._calls import describe, describe_plain_sum, milliseconds
 from ._cuda import Packing, include_collectives_in_synchronize
+from ._errors import restore_errors_from_futures
+from ._profiler import is_profiling, name_of, record
+from ._sparse import all_reduce_sparse
 from ._work import Work
 
 BACKEND = "gradkeel"
@@ -44,6 +49,12 @@ def _one(items: Any) -> Any:
     return items[0]
 
 
+def _reduce_op_of(opts: Any) -> Any:
+    """PyTorch's shorthand overloads pass the reduction itself, or nothing."""
+    reduce_op = getattr(opts, "reduceOp", ReduceOp.SUM if opts is None else opts)
+    return ReduceOp(reduce_op) if isinstance(reduce_op, ReduceOp.RedOpType) else reduce_op
+
+
 @compat.overrides(compat.PROCESS_GROUP_METHODS)
 @compat.hidden_from_compiler
 class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
@@ -52,17 +63,21 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
     def __init__(self, client_group: Group, rank: int, size: int, name: str, store: Any) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
         self.client_group = client_group
+        self.asked_backend = BACKEND  # under interception, what the script asked for
         self._name = name
         self._description = ""
         self._store = store
         self._scalar_works: deque[Work] = deque(maxlen=256)
 
     def _run(self, op: Op, calls: Iterable[_Buffers], opts: Any = None, peer: int = 0, tag: int = 0) -> Work:
-        reduce_op = None
-        if op in _REDUCING:
-            reduce_op = getattr(opts, "reduceOp", ReduceOp.SUM if opts is None else opts)
-            if isinstance(reduce_op, ReduceOp.RedOpType):
-                reduce_op = ReduceOp(reduce_op)
+        if not is_profiling():
+            return self._start(op, calls, opts, peer, tag)
+        calls = list(calls)
+        tensors = [tensor for inputs, outputs in calls for tensor in inputs or outputs]
+        return record(self.asked_backend, name_of(op, peer), tensors, lambda: self._start(op, calls, opts, peer, tag))
+
+    def _start(self, op: Op, calls: Iterable[_Buffers], opts: Any, peer: int, tag: int) -> Work:
+        reduce_op = _reduce_op_of(opts) if op in _REDUCING else None
         if op in _ROOTED and opts is not None:
             peer = opts if isinstance(opts, int) else opts.rootRank
         timeout_ms = max(0, milliseconds(getattr(opts, "timeout", _UNSET)))
@@ -103,13 +118,24 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
         return work
 
     def _allreduce(self, tensor: Tensor, opts: Any) -> Work:
-        call = describe_plain_sum(tensor, opts)
+        call = None if is_profiling() else describe_plain_sum(tensor, opts)
+        if call is None and tensor.is_sparse:
+            start = functools.partial(self._allreduce_sparse, tensor, opts)
+            return record(self.asked_backend, "sparse_all_reduce", [tensor], start) if is_profiling() else start()
         if call is None:
             return self._run(Op.ALLREDUCE, [([tensor], [tensor])], opts)
         operation = Operation(self.client_group, call, tensor)
         if call.flags & WILL_WAIT:
             operation.wait()
         return Work([operation], [tensor])
+
+    def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
+        def run(op: Op, calls: Sequence[_Buffers], root: int) -> None:
+            options = SimpleNamespace(rootRank=root, timeout=getattr(opts, "timeout", _UNSET), asyncOp=False)
+            self._start(op, calls, options, 0, 0)
+
+        all_reduce_sparse(tensor, _reduce_op_of(opts), self.rank(), self.size(), run)
+        return Work([], [tensor])
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
         return self._run(Op.ALLREDUCE, [([each], [each]) for each in tensors], opts)
@@ -276,6 +302,7 @@ def create_process_group(options: Any, backend_options: Any) -> ProcessGroupGrad
     ranks = options.global_ranks_in_group
     if not ranks:
         client.check_rank_and_size(options.group_rank, options.group_size)
+    restore_errors_from_futures()
     if client.has_gpu:
         include_collectives_in_synchronize(client)
     group = Group(client, options.group_id, ranks or range(client.world_size), milliseconds(options.timeout))

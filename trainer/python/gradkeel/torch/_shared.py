@@ -66,6 +66,7 @@ class _BucketGroup(ProcessGroupGradkeel):
 
     def __init__(self, group: ProcessGroupGradkeel) -> None:
         super().__init__(group.client_group, group.rank(), group.size(), group.group_name, group.get_group_store())
+        self.asked_backend = group.asked_backend
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         (bucket,) = tensors

@@ -20,6 +20,7 @@ import torch.distributed
 from .. import _torch_compat as compat
 from .._client import WAIT_SLICE_MS, GradkeelError, Operation
 from . import _cuda
+from ._errors import noting_errors
 
 
 @compat.overrides(compat.WORK_METHODS)
@@ -41,7 +42,7 @@ class Work(torch.distributed.Work):
             if operation.gpu is not None and deadline is None:
                 operation.order_before(_cuda.current_stream(operation.gpu))
             elif not operation.wait(deadline):
-                raise RuntimeError(f"gradkeel: the operation has not finished after {timeout}")
+                raise torch.distributed.DistBackendError(f"gradkeel: the operation has not finished after {timeout}")
         return True
 
     def is_completed(self) -> bool:
@@ -77,7 +78,7 @@ class Work(torch.distributed.Work):
             finished: torch.futures.Future[Any] = torch.futures.Future()
             # An error must be raised in a callback: DDP crashes on one given to set_exception.
             operations, results = self.operations, self._results
-            self._future = finished.then(lambda _: Work(operations, results).result())
+            self._future = finished.then(lambda _: noting_errors(Work(operations, results).result))
             if self.is_completed():  # DDP reads the value of a future that it asks for after wait()
                 finished.set_result(None)
             else:
