@@ -31,6 +31,14 @@ void load_nccl_plugin(Environment& environment, const std::string& prefix) {
   if (!named.empty() && named != plugin) environment[kNextProfilerVariable] = named;
 }
 
+// The ranks' Python acts on this variable, and would take a misspelt value for off.
+void check_gradient_setting(const Environment& environment) {
+  const auto found = environment.find("GRADKEEL_CHECK_GRADIENTS");
+  if (found == environment.end() || found->second.empty() || found->second == "on" || found->second == "off")
+    return;
+  throw InvalidInput(cat(found->first, " must be on or off, not \"", printable(found->second), '"'));
+}
+
 // What torchrun tells a rank besides its place. The user's own value wins where gradkeel does not depend on it.
 void add_torchrun_variables(const WorkerConfig& config, const WorkerRuntime& runtime, Environment& environment) {
   environment["GROUP_WORLD_SIZE"] = cat(config.ranks.workers());
@@ -77,6 +85,7 @@ std::vector<Child> rank_processes(const WorkerConfig& config, const WorkerRuntim
   Environment& environment = command.environment;
   environment = worker_environment(config, runtime, environment);
   environment["PYTHONPATH"].insert(0, runtime.prefix + "/python/gradkeel/_startup:");
+  check_gradient_setting(environment);
   environment.erase("GRADKEEL_INTERCEPT");
   if (config.intercepts) environment["GRADKEEL_INTERCEPT"] = "1";
   environment["GRADKEEL_ATTEMPT"] = cat(config.attempt);

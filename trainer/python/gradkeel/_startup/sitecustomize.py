@@ -16,6 +16,8 @@ _ADAPTERS = {}
 if os.environ.get("GRADKEEL_INTERCEPT") == "1":
     _ADAPTERS["torch.distributed.distributed_c10d"] = "adapt_groups"
     _ADAPTERS["torch.distributed.checkpoint.state_dict_saver"] = "adapt_checkpoints"
+if os.environ.get("GRADKEEL_CHECK_GRADIENTS") == "on":
+    _ADAPTERS["torch"] = "check_gradients"
 
 
 def _adapt_pdb(pdb: object) -> None:

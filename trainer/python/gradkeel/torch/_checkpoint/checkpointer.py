@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from ... import _gradient_check
 from ..._snapshots import disk
 from ..._snapshots.parts import CheckpointError, DiskSettings, Part, Save, tell
 from .arguments import check_name, folder_named, name_for, ranks_of, whole_number
@@ -161,6 +162,7 @@ class Checkpointer:
 
     def _load(self, source: Source, began: float) -> None:
         self._state.restore(source)
+        _gradient_check.resume_at(source.save.step)
         if self._last is not None:  # going back within one process: its later saves must not be taken for new ones
             self._run = self._agree_on({})
         self._last, self._last_part, self._serial = source.save, None, source.save.serial
