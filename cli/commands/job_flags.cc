@@ -59,6 +59,8 @@ JobFlags::JobFlags(Flags& flags) : flags_(flags) {
                "The sidecar reduces (the default), or leaves that to the framework");
   flags.toggle("--intercept", intercept_,
                "Serve a script's \"nccl\", \"gloo\" or default process groups through the sidecar");
+  flags.toggle("--check-gradients", check_gradients_,
+               "Fail at the first gradient that is not finite, and name its rank, step and parameter");
   flags.toggle("--no-watch", no_watch_, "Do not watch the NCCL calls that GPU ranks make themselves");
   flags.toggle("--mps", mps_, "Fail unless the ranks and the sidecar share their GPUs through MPS");
   flags.choice("--launch", launch_, {"perRank", "perPod"},
@@ -219,6 +221,7 @@ LocalJob JobFlags::job_from_file() {
 
 LocalJob JobFlags::make_job() {
   LocalJob job = has_file() ? job_from_file() : job_from_command();
+  if (check_gradients_) job.command.environment["GRADKEEL_CHECK_GRADIENTS"] = "on";
   if (!pass_local_rank_) return job;
   with_local_rank(job.command.argv, "0");  // refuses a command that cannot take it
   job.passes_local_rank = true;

@@ -64,6 +64,7 @@ class JobFlags {
   std::string gpu_visibility_;
   std::string aggregation_;
   bool intercept_ = false;
+  bool check_gradients_ = false;
   bool no_watch_ = false;
   bool mps_ = false;
   PlacementFlags placement_;
