@@ -36,7 +36,7 @@ def test_ranks_inherit_neither_the_commands_packages_nor_its_ignored_signals(fro
     environment, package = from_wheel
     script = "echo $PYTHONPATH; grep SigIgn /proc/self/status"
     output = call(environment / "bin/gradkeel", "run", "--cpu-ranks", "1", "--", *jobs.shell(script))
-    assert f"[rank 0] {package}/_dist/python\n" in output
+    assert f"[rank 0] {package}/_dist/python/gradkeel/_startup:{package}/_dist/python\n" in output
     assert not int(re.search(r"SigIgn:\s*(\w+)", output)[1], 16) & 1 << signal.SIGXFSZ - 1
 
 

@@ -57,13 +57,34 @@ TEST_F(ConsoleTest, AnEndlessLineIsBrokenRatherThanKept) {
   EXPECT_EQ(std::ranges::count(out, '\n'), 2);
 }
 
+TEST_F(ConsoleTest, LinesThatAreRedrawnAndAppendedToByTurnsCostLinearOutput) {
+  constexpr size_t kDots = 100'000;
+  Console::Source& terminal = console.add_source("[t] ", 1, true);
+  for (Console::Source* source : {&a, &b}) console.feed(*source, "\r");
+  for (size_t dot = 0; dot < kDots; ++dot) {
+    for (Console::Source* source : {&a, &b, &terminal}) console.feed(*source, ".");
+    console.show_prompt();
+    ASSERT_LT(out.size(), 30 * kDots);
+  }
+  console.end(a);
+  EXPECT_TRUE(out.ends_with("[a] " + std::string(kDots, '.') + '\n'));
+}
+
+TEST_F(ConsoleTest, ADebuggersPromptIsShownEvenInAPipeAndAheadOfABar) {
+  console.feed(b, "(Pdb) ");
+  console.feed(a, "\r10%");
+  console.show_latest_prompt();
+  console.show_latest_prompt();
+  EXPECT_EQ(out, "\r[a] 10%\n[b] (Pdb) ");
+}
+
 WorkerConfig second_worker() {
   return {.ranks = RankMap({3, 4}), .attempt = 2, .worker = 1, .master = {"m", 99}, .socket_path = "/s"};
 }
 
 TEST(Ranks, FindTorchrunsVariables) {
   const auto children =
-      rank_processes(second_worker(), {.metrics_port = 7, .prefix = "/p"},
+      rank_processes(second_worker(), {.metrics_port = 7, .prefix = "/p", .run_id = "id", .max_restarts = 5},
                      {{"x"}, {{"PYTHONPATH", "/own"}, {"GRADKEEL_SECRET", "s"}, {"RANK", "9"}}});
   ASSERT_EQ(children.size(), 4);
   EXPECT_EQ(children[1].name, "rank 4");
@@ -81,7 +102,11 @@ TEST(Ranks, FindTorchrunsVariables) {
                          {"GRADKEEL_SOCKET", "/s"},
                          {"PYTHONUNBUFFERED", "1"},
                          {"GRADKEEL_METRICS_URL", "http://127.0.0.1:7/metrics"},
-                         {"PYTHONPATH", "/p/python:/own"}}));
+                         {"GROUP_WORLD_SIZE", "2"}, {"ROLE_NAME", "default"}, {"ROLE_RANK", "4"}, {"ROLE_WORLD_SIZE", "7"},
+{"TORCHELASTIC_RUN_ID", "id"}, {"TORCHELASTIC_RESTART_COUNT", "2"}, {"TORCHELASTIC_MAX_RESTARTS", "5"},
+{"TORCHELASTIC_USE_AGENT_STORE", "False"}, {"TORCHELASTIC_ERROR_FILE", "/s.error-1.json"},
+{"TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT"}, {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"},
+{"PYTHONPATH", "/p/python/gradkeel/_startup:/p/python:/own"}}));
 }
 
 TEST(Ranks, ThreadsAreLimitedOnlyWhereRanksCompeteAndTheUserHasNotChosen) {
@@ -103,6 +128,8 @@ TEST(Ranks, PerPodRunsOneCommandWithTorchrunsSettings) {
                                                                                  {"PET_MASTER_ADDR", "m"},
                                                                                  {"PET_MASTER_PORT", "99"}}));
   EXPECT_FALSE(children[0].command.environment.contains("RANK"));
+  EXPECT_FALSE(children[0].command.environment.contains("TORCHELASTIC_RUN_ID"));
+  EXPECT_EQ(children[0].command.environment.at("GRADKEEL_FIRST_RANK"), "3");
 }
 
 }  // namespace

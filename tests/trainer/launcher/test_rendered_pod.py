@@ -69,6 +69,14 @@ def test_each_rank_expands_references_but_not_what_the_kubelet_has_put_in(run_po
 
 
 @IMAGES
+def test_a_pods_ranks_get_torchruns_variables(run_pod, sidecar):
+    script = shell("echo $ROLE_RANK $TORCHELASTIC_RUN_ID $TORCHELASTIC_MAX_RESTARTS $GRADKEEL_RUN_ID")
+    document = job(script, [2], sidecar=sidecar, backoffLimit=7)
+    document["metadata"]["uid"] = "the-uid"
+    assert succeeded(run_pod(document)) == [f"[rank {rank}] {rank} the-uid 7" for rank in range(2)]
+
+
+@IMAGES
 def test_under_the_device_plugin_the_launcher_passes_the_settings_to_its_sidecar(run_pod, tmp_path, sidecar):
     sim = Machine(tmp_path, 2)
     document = job([str(GPU_RANK)], workers=[{"gpuCount": 2}], sidecar=sidecar)

@@ -1,0 +1,135 @@
+"""pdb in any rank, through a real terminal."""
+
+import os
+import signal
+import socket
+import sys
+import time
+
+from support import beside_torchrun, jobs
+from support.jobs import job, run, started, succeeded, write
+from support.terminal import on_terminal
+
+# Long enough for a loaded machine, where the ranks do not reach a call together.
+TIMEOUT_SECONDS = 3
+
+WITH_PYTORCH = """
+import datetime, pdb, sys, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+value = torch.tensor([rank + 1])
+dist.breakpoint(rank=1)
+dist.all_reduce(value)
+record(first=value.item())
+if rank == 1:
+    breakpoint()
+dist.all_reduce(value, async_op=True).wait(datetime.timedelta(seconds=float(sys.argv[1])))
+record(second=value.item())
+dist.destroy_process_group()
+"""
+
+WITHOUT_PYTORCH = """
+import os, pdb
+from gradkeel import _abi
+from gradkeel._client import Group, connect
+from support.plain_rank import call
+world = Group(connect(), "world", range(2), 3000)
+rank = int(os.environ["RANK"])
+"""
+
+
+def python(code):
+    return [sys.executable, "-c", code]
+
+
+def stay_past_the_timeouts():
+    """That nothing happens for this long is what is tested."""
+    time.sleep(TIMEOUT_SECONDS + 1.5)
+
+
+def test_both_kinds_of_breakpoint_work_on_rank_1_as_under_torchrun(tmp_path):
+    script = beside_torchrun.write_script(tmp_path, WITH_PYTORCH)
+    timeouts = ["--hang-timeout", TIMEOUT_SECONDS, "--stall-timeout", TIMEOUT_SECONDS]
+    ours = ["gradkeel", "run", "--cpu-ranks", 2, "--intercept", *timeouts, "--", sys.executable]
+    commands = {
+        "torchrun": [*beside_torchrun.torchrun_command(2), script, jobs.TIMEOUT],
+        "gradkeel": [*ours, script, TIMEOUT_SECONDS],
+    }
+    for name, command in commands.items():
+        with on_terminal(*command, env=beside_torchrun.recording_in(tmp_path / name)) as terminal:
+            terminal.command("up")
+            terminal.command("p f'rank is {rank}', value.add_(10)")
+            terminal.expect(r"\('rank is 1', tensor\(\[12\]\)\)")
+            terminal.command("continue")
+            terminal.command("p value.add_(100)")
+            terminal.expect(r"tensor\(\[113\]\)")
+            if name == "gradkeel":
+                stay_past_the_timeouts()
+            terminal.command("continue")
+            assert terminal.exit_code() == 0, terminal.screen
+        assert beside_torchrun.recorded_in(tmp_path / name) == [{"first": 13, "second": 126}] * 2
+
+
+def test_another_machines_timeouts_wait_for_the_debugger_and_then_run_again(tmp_path):
+    code = WITHOUT_PYTORCH + "if rank == 1: breakpoint(); __import__('time').sleep(999)\ncall(world, _abi.Op.BARRIER)"
+    file = write(tmp_path, job(python(code), [1, 1], restartStrategy="InPlace"))
+    environment = {**os.environ, "XDG_CONFIG_HOME": str(tmp_path), "PYTHONPATH": str(jobs.ROOT / "tests")}
+    environment["GRADKEEL_SECRET"] = "a secret for this test"
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        worker = [file, "--master", f"127.0.0.1:{reservation.getsockname()[1]}", "--worker"]
+        with (
+            started(*worker, 0, env=environment) as first,
+            on_terminal("gradkeel", "run", *worker, 1, env=environment) as terminal,
+        ):
+            terminal.expect("gradkeel: rank 1 is in the debugger, and no timeout runs")
+            stay_past_the_timeouts()
+            terminal.command("p 6 * 7")
+            terminal.expect("42")
+            assert first.poll() is None
+            terminal.command("continue")
+            assert "timed out after 3 s waiting for rank 1" in jobs.finish(first).stderr
+
+
+def test_ranks_take_turns_and_ctrl_c_ends_the_run_with_the_terminal_as_it_was(tmp_path):
+    code = "import os, sys\nrank = os.environ['RANK']\nsys.stderr.write('\\r10%')\nbreakpoint()\nx = 1\nbreakpoint()\nx = 2"
+    file = write(tmp_path, job(python(code), [3], pod={"terminationGracePeriodSeconds": 999}))
+    with on_terminal("gradkeel", "run", file) as terminal:
+        seen = []
+        while len(set(seen)) < 3:
+            rank = terminal.expect(r"\[rank (\d)\] \S*\(Pdb\) ")[1]
+            terminal.type("p 'I am ' + rank\n")
+            terminal.expect(f"I am {rank}")
+            seen.append(rank)
+            if len(set(seen)) < 3:
+                terminal.command("continue")
+        terminal.expect(r"\(Pdb\) ")
+        assert not terminal.echoes(), "readline edits the line"
+        terminal.type("\x03")
+        assert terminal.exit_code() in (128 + signal.SIGINT, 128 + signal.SIGTERM, 1)
+        assert terminal.echoes()
+        assert "stopped by signal 2" in terminal.screen
+
+
+def test_commands_may_come_from_a_pipe_and_reach_a_child_of_multiprocessing():
+    code = """
+import multiprocessing, os
+def child(number):
+    breakpoint()
+    print("done", number)
+if os.environ["RANK"] == "1":
+    for number in (5, 6):
+        process = multiprocessing.get_context("fork").Process(target=child, args=[number])
+        process.start()
+        process.join()
+"""
+    result = run("--cpu-ranks", 2, "--", *python(code), stdin="p number * 11\nc\np number * 11\nc\n")
+    assert [word for word in " ".join(succeeded(result)).split() if word.isdigit()] == ["55", "66", "5", "6"]
+
+
+def test_a_breakpoint_without_input_says_so():
+    with started("--cpu-ranks", 1, "--", *python("breakpoint()\npass")) as process:
+        result = jobs.finish(process)
+    assert result.returncode == 1
+    assert "rank 0 has reached a breakpoint, but has no input" in result.stderr
