@@ -92,7 +92,8 @@ class Client:
             raise ValueError(
                 f"gradkeel: init_process_group was told that this is rank {rank} of {size}, "
                 f"but in the job it is rank {self.rank} of {self.world_size}. Leave rank and world_size to gradkeel, "
-                "and start no ranks of your own (torchrun needs launch: perPod, without --nproc-per-node or --nnodes)"
+                "and start no ranks of your own (mp.spawn and torchrun need launch: perPod, and torchrun no "
+                "--nproc-per-node or --nnodes)"
             )
 
     def abort(self, reason: str) -> None:

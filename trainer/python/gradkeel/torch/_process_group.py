@@ -24,6 +24,7 @@ from torch.distributed import ReduceOp
 from .. import _torch_compat as compat
 from .._abi import ANY_SOURCE, ON_GPU, WILL_WAIT, Op
 from .._client import Group, Operation, connect
+from .._spawned import adopt_rank
 from ._calls import describe, describe_plain_sum, milliseconds
 from ._cuda import Packing, include_collectives_in_synchronize
 from ._errors import restore_errors_from_futures
@@ -298,8 +299,10 @@ def _paired(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[_Buffer
 def create_process_group(options: Any, backend_options: Any) -> ProcessGroupGradkeel:
     if backend_options is not None:
         raise ValueError("gradkeel: the backend takes no pg_options")
-    client = connect()
     ranks = options.global_ranks_in_group
+    if not ranks:
+        adopt_rank(options.group_rank, options.group_size)
+    client = connect()
     if not ranks:
         client.check_rank_and_size(options.group_rank, options.group_size)
     restore_errors_from_futures()

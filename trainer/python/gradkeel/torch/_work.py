@@ -19,6 +19,7 @@ import torch.distributed
 
 from .. import _torch_compat as compat
 from .._client import WAIT_SLICE_MS, GradkeelError, Operation
+from .._debugger import extended_deadline
 from . import _cuda
 from ._errors import noting_errors
 
@@ -41,8 +42,11 @@ class Work(torch.distributed.Work):
         for operation in self.operations:
             if operation.gpu is not None and deadline is None:
                 operation.order_before(_cuda.current_stream(operation.gpu))
-            elif not operation.wait(deadline):
-                raise torch.distributed.DistBackendError(f"gradkeel: the operation has not finished after {timeout}")
+                continue
+            while not operation.wait(deadline):
+                if not timeout or (deadline := extended_deadline(timeout.total_seconds())) is None:
+                    message = f"gradkeel: the operation has not finished after {timeout}"
+                    raise torch.distributed.DistBackendError(message)
         return True
 
     def is_completed(self) -> bool:
