@@ -66,6 +66,10 @@ Json JobFlags::make_document(const std::function<void(Json&)>& complete, std::ve
     trainer["command"] = with_local_rank(api::command_of(trainer), "$(LOCAL_RANK)");
     trainer.erase("args");
   }
+  if (check_gradients_) {
+    // Of two entries with one name, the last counts.
+    trainer["env"].push_back({{"name", "GRADKEEL_CHECK_GRADIENTS"}, {"value", "on"}});
+  }
   complete(job);
   apply_flags(std::move(job));
   if (placement_.any()) {
