@@ -15,6 +15,7 @@ namespace gradkeel {
 namespace {
 
 constexpr auto kSidecarStopTimeout = 15s;
+constexpr auto kUnusedSidecarStopTimeout = 1s;
 constexpr auto kLastOutputTimeout = 1s;
 constexpr auto kPauseBeforePrompt = 100ms;
 
@@ -45,6 +46,7 @@ void Children::start_sidecar(Child sidecar, int inherited_fd) {
 }
 
 pid_t Children::start_rank(const Child& rank) {
+  has_started_rank_ = true;
   const Fd output = output_.open(rank.name, STDOUT_FILENO);
   const Fd errors = output_.open(rank.name, STDERR_FILENO);
   const pid_t pid = standbys_.start(rank, {rank.reads_input ? STDIN_FILENO : -1, output.get(), errors.get()});
@@ -136,7 +138,8 @@ void Children::end_ranks_and_standbys(Milliseconds timeout) {
   kill_ranks(has_stuck_process_ ? 0ms : timeout);
 }
 
-// A sidecar may still hold data that other workers need, so it gets time to stop.
+// A sidecar may still hold data that other workers need, so it gets time to stop. One that has served no rank holds
+// none, and may be slow only because it is still setting up its GPUs.
 void Children::finish(const std::string& last_line) {
   is_finishing_ = true;
   for (const Sidecar& sidecar : sidecars_) {
@@ -144,7 +147,8 @@ void Children::finish(const std::string& last_line) {
     ::kill(sidecar.pid, SIGCONT);
   }
   const auto is_urgent = [](int signal) { return signal == kParentDied || signal == SIGINT; };
-  for (const Deadline deadline = Clock::now() + kSidecarStopTimeout;
+  const bool is_unused = interruption_ != 0 && !has_started_rank_;
+  for (const Deadline deadline = Clock::now() + (is_unused ? kUnusedSidecarStopTimeout : kSidecarStopTimeout);
        !sidecars_.empty() && Clock::now() < deadline;) {
     if (std::ranges::any_of(poll(deadline).signals, is_urgent)) break;
   }

@@ -91,6 +91,7 @@ class Children {
   std::optional<std::string> unreported_sidecar_exit_;
   int interruption_ = 0;
   std::function<void()> on_interruption_;
+  bool has_started_rank_ = false;
   bool has_parent_died_ = false;
   bool has_stuck_process_ = false;
   bool is_suspended_ = false;

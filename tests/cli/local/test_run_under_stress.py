@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -17,6 +18,10 @@ HOSTILE = "x\x1b]0;title\x07\x1b[2J\r\x9b1my"
 
 def bash(script):
     return ["--cpu-ranks", 1, "--", "bash", "-c", script]
+
+
+def is_sidecar(process):
+    return process.name().startswith("gradkeel-side")
 
 
 def limited(*limits):
@@ -126,23 +131,26 @@ def test_only_a_sidecar_holds_its_listening_socket(tmp_path):
         assert process.stdout.readline()
         run_process = psutil.Process(process.pid)
         family = [run_process, *run_process.children(recursive=True)]
-        listening = {each.name() for each in family for one in each.net_connections() if one.status == "LISTEN"}
-    assert listening == {"gradkeel-sidecar"}
+        listening = [each for each in family for one in each.net_connections() if one.status == psutil.CONN_LISTEN]
+    assert [is_sidecar(each) for each in listening] == [True] * 4  # for peers, and for metrics
 
 
 @pytest.mark.parametrize("strategy", ["Recreate", "InPlace"])
-def test_ctrl_c_during_start_up_waits_for_no_sidecar_that_has_yet_to_start(tmp_path, strategy):
-    # A sidecar's dynamic loader blocks when it opens this.
+def test_ctrl_c_during_start_up_waits_out_no_timeout(tmp_path, strategy):
+    # A sidecar's dynamic loader blocks as it opens this. Like one that sets up a GPU, it cannot act on SIGTERM yet.
     os.mkfifo(tmp_path / "library")
     sidecar = {"env": [{"name": "LD_PRELOAD", "value": str(tmp_path / "library")}]}
+    file = write(tmp_path, job(["true"], [1, 1], sidecar=sidecar, restartStrategy=strategy))
 
-    def sidecars():
+    def has_sidecars():
         with contextlib.suppress(psutil.NoSuchProcess):
-            return [each for each in psutil.Process(process.pid).children(True) if each.name() == "gradkeel-sidecar"]
+            return sum(is_sidecar(each) for each in psutil.Process(process.pid).children(recursive=True)) == 2
 
-    with started(write(tmp_path, job(["true"], [1, 1], sidecar=sidecar, restartStrategy=strategy))) as process:
-        wait_for(lambda: len(sidecars() or []) == 2, "the sidecars")
+    with started(file, prefix=["env", "--ignore-signal=TERM"]) as process:
+        wait_for(has_sidecars, "the sidecars")
+        began = time.monotonic()
         process.send_signal(signal.SIGINT)
         result = finish(process)
+    assert time.monotonic() - began < 10, "that of a handshake is 10 s, and that of a sidecar's stop 15 s"
     assert result.returncode == 128 + signal.SIGINT
     assert "stopped by signal 2" in result.stderr
