@@ -15,6 +15,7 @@ from support.jobs import ROOT, TIMEOUT, wait_for, write
 from support.scripted_api import make_certificate
 
 TOKEN = "admin"
+USER = "researcher"  # a name and its token. With --authorization-mode=RBAC it has only the rights that a test gives it
 CRD = ROOT / "crds/trainingjobs.yaml"
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 
@@ -77,15 +78,15 @@ class ApiServer:
         self("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
         return name
 
-    def kubeconfig(self, namespace, server=None):
+    def kubeconfig(self, namespace, server=None, token=TOKEN):
         cluster = {"server": server or f"https://127.0.0.1:{self.port}", "certificate-authority": str(self.certificate)}
         config = {
             "current-context": "c",
             "contexts": [{"name": "c", "context": {"cluster": "k", "user": "u", "namespace": namespace}}],
             "clusters": [{"name": "k", "cluster": cluster}],
-            "users": [{"name": "u", "user": {"token": TOKEN}}],
+            "users": [{"name": "u", "user": {"token": token}}],
         }
-        return write(self.folder, config, f"{namespace}.kubeconfig")
+        return write(self.folder, config, f"{namespace}-{token}.kubeconfig")
 
     @contextlib.contextmanager
     def operator(self, namespace, *flags, server=None, program="gradkeel-operator"):
@@ -114,10 +115,10 @@ class Operator:
 
 
 @contextlib.contextmanager
-def api_server(folder, crd=CRD):
+def api_server(folder, crd=CRD, flags=()):
     client, peer, port = free_ports(3)
     certificate, key = make_certificate(folder, "api")
-    (folder / "tokens.csv").write_text(f"{TOKEN},admin,admin,system:masters\n")
+    (folder / "tokens.csv").write_text(f"{TOKEN},admin,admin,system:masters\n{USER},{USER},{USER}\n")
     etcd = f"""etcd --data-dir={folder}/etcd --unsafe-no-fsync --experimental-watch-progress-notify-interval=1s
         --listen-client-urls=http://127.0.0.1:{client} --advertise-client-urls=http://127.0.0.1:{client}
         --listen-peer-urls=http://127.0.0.1:{peer}"""
@@ -132,7 +133,7 @@ def api_server(folder, crd=CRD):
         put = ["etcdctl", f"--endpoints=127.0.0.1:{client}", "put", "age", "1"]
         for _ in range(3):
             wait_for(lambda: subprocess.run(put, capture_output=True).returncode == 0, "etcd")
-        child = running.enter_context(process(server.split(), folder / "api.log"))
+        child = running.enter_context(process([*server.split(), *flags], folder / "api.log"))
         api = ApiServer(folder, port, certificate)
         wait_for(lambda: child.poll() is not None or api.serves("/readyz"), "the API server")
         assert child.poll() is None, (folder / "api.log").read_text()
