@@ -54,6 +54,7 @@ enum class MessageType : uint8_t {
   kRestart,  // on the socket for restarts in place: a LauncherMessage
 
   // Empty from `gradkeel stacks`. In answer, the text of all ranks' stacks in pieces, and then an empty one.
+  // To the launcher: the numbers of ranks to signal. It answers for each with that number and then its stack.
   kStacks,
 
   // One byte, 1 or 0. From the launcher: whether one of its ranks is in a debugger. To it: whether any rank is.

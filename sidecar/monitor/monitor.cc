@@ -94,6 +94,7 @@ Monitor::Actions Monitor::tick(Clock::time_point now, bool has_failed) {
   if (stacks_.advance(now)) must_publish_ = true;
   if (must_publish_ || changes.any() || !waits.empty()) analyzer_.take(config_.worker, own_report());
   if (stack_request_) advance_stack_request();
+  actions_.signal_for_stack = stacks_.take_ranks_to_signal(now);
 
   update_timers(waits);
   for (const ObservedWait& wait : waits) {

@@ -45,6 +45,7 @@ class Monitor {
     std::optional<Report> publish;    // to the other workers
     std::vector<int> ask_for_stack;   // these ranks
     std::vector<int> ask_for_output;  // the launcher, about these ranks
+    std::vector<int> signal_for_stack;  // have the launcher do that to these ranks
     bool all_launched = false;        // once, when every worker's launcher has started
 
     std::optional<std::string> warning;        // for the user
@@ -76,8 +77,9 @@ class Monitor {
   // Another worker's, which has been validated.
   void take_report(int worker, Report report) { new_reports_[worker] = std::move(report); }
 
-  // The answers to ask_for_stack and ask_for_output.
+  // The answers to ask_for_stack, signal_for_stack and ask_for_output.
   void take_stack(int rank, std::string_view text);
+  void take_signalled_stack(int rank, std::string_view text) { stacks_.take_signalled(rank, text); }
   void take_output(int rank, std::string_view text);
 
   // Whether a rank of this worker is in a debugger. While any worker's is, no timeout runs, and afterwards each

@@ -17,7 +17,13 @@ class StackCollector {
   // Returns the ranks to ask.
   std::vector<int> start(const RankTracker& own, Clock::time_point now);
 
+  // The ranks about which to ask the launcher, each once: those without a connection at the start, and later
+  // those that have not answered. It signals their processes.
+  std::vector<int> take_ranks_to_signal(Clock::time_point now);
+
+  // The rank's own answer, and the launcher's.
   void take(int rank, std::string_view text);
+  void take_signalled(int rank, std::string_view text);
 
   // True once after each start(), when stacks() is complete.
   bool advance(Clock::time_point now);
@@ -29,6 +35,8 @@ class StackCollector {
   std::optional<Clock::time_point> began_;  // while it gathers
   Clock::time_point completed_;
   std::set<int> awaited_;
+  std::set<int> unconnected_;  // of those
+  std::set<int> signalled_;
   std::vector<RanksStack> gathered_;
   std::vector<StackReport> stacks_;
 };

@@ -121,6 +121,11 @@ void MonitorThread::carry_out(Monitor::Actions actions) {
     clients_.tell_rank(rank, MessageType::kStackRequest, bytes_of(rank));
   for (const int32_t rank : actions.ask_for_output)
     clients_.tell_launcher(MessageType::kStackRequest, bytes_of(rank));
+  if (!actions.signal_for_stack.empty()) {
+    std::string ranks;
+    for (const int32_t rank : actions.signal_for_stack) ranks += bytes_of(rank);
+    clients_.tell_launcher(MessageType::kStacks, ranks);
+  }
   if (actions.all_stacks) {
     for (const auto& reader : std::exchange(stack_readers_, {})) reader->set_value(*actions.all_stacks);
   }

@@ -51,12 +51,14 @@ void Session::serve_launcher() {
       monitor.post([ranks = decode<ExitedRanks>(body)](Monitor& to) { to.check_exit(ranks); });
     } else if (message->type == MessageType::kDebugging) {
       monitor.post([is_on = decode<uint8_t>(body) != 0](Monitor& to) { to.set_debugging(is_on); });
-    } else if (message->type == MessageType::kStacks) {
+    } else if (message->type == MessageType::kStacks && body.empty()) {
       send_all_stacks();
     } else if (body.size() < sizeof(int32_t)) {
       continue;
     } else if (const auto rank = decode_next<int32_t>(body); message->type == MessageType::kStackReply) {
       monitor.post([rank, text = std::string(body)](Monitor& to) { to.take_output(rank, text); });
+    } else if (message->type == MessageType::kStacks) {
+      monitor.post([rank, text = std::string(body)](Monitor& to) { to.take_signalled_stack(rank, text); });
     } else if (message->type == MessageType::kExited && attempt_.config_.membership.is_local(rank)) {
       monitor.post([rank](Monitor& to) { to.ranks().exit(rank); });
     }

@@ -6,6 +6,7 @@
 #include "common/text/text.h"
 #include "trainer/launcher/old_nccl.h"
 #include "trainer/launcher/process_tree.h"
+#include "trainer/launcher/signalled_stacks.h"
 
 namespace gradkeel {
 namespace {
@@ -328,6 +329,11 @@ void Supervisor::on_message(SidecarLink& link, const Message& message) {
   } else if (message.type == MessageType::kWarning && Clock::now() >= next_warning_) {
     next_warning_ = Clock::now() + kDuplicateWarningWindow;
     output_.report("warning: " + message.body);
+  } else if (message.type == MessageType::kStacks) {
+    std::vector<int> ranks;
+    for (std::string_view rest = message.body; !rest.empty();) ranks.push_back(decode_next<int32_t>(rest));
+    for (const auto& [rank, stack] : signal_for_stacks(ranks, children_.rank_descendants()))
+      link.channel.send(MessageType::kStacks, cat(bytes_of(rank), stack), -1, false);
   } else if (message.type == MessageType::kStackRequest) {
     const auto rank = decode<int32_t>(message.body);
     const auto process = std::ranges::find_if(ranks_, [&](const Process& each) {

@@ -63,6 +63,28 @@ class _AdaptOnImport:
         return spec
 
 
+def _answer_stack_signal() -> None:
+    """Lets the launcher have the main thread's stack, with no thread and no GIL. See its signalled_stacks.h."""
+    import _signal  # type: ignore[import-not-found]  # `signal` would import `enum`
+    import faulthandler
+
+    descriptor = 50
+    if os.path.lexists("/proc/self/fd/" + str(descriptor)):
+        return
+    opened = list(os.pipe())
+    try:
+        # One descriptor for both ends, so that a write can neither block nor raise SIGPIPE.
+        opened.append(os.open("/proc/self/fd/" + str(opened[0]), os.O_RDWR | os.O_NONBLOCK))
+        os.fchmod(opened[-1], 0o1600)
+        os.dup2(opened[-1], descriptor, inheritable=False)
+        faulthandler.register(_signal.SIGURG, descriptor, all_threads=False)
+    except OSError:
+        pass  # a rank runs well without it
+    finally:
+        for each in opened:
+            os.close(each)
+
+
 def _run_shadowed_sitecustomize() -> None:
     """Python runs only the first on its path, and the image may have one of its own."""
     here = os.path.dirname(os.path.realpath(__file__))
@@ -74,4 +96,6 @@ def _run_shadowed_sitecustomize() -> None:
 
 
 sys.meta_path.insert(0, _AdaptOnImport())
+if sys.version_info >= (3, 5) and "RANK" in os.environ:  # noqa: UP036
+    _answer_stack_signal()
 _run_shadowed_sitecustomize()
