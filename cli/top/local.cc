@@ -47,7 +47,7 @@ JobMetrics read_run(const RunInfo& run) {
 std::vector<Source> local_sources(const std::string& wanted) {
   std::vector<Source> sources;
   for (const RunInfo& run : find_runs()) {
-    if (wanted.empty() || wanted == run.job || wanted == cat(run.pid))
+    if (wanted.empty() || wanted == run.name || wanted == run.job || wanted == cat(run.pid))
       sources.emplace_back([run] { return read_run(run); });
   }
   return sources;

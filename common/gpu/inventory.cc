@@ -80,7 +80,7 @@ Inventory read_inventory(const Nvml& nvml) {
 std::string why_busy(const Card& card) {
   if (!card.runs.empty()) {
     const Run& run = card.runs.front();
-    return cat("is in use by another gradkeel run",
+    return cat(run.is_waiting ? "is kept for a gradkeel run that waits" : "is in use by another gradkeel run",
                run.pid == 0 ? "" : cat(" (process ", run.pid, " of ", run.user, ')'));
   }
   const std::string used = describe_bytes(card.memory.used, 1);

@@ -20,6 +20,7 @@ class Nvml;
 struct Run {
   int pid = 0;  // 0: not known
   std::string user;
+  bool is_waiting = false;  // it has no claim yet, but is next in turn
 };
 
 struct Card {
