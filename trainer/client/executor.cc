@@ -13,7 +13,7 @@ void CallControl::post(const Work& work) const {
   }
   control.call = {work.signature,       work.on_gpu() ? work.first_gpu_step : first_step_,
                   work.timeout.count(), work.factor,
-                  group.size(),         work.place};
+                  group.size(), 0, work.place};
   ++control.in_flight;
   log_.add_call(*group.log_cursor, group.members, work.signature, work.timeout,
                 work.first_gpu_step + work.gpu_steps);
