@@ -3,9 +3,9 @@
     scripts/dev $(scripts/setup extra pytorch-suite)/python tests/releases/pytorch_suite.py \
         gloo|gradkeel RANKS RESULTS.json [TEST...]
 
-It writes each test's outcome, which is "passed", "skipped" or the failure's text. The suite gives every test new
-processes. Here they are forked from this one, so that PyTorch is imported only once. For gradkeel each test also gets
-a `gradkeel run` of its own, whose command only stands in for the ranks: they take its environment, and so its sidecar.
+It writes each test's outcome, which is "passed", "skipped: REASON" or the failure's text. The suite gives every test
+new processes. Here they are forked from this one, so that PyTorch is imported only once. For gradkeel each test also
+gets a `gradkeel run`, whose command only stands in for the ranks: they take its variables, and so use its sidecar.
 """
 
 import base64
@@ -68,7 +68,7 @@ def make_test_class(is_intercepted):
 def outcome_of(test):
     unittest.TestSuite([test]).run(result := unittest.TestResult())
     if result.skipped:
-        return "skipped"
+        return f"skipped: {result.skipped[0][1]}"
     return "".join(text for _, text in result.failures + result.errors) or "passed"
 
 

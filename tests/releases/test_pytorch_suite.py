@@ -5,8 +5,6 @@ import re
 import subprocess
 from pathlib import Path
 
-import pytest
-
 from support import jobs
 
 # The tests that only check Gloo's own words. Each must fail, and at the assertion that matches the pattern.
@@ -18,20 +16,26 @@ WORDING = {
 
 
 def outcomes(folder, backend, ranks, names=()):
-    results = folder / f"{backend}.json"
+    results = folder / f"{backend}-{ranks}.json"
     runner = [jobs.extra("pytorch-suite", "python"), Path(__file__).with_name("pytorch_suite.py")]
     subprocess.run([*runner, backend, str(ranks), results, *names], check=True)
     return json.loads(results.read_text())
 
 
-# Some tests skip themselves below three ranks, and some need exactly four.
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_what_gloo_passes_passes(tmp_path, ranks):
-    passed_by_gloo = [name for name, outcome in outcomes(tmp_path, "gloo", ranks).items() if outcome == "passed"]
-    assert len(passed_by_gloo) > 80, "the suite has not run as it should"
-    ours = outcomes(tmp_path, "gradkeel", ranks, passed_by_gloo)
-    failed = {name: outcome for name, outcome in ours.items() if outcome != "passed"}
-    print(f"On {ranks} ranks Gloo passes {len(passed_by_gloo)} tests, and gradkeel {len(ours) - len(failed)} of them")
-    assert {name: outcome for name, outcome in failed.items() if name not in WORDING} == {}
+def having(outcomes, start):
+    return [name for name, outcome in outcomes.items() if outcome.startswith(start)]
+
+
+def test_what_gloo_passes_passes(tmp_path):
+    """Some tests need exactly four ranks, and those of subgroups skip themselves below eight."""
+    on_four = outcomes(tmp_path, "gloo", 4)
+    on_eight = outcomes(tmp_path, "gloo", 8, having(on_four, "skipped: Skipped due to small world size"))
+    ours = {}
+    for ranks, of_gloo in [(4, on_four), (8, on_eight)]:
+        assert having(of_gloo, "passed"), f"Gloo has passed nothing on {ranks} ranks"
+        ours |= outcomes(tmp_path, "gradkeel", ranks, having(of_gloo, "passed"))
+    print(f"Of the {len(ours)} tests that Gloo passes, gradkeel passes {len(having(ours, 'passed'))}")
+    assert {name: outcome for name, outcome in ours.items() if outcome != "passed" and name not in WORDING} == {}
     for name, pattern in WORDING.items():
         assert re.search(pattern, ours[name]), f"{name}: {ours[name]}"
+    assert len(ours) > 100, "Gloo has failed tests that it should pass, so those have not been compared"

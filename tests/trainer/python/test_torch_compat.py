@@ -458,7 +458,8 @@ OF_TRAINERS = {
 
 
 def test_no_other_module_uses_a_private_name_or_patches_a_function():
-    own = {"_dist", "_intercept"}  # a folder and a module of gradkeel's, which are named in strings
+    own = {"_dist", "_intercept", "_debugger"}  # a folder and modules of gradkeel's, which are named in strings
+    own |= {"_signal"}  # Python's, which sitecustomize.py imports since it is quicker than `signal`
     own |= {"_asdict", "_fields", "_replace"}  # a named tuple's, which are public
     uses = [
         f"{path}:{line}: {name}"

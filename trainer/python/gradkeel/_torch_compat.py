@@ -214,8 +214,8 @@ def wrap_backward(wrapper: Callable[..., Any]) -> None:
     """Wraps the function in which backward() and grad() end. It takes the roots first, and `accumulate_grad=`."""
     import torch
 
-    _wrap(torch.autograd.graph, "_engine_run_backward", wrapper)
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward  # type: ignore[attr-defined]
+    for module in (torch.autograd, torch.autograd.graph):  # the first has copied the name from the second
+        _wrap(module, "_engine_run_backward", wrapper)
 
 
 def wrap_future_results(wrapper: Callable[..., Any]) -> None:
