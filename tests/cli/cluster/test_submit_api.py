@@ -251,7 +251,9 @@ def test_ctrl_c_leaves_a_job_running_but_withdraws_one_whose_code_is_not_sent(te
     submit.prints("Pending")
     submit.process.send_signal(signal.SIGINT)
     assert submit.code() == -signal.SIGINT
-    assert f"job goes on. To follow it again, or to stop it:\n  gradkeel wait --logs job -n {team.name}\n" in submit.errors
+    assert (
+        f"job goes on. To follow it again, or to stop it:\n  gradkeel wait --logs job -n {team.name}\n" in submit.errors
+    )
     again = start("wait", "--logs", "job")
     again.prints("Pending")
     assert output("delete", "job") == f"deleted job in namespace {team.name}\n"
@@ -343,12 +345,20 @@ def test_python_runs_a_sweep(team):
 
 
 def test_more_pods_than_are_followed_at_once_all_have_their_lines_shown(team, start):
-    submit = start("submit", *PLAIN, "--name", "job", "--replicas", "65", "--", "true")
-    pods = team.pods(65)
-    for pod in pods:
-        run_pod(team, pod, name_of(pod))
+    submit = start("submit", *PLAIN, "--name", "job", "--", "true")
+    (pod,) = team.pods(1)
+    # Bare pods with the job's label cost the API server and the operator far less than 64 more workers.
+    metadata = {field: pod["metadata"][field] for field in ("labels", "annotations")}
+    spec = {"nodeName": NODE, "containers": [{"name": "trainer", "image": "image"}]}
+    names = [f"other-0-{number}" for number in range(64)]
+    for name in names:
+        other = team.api("POST", pods_in(team.name), {"metadata": metadata | {"name": name}, "spec": spec})
+        team.api.logs.add(name, name)
+        team.report(other, trainer=None)
+    run_pod(team, pod, "last")
     submit.prints("following 64 pods at a time")
-    for pod in pods:
-        end_pod(team, pod, 0)
+    for name in names:
+        team.api.logs.end(name)
+    end_pod(team, pod, 0)
     assert submit.code() == 0
-    assert sorted(submit.out.split()) == sorted(map(name_of, team.api("GET", pods_in(team.name))["items"]))
+    assert sorted(submit.out.split()) == sorted([*names, "last"])

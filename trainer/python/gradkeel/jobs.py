@@ -109,7 +109,9 @@ def submit(command: Sequence[Any] = (), *, file: _Path | None = None, **flags: A
     """
     metadata = _submit("--detach", command, file, flags)["metadata"]
     kubeconfig = flags.get("kubeconfig")
-    return Job(metadata["name"], metadata["namespace"], flags.get("context"), kubeconfig and os.path.abspath(kubeconfig))
+    return Job(
+        metadata["name"], metadata["namespace"], flags.get("context"), kubeconfig and os.path.abspath(kubeconfig)
+    )
 
 
 def render(command: Sequence[Any] = (), *, file: _Path | None = None, **flags: Any) -> dict[str, Any]:
@@ -122,7 +124,9 @@ def _submit(mode: str, command: Sequence[Any], file: _Path | None, flags: Mappin
         raise TypeError('the command must be a list of words, such as ["python", "train.py"]')
     for name in _FLAGS_THAT_CHANGE_THE_OUTPUT:
         if name in flags:
-            raise TypeError(f"{name} is only for the command line; submit() never waits, and render() only shows the job")
+            raise TypeError(
+                f"{name} is only for the command line; submit() never waits, and render() only shows the job"
+            )
     job_file = [] if file is None else [os.path.abspath(file)]
     job: dict[str, Any] = json.loads(
         _output_of(["submit", *job_file, mode, "--output", "json", *_as_flags(flags), "--", *map(str, command)])
@@ -178,7 +182,9 @@ class _Command:
 def _started(arguments: list[str]) -> Iterator[_Command]:
     program = os.path.join(install_prefix(), "bin", "gradkeel")
     with tempfile.TemporaryFile() as errors:  # a pipe could fill while the output is being read
-        process = subprocess.Popen([program, *arguments], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors)
+        process = subprocess.Popen(
+            [program, *arguments], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
+        )
         command = _Command(process, errors)
         try:
             yield command
