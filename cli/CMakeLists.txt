@@ -1,4 +1,4 @@
-gradkeel_module(cli/model PUBLIC common_yaml PRIVATE common_placement)
+gradkeel_module(cli/model PUBLIC common_yaml common_placement)
 
 gradkeel_module(cli/cluster PUBLIC operator_render PRIVATE operator_state common_archive common_crypto common_flags)
 gradkeel_module(cli/top PUBLIC cli_cluster common_worker common_yaml PRIVATE operator_kube operator_render)

@@ -27,7 +27,7 @@ constexpr auto kSubcommands = std::to_array<Subcommand>({
     {"top", watch_jobs, "Watch each rank's memory and waiting time, here or on a cluster"},
     {"validate", validate, "Check TrainingJob files as a cluster would"},
     {"render", render_objects, "Print the objects that the operator would create for a job"},
-    {"plan", plan, "Show which rank would own each of a model's tensors, and why"},
+    {"plan", plan, "Show whether training a model fits, and which rank would own what"},
     {"gpus", gpus, "List this machine's GPUs, their users and their peer links"},
     {"bench", bench, "Time collectives on this machine, beside Gloo and Open MPI"},
 });

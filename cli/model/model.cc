@@ -1,28 +1,18 @@
 #include "cli/model/model.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "cli/model/files.h"
 #include "cli/model/safetensors.h"
 #include "common/error/error.h"
-#include "common/os/fd.h"
 #include "common/text/text.h"
 #include "common/yaml/entries.h"
 
 namespace gradkeel::model {
 namespace {
 
-constexpr size_t kMaxTextBytes = size_t{256} << 20;
 constexpr const char* kEntry = "{name: fc.weight, shape: [10, 64], dtype: float32}";
-
-std::string read_text(const std::string& path, const std::string& source) {
-  const Fd file(path == "-" ? ::dup(STDIN_FILENO) : ::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (!file) throw InvalidInput(cat("cannot read ", source, ": ", errno_text()));
-  return read_all(file.get(), source, kMaxTextBytes);
-}
 
 auto naming(const std::string& source, const auto& action) {
   try {
@@ -35,9 +25,10 @@ auto naming(const std::string& source, const auto& action) {
 Tensor read_entry(const Json& entry, size_t number) {
   if (!entry.is_object()) throw InvalidInput(cat("entry ", number, " must be a mapping, such as ", kEntry));
   for (auto field = entry.begin(); field != entry.end(); ++field) {
-    if (const std::string& key = field.key(); key != "name" && key != "shape" && key != "dtype")
+    if (const std::string& key = field.key();
+        key != "name" && key != "shape" && key != "dtype" && key != "requires_grad")
       throw InvalidInput(cat("entry ", number, " has the unknown field \"", key,
-                             "\"; the fields are name, shape and dtype"));
+                             "\"; the fields are name, shape, dtype and requires_grad"));
   }
   // A store's keys may be integers.
   const Json& given = at(entry, {"name"});
@@ -50,9 +41,10 @@ Tensor read_entry(const Json& entry, size_t number) {
 }
 
 InvalidInput not_a_model(std::string_view prefix = "") {
-  return InvalidInput(
-      cat(prefix, "must be a .safetensors file, an index with a weight_map, or a list of entries such as ",
-          kEntry));
+  return InvalidInput(cat(prefix,
+                          "must be a model's folder, a .safetensors file, an index with a weight_map, or a "
+                          "list of entries such as ",
+                          kEntry));
 }
 
 // Collects a list's tensors, or an index's weight_map.

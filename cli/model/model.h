@@ -9,7 +9,7 @@
 namespace gradkeel::model {
 
 // The tensors of a .safetensors file, of an index of such files, or of a YAML or JSON list: at least one.
-// "-" is standard input. Throws InvalidInput, naming the file.
+// "-" is standard input. All tensors are as the file has them. Throws InvalidInput, naming the file.
 std::vector<Tensor> read(const std::string& path);
 
 }  // namespace gradkeel::model

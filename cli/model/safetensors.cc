@@ -6,6 +6,8 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "cli/model/files.h"
+#include "cli/model/tensor_names.h"
 #include "common/error/error.h"
 #include "common/text/text.h"
 #include "common/yaml/entries.h"
@@ -31,7 +33,7 @@ void require_length(uint64_t size, uint64_t needed, std::string_view what) {
 
 // Where the tensor's data ends, counted from the header's end.
 uint64_t end_of(const Tensor& tensor, const Json& offsets) {
-  const uint64_t bytes = tensor.count * tensor.type.bytes;
+  const uint64_t bytes = tensor.bytes();
   if (offsets.is_array() && offsets.size() == 2) {
     const int64_t begin = integer_at(offsets[0], {}, -1);
     const int64_t end = integer_at(offsets[1], {}, -1);
@@ -50,14 +52,29 @@ struct HeaderVisitor : EntryVisitor {
 
   void visit(const Path& path, const Json& entry) override {
     tensors.push_back(read_tensor(path[0], entry));
-    data_end = std::max(data_end, end_of(tensors.back(), at(entry, {"data_offsets"})));
+    const uint64_t end = end_of(tensors.back(), at(entry, {"data_offsets"}));
+    data_end = std::max(data_end, end);
+    if (tie_order(path[0])) to_sample.emplace_back(tensors.size() - 1, end - tensors.back().bytes());
   }
 
   size_t documents = 0;
   bool is_one_object = false;
   std::vector<Tensor> tensors;
   uint64_t data_end = 0;
+  std::vector<std::pair<size_t, uint64_t>> to_sample;  // a tensor's index, and where its data begins
 };
+
+// Of pieces that are spread evenly over the data, from its first byte to its last. Never 0.
+uint64_t digest_of_sample(std::ifstream& file, uint64_t begin, uint64_t bytes) {
+  constexpr uint64_t kPieces = 8;
+  const uint64_t piece = std::min<uint64_t>(bytes, 512);
+  std::string sample;
+  for (uint64_t i = 0; i < (piece == bytes ? 1 : kPieces); ++i) {
+    file.seekg(static_cast<std::streamoff>(begin + (bytes - piece) * i / (kPieces - 1)));
+    sample += read_bytes(file, piece);
+  }
+  return stable_hash(sample) | 1;
+}
 
 // Sorts the entries by name.
 void refuse_repeated_names(auto& entries, auto name) {
@@ -71,7 +88,7 @@ void refuse_repeated_names(auto& entries, auto name) {
 std::vector<Tensor> read_safetensors(const std::filesystem::path& path) {
   std::error_code failure;
   const uint64_t size = std::filesystem::file_size(path, failure);
-  if (failure) throw InvalidInput("cannot be read: " + failure.message());
+  if (failure) throw InvalidInput("cannot be read: " + why_unreadable(path, failure));
   std::ifstream file(path, std::ios::binary);
   require_length(size, kLengthBytes, "its header's length");
   const std::string prefix = read_bytes(file, kLengthBytes);
@@ -87,8 +104,12 @@ std::vector<Tensor> read_safetensors(const std::filesystem::path& path) {
   text.resize(std::min(text.find('\0'), text.size()));  // some writers pad the header with zero bytes
   if (!read_json_entries(text, "its header", header) || !header.is_one_object)
     throw InvalidInput("is not a .safetensors file: its header is not a JSON object");
-  refuse_repeated_names(header.tensors, &Tensor::name);
   require_length(size, kLengthBytes + length + header.data_end, "its tensors");
+  for (const auto& [index, begin] : header.to_sample) {
+    Tensor& tensor = header.tensors[index];
+    tensor.digest = digest_of_sample(file, kLengthBytes + length + begin, tensor.bytes());
+  }
+  refuse_repeated_names(header.tensors, &Tensor::name);
   return std::move(header.tensors);
 }
 

@@ -1,6 +1,6 @@
 // Reads the tensors of a .safetensors file, or of a model that an index spreads over several such files.
-// model::read() calls it, on the main thread. Only the headers are read, and memory stays within a few times
-// their size.
+// model::read() calls it, on the main thread. It reads the headers, and 4 KiB of each tensor that may be
+// tied. Memory stays within a few times the headers' size.
 #pragma once
 
 #include <deque>

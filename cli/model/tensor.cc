@@ -4,6 +4,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "cli/model/tensor_names.h"
 #include "common/error/error.h"
 #include "common/placement/planner.h"
 #include "common/text/text.h"
@@ -14,29 +15,28 @@ namespace {
 
 // PyTorch's names, then those of safetensors and the usual short ones.
 std::map<std::string, ElementType> known_types() {
+  using enum NumberKind;
   std::map<std::string, ElementType> types;
   const auto add = [&](ElementType type, std::string_view names) {
     for (const std::string& name : split(names, ' ')) types.emplace(name, type);
   };
-  add({1, true}, "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu");
-  add({1, true}, "f8_e4m3 f8_e4m3fnuz f8_e5m2 f8_e5m2fnuz f8_e8m0");
-  add({2, true}, "float16 half bfloat16 f16 bf16 fp16");
-  add({4, true}, "float32 float complex32 chalf f32 fp32");
-  add({8, true}, "float64 double complex64 cfloat f64 c64 fp64");
-  add({16, true}, "complex128 cdouble");
-  add({1, false}, "bool int8 uint8 i8 u8");
-  add({2, false}, "int16 short uint16 i16 u16");
-  add({4, false}, "int32 int uint32 i32 u32");
-  add({8, false}, "int64 long uint64 i64 u64");
+  add({1, kFloat}, "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu");
+  add({1, kFloat}, "f8_e4m3 f8_e4m3fnuz f8_e5m2 f8_e5m2fnuz f8_e8m0");
+  add({2, kFloat}, "float16 half bfloat16 f16 bf16 fp16");
+  add({4, kFloat}, "float32 float f32 fp32");
+  add({8, kFloat}, "float64 double f64 fp64");
+  add({4, kComplex}, "complex32 chalf");
+  add({8, kComplex}, "complex64 cfloat c64");
+  add({16, kComplex}, "complex128 cdouble");
+  add({1, kInteger}, "bool int8 uint8 i8 u8");
+  add({2, kInteger}, "int16 short uint16 i16 u16");
+  add({4, kInteger}, "int32 int uint32 i32 u32");
+  add({8, kInteger}, "int64 long uint64 i64 u64");
   return types;
 }
 
 ElementType type_of(const std::string& name, const Json& dtype) {
-  static const std::map<std::string, ElementType> kTypes = known_types();
-  constexpr std::string_view kModule = "torch.";
-  const std::string word = lower_case(text_at(dtype, {}));
-  const auto found = kTypes.find(word.substr(word.starts_with(kModule) ? kModule.size() : 0));
-  if (found != kTypes.end()) return found->second;
+  if (const std::optional<ElementType> type = type_named(text_at(dtype, {}))) return *type;
   throw InvalidInput(cat(name, dtype.is_null() ? " has no dtype" : " has the unknown dtype " + excerpt(dtype),
                          "; give PyTorch's name for it, such as float32, bfloat16 or int64"));
 }
@@ -60,14 +60,40 @@ uint64_t count_in(const std::string& name, const Json& shape) {
                          shape.is_null() ? "and is missing" : "not " + excerpt(shape)));
 }
 
+Role role_of(const std::string& name, size_t dimensions, ElementType type, const Json& requires_grad) {
+  const bool is_integer = type.kind == NumberKind::kInteger;
+  if (requires_grad.is_null()) {
+    if (is_attention_mask(name, dimensions)) return Role::kAttentionMask;
+    return is_integer || is_known_buffer(name) ? Role::kBuffer : Role::kTrained;
+  }
+  if (!requires_grad.is_boolean())
+    throw InvalidInput(
+        cat("requires_grad of ", name, " must be true or false, not ", excerpt(requires_grad)));
+  if (!requires_grad.get<bool>()) return Role::kFrozen;
+  if (is_integer)
+    throw InvalidInput(cat(name, " has requires_grad, but only floating-point and complex tensors can"));
+  return Role::kTrained;
+}
+
 }  // namespace
 
+std::optional<ElementType> type_named(const std::string& name) {
+  static const std::map<std::string, ElementType> kTypes = known_types();
+  constexpr std::string_view kModule = "torch.";
+  const std::string word = lower_case(name);
+  const auto found = kTypes.find(word.substr(word.starts_with(kModule) ? kModule.size() : 0));
+  return found == kTypes.end() ? std::nullopt : std::optional(found->second);
+}
+
 Tensor read_tensor(std::string name, const Json& entry) {
-  const uint64_t count = count_in(name, at(entry, {"shape"}));
+  const Json& shape = at(entry, {"shape"});
+  const uint64_t count = count_in(name, shape);
   const ElementType type = type_of(name, at(entry, {"dtype"}));
   if (count > placement::kMaxBytes / type.bytes)
     throw InvalidInput(cat("the shape of ", name, " overflows: the tensor must be at most 1Ei"));
-  return {std::move(name), count, type};
+  const uint64_t rows = shape.empty() || count == 0 ? 1 : shape[0].get<uint64_t>();
+  const Role role = role_of(name, shape.size(), type, at(entry, {"requires_grad"}));
+  return {.name = std::move(name), .count = count, .rows = rows, .type = type, .role = role};
 }
 
 std::string excerpt(const Json& value) { return std::string(valid_utf8_prefix(to_text(value), 60)); }

@@ -1,9 +1,6 @@
 """`gradkeel plan`, and how `gradkeel run` takes a placement."""
 
 import json
-import math
-import struct
-import subprocess
 
 import psutil
 import pytest
@@ -11,57 +8,13 @@ import pytest
 import placement_picture
 from support import jobs
 from support.jobs import job, run, shell, started, worker_config, write
+from support.plans import as_list, owned, plan, planned, printed, refusal, safetensors, with_length
 
 VGG = jobs.ROOT / "examples/models/vgg11.yaml"
 VGG_BYTES = 4 * 132_863_336
 MI = 2**20
-ELEMENT_BYTES = {"F32": 4, "BF16": 2, "I64": 8}
 MIXED = {"w": ("F32", [512, 64]), "half": ("BF16", [4096]), "steps": ("I64", []), "empty": ("F32", [0, 3])}
 MIXED_FLOAT_BYTES = 512 * 64 * 4 + 4096 * 2
-
-
-def plan(*arguments, stdin=""):
-    command = ["gradkeel", "plan", *map(str, arguments)]
-    return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=jobs.TIMEOUT)
-
-
-def printed(*arguments, **options):
-    result = plan(*arguments, **options)
-    assert (result.returncode, result.stderr) == (0, "")
-    return result.stdout
-
-
-def planned(model, *arguments, devices=3, **options):
-    return json.loads(printed(model, "--devices", devices, "-o", "json", *arguments, **options))
-
-
-def owned(*arguments, **options):
-    return [device["bytes"] for device in planned(*arguments, **options)["devices"]]
-
-
-def refusal(*arguments, **options):
-    result = plan(*arguments, **options)
-    assert (result.returncode, result.stdout) == (2, "")
-    return result.stderr
-
-
-def as_list(tensors):
-    return [{"name": name, "shape": shape, "dtype": dtype} for name, (dtype, shape) in tensors.items()]
-
-
-def with_length(header):
-    return struct.pack("<Q", len(header)) + header.encode()
-
-
-def safetensors(path, tensors):
-    """The data is a hole in the file, so its size costs nothing."""
-    header, end = {"__metadata__": {"format": "pt"}}, 0
-    for name, (dtype, shape) in tensors.items():
-        begin, end = end, end + math.prod(shape) * ELEMENT_BYTES[dtype]
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
-    with path.open("wb") as file:
-        file.truncate(file.write(with_length(json.dumps(header) + "  ")) + end)
-    return path
 
 
 def test_vgg_is_level_and_the_json_has_exactly_the_documented_fields():
