@@ -15,7 +15,7 @@ build: ## Build the programs, the client library and the Python package into bui
 build-tests:
 	scripts/build release
 
-demo: ## Train the example and kill a rank, on a private cluster where this host can run one
+demo: ## Show a hang with its culprit, top, and a restart, on a private cluster where this host can run one
 	@scripts/demo
 
 images: ## Build the three images as archives in build/images

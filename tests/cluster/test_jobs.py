@@ -5,10 +5,11 @@ import sys
 
 import faults
 import pytest
+from gpu_jobs import uuids
 
 from support import jobs
 from support.cluster import Namespace, in_cluster
-from support.demo import assert_goes_on_after_the_kill
+from support.demo import assert_ends_with_commands_that_exist, assert_goes_on_after_the_kill, assert_shows_the_hang
 from support.jobs import job, shell, wait_for
 
 ON_TWO_NODES = [{"node": "node-0", "cpuRanks": 1}, {"node": "node-1", "cpuRanks": 2}]
@@ -23,9 +24,11 @@ def sidecar_processes(namespace):
     return sorted(found, key=lambda each: jobs.worker_config(each).get("worker", 0))
 
 
-def test_the_demo_trains_through_a_kill_and_shows_what_prometheus_scraped(cluster):
+def test_the_demo_names_a_stuck_rank_and_trains_through_a_kill_and_shows_what_prometheus_scraped(cluster):
     output = in_cluster(sys.executable, "scripts/lib/demo.py", "cluster")
+    assert_shows_the_hang(output, uuids("node-0", 3, 1, 2))
     assert_goes_on_after_the_kill(output)
+    assert_ends_with_commands_that_exist(output)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[-1] < losses[0] / 10
     assert float(re.search(r"accuracy (\S+)% on 359 held-out digits, with 3 ranks", output)[1]) >= 95

@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from support.demo import assert_goes_on_after_the_kill
+import machine
+from support.demo import assert_ends_with_commands_that_exist, assert_goes_on_after_the_kill, assert_shows_the_hang
 from support.jobs import DIST, ROOT
 
 GLIBC = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread)\.so")
@@ -93,9 +94,35 @@ def test_in_ci_a_setting_that_rules_the_cluster_out_is_a_failure():
     assert "this host could run a cluster, but" in result.stdout
 
 
-def test_without_root_the_demo_says_so_and_trains_on_this_machine(as_another_user):
+def test_without_root_the_demo_says_so_and_runs_on_this_machine(as_another_user, tmp_path):
     result = subprocess.run([ROOT / "scripts/demo"], env=as_another_user, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "No cluster: a kubelet needs root, and this is user newcomer" in result.stderr
+    assert re.findall(r"Set-up (\d) of 3", result.stderr) == ["1", "2", "3"]
+    gpus = machine.create(tmp_path / "the same machine", 4)
+    assert_shows_the_hang(result.stdout, [gpus[index].uuid for index in (3, 1, 2)])
     assert_goes_on_after_the_kill(result.stdout)
+    assert_ends_with_commands_that_exist(result.stdout)
     assert float(re.search(r"accuracy\D*([\d.]+)%", result.stdout)[1]) >= 95
+
+
+def test_a_silent_step_of_the_demos_set_up_shows_progress_and_keeps_its_output_and_status(tmp_path):
+    step = r"printf '[1/9] a.o\n[2/9] b.o\nhalf a '; read; echo line; printf 'error: the end'; exit 7"
+    script = 'source scripts/lib/env.sh; source scripts/lib/progress.sh; progress_seconds=1; with_progress Title "$@"'
+    with subprocess.Popen(
+        ["bash", "-euo", "pipefail", "-c", script, "demo", "bash", "-c", step],
+        cwd=ROOT,
+        env={**os.environ, "growing_folder": str(tmp_path)},
+        stdin=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        before = ""
+        while not re.search(r"built 1 of 9 files\n.*still working after \d+ s, with \S+ in .*\n", before, re.S):
+            before += (line := process.stderr.readline())
+            assert line, before
+        _, after = process.communicate("\n")
+    assert before.startswith("==> Title\n")
+    assert "b.o" not in before
+    assert re.search(r"    half a line\n(.*still working.*\n)*    error: the end\n$", after)
+    assert process.returncode == 7
