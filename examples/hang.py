@@ -1,4 +1,4 @@
-"""A training loop in which rank 1 never gets its sixth batch, so the other ranks wait for it in an all-reduce.
+"""A training loop in which rank 1 reads its data slowly and then not at all, so the others wait in an all-reduce.
 
 scripts/dev --sim-gpus 4 gradkeel run examples/hang.yaml
 
@@ -7,7 +7,6 @@ It knows nothing of gradkeel, whose sidecar watches its NCCL calls as it would P
 
 import itertools
 import os
-import threading
 import time
 
 from plain_nccl import Gpu
@@ -17,10 +16,10 @@ MIB = 2**20
 
 
 def load_batch(step: int) -> None:
-    time.sleep(0.1)
-    if RANK == 1 and step == 6:
-        print("reading batch 6", flush=True)
-        threading.Event().wait()  # as on a file system that has stopped answering
+    time.sleep(0.25 if RANK == 1 else 0.05)
+    if RANK == 1 and step == 5:
+        print(f"reading batch {step}", flush=True)
+        time.sleep(3600)  # as on a file system that has stopped answering
 
 
 def main() -> None:
@@ -28,7 +27,7 @@ def main() -> None:
     print(f"on {gpu.uuid}", flush=True)
     gpu.allocate((6144 if RANK == 0 else 4096) * MIB)  # a model, and on rank 0 something more
     gradients = gpu.allocate(MIB)
-    for step in itertools.count(1):
+    for step in itertools.count():
         load_batch(step)
         gpu.all_reduce(gradients, floats=MIB // 4)
         if RANK == 0:

@@ -14,7 +14,8 @@ namespace {
 struct ConfigVisitor : EntryVisitor {
   Action choose(const Path& path, ValueKind kind) override {
     if (path.empty()) {
-      if (kind != ValueKind::kMapping) throw InvalidInput("must be a JSON object; download it again");
+      if (kind != ValueKind::kMapping)
+        throw InvalidInput("must be a JSON object, with no comment or other text before it");
       is_empty = false;
       return Action::kEnter;
     }

@@ -1,6 +1,6 @@
 """Trains Transformers models for a step, and fails unless each rank then holds what `gradkeel plan` said it would.
 
-gradkeel run --cpu-ranks 2 -- python allocated_by_pytorch.py FOLDER CASE...
+gradkeel run --cpu-ranks 2 -- python -P allocated_by_pytorch.py FOLDER CASE...
 
 A case is "MODEL STRATEGY PRECISION OPTIMIZER [--bucket-view]". The model is a name on the hub, or one of SMALL,
 which is saved in FOLDER first. Rank 0 prints a line for each case.

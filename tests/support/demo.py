@@ -10,13 +10,14 @@ def assert_shows_the_hang(output, uuids):
     """`uuids` are those of GPUs 3, 1 and 2, which the job names."""
     hang = output.split("Part 2 of 2")[0]
     assert dict(re.findall(r"^\[rank (\d)\] on (GPU-\S+)$", hang, re.M)) == dict(zip("012", uuids, strict=True))
-    assert re.search(r"rank [02] has waited 3 s in allreduce #6 .* for rank 1\n", hang)
+    assert re.search(r"rank [02] has waited 3 s in allreduce #5 .* for rank 1\n", hang)
     assert re.search(rf"Rank 1 \(.*{uuids[1]}.*\) is running, but has not made the call", hang)
     assert re.search(r'Stack of rank 1:\n.*hang\.py", line \d+, in load_batch', hang, re.S)
     top = hang.split("==> gradkeel top")[1]
     assert re.search(r"^Fullest +rank 0 ", top, re.M)
-    assert re.search(r"^Waited for +rank 1 ", top, re.M)
-    assert re.findall(r"^(\d) +\S+ +(\d) +\[", top, re.M) == [("0", "3"), ("1", "1"), ("2", "2")]
+    rows = re.findall(r"^(\d) +\S+ +(\d) +\[.*  (-|\d\S* \S+)  +(?:-|\d\S* \S+)$", top, re.M)
+    waiting = [(rank, gpu, wait != "-") for rank, gpu, wait in rows]
+    assert waiting == [("0", "3", True), ("1", "1", False), ("2", "2", True)], top
 
 
 def assert_ends_with_commands_that_exist(output):

@@ -60,7 +60,8 @@ def safetensors(path, tensors, altered=()):
 
 def assert_pytorch_agrees(folder, cases):
     """See allocated_by_pytorch.py."""
-    program = [jobs.extra("frameworks", "python"), jobs.ROOT / "tests/support/allocated_by_pytorch.py", folder]
+    # Without -P, this folder's packaging.py would hide the library of that name.
+    program = [jobs.extra("frameworks", "python"), "-P", jobs.ROOT / "tests/support/allocated_by_pytorch.py", folder]
     result = subprocess.run(
         ["gradkeel", "run", "--cpu-ranks=2", "--", *program, *cases], capture_output=True, text=True
     )
