@@ -17,10 +17,16 @@ from gradkeel.torch import BalancedOptimizer, Checkpointer
 from support import jobs
 
 
+@pytest.fixture(scope="module")
+def environment():
+    """Made once, since pytest changes a variable for each test, and another environment would be another job."""
+    return {**os.environ, "GRADKEEL_CHECK_GRADIENTS": "on"}
+
+
 @pytest.fixture
-def checked(ranks_on):
+def checked(ranks_on, environment):
     """Two ranks whose default group is PyTorch's own Gloo, so that they can go on after an error."""
-    job = ranks_on(2, backend="gloo", env={**os.environ, "GRADKEEL_CHECK_GRADIENTS": "on"})
+    job = ranks_on(2, backend="gloo", env=environment)
     job.run(lambda rank, size: _gradient_check.resume_at(0))
     return job
 
@@ -35,7 +41,8 @@ class Net(nn.Module):
 
     def forward(self, harm=1.0):
         hidden = self.body(torch.ones(2))
-        hidden.register_hook(lambda gradient: gradient * harm)
+        if hidden.requires_grad:
+            hidden.register_hook(lambda gradient: gradient * harm)
         return self.head(hidden).sum()
 
 
@@ -140,6 +147,16 @@ def test_sparse_recomputed_sharded_and_nameless_parameters_are_checked(checked):
         sharded().backward()
         with raises("'body.0.weight'"):
             sharded(math.nan).backward()
+
+
+def test_a_compiled_step_is_checked(checked):
+    @checked.run
+    def _(rank, size):
+        model = torch.compile(nn.Sequential(nn.Linear(1, 1, bias=False)), backend="aot_eager")
+        step = torch.compile(lambda x: model(x).sum().backward(), backend="aot_eager")
+        step(torch.ones(1))
+        with raises("of '0.weight' is not finite .* backward pass 2"):
+            step(torch.ones(1) / 0)
 
 
 def test_steps_count_on_from_a_restored_one(checked):

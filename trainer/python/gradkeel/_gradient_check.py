@@ -72,6 +72,7 @@ def _own_rank() -> str:
     return str(torch.distributed.get_rank()) if torch.distributed.is_initialized() else os.environ.get("RANK", "0")
 
 
+@compat.hidden_from_compiler
 class _GradientCheck:
     def __init__(self) -> None:
         self.scalers: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -157,7 +157,8 @@ def redirect_new_groups(
 ) -> None:
     """Gives each new group the backend `choose(asked)`, unless that is None, and calls `on_redirected(asked, group)`.
 
-    The group is None on a rank that is no member. It patches the one helper in which init_process_group, new_group and device meshes all end.
+    The group is None on a rank that is no member. It patches the one helper in which init_process_group, new_group and
+    device meshes all end.
     """
     make_group = c10d._new_process_group_helper
     signature = inspect.signature(make_group)
