@@ -13,6 +13,7 @@ from support.jobs import ROOT
 from support.packaging import assert_trains_the_example, call, outside, wheel_in
 
 SUITES = ["torch_compat", "collectives", "training", "work", "kvstore", "optimizer", "split", "any_group"]
+SUITES += ["like_gloo", "gradient_check"]
 SUITES += [f"checkpoint_{name}" for name in ("values", "objects", "parallel", "errors", "gpu")]
 
 

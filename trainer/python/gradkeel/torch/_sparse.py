@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +21,8 @@ from .._abi import Op
 Run = Callable[[Op, Sequence[tuple[Sequence[Tensor], Sequence[Tensor]]], int], None]
 
 
-def all_reduce_sparse(tensor: Tensor, reduce_op: ReduceOp, rank: int, size: int, run: Run) -> None:
-    if reduce_op != ReduceOp.SUM:
+def all_reduce_sparse(tensor: Tensor, reduce_op: Any, rank: int, size: int, run: Run) -> None:
+    if reduce_op.op != ReduceOp.SUM:
         raise ValueError("gradkeel: a sparse tensor can only be summed; use ReduceOp.SUM, or call to_dense() first")
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         own = tensor.coalesce()
@@ -60,7 +61,7 @@ def _gather_rows(tensors: Sequence[Tensor], counts: Sequence[int], rank: int, ru
         run(Op.ALLGATHER, [([own], [whole]) for own, whole in zip(padded, gathered)], 0)
         return [torch.cat([part[:count] for part, count in zip(whole, counts)]) for whole in gathered]
     gathered = [each.new_empty(sum(counts), *each.shape[1:]) for each in tensors]
-    for root, parts in enumerate(zip(*(whole.split(list(counts)) for whole in gathered))):
+    for root, parts in enumerate(zip(*(torch.split(whole, list(counts)) for whole in gathered))):
         for part, own in zip(parts, tensors) if root == rank else ():
             part.copy_(own)
         if counts[root]:
