@@ -10,7 +10,7 @@ from torch.profiler import profile
 from support.beside_torchrun import agreed_results
 
 HABITS = """
-import torch, torch.distributed as dist
+import gc, torch, torch.distributed as dist
 from torch import nn
 
 dist.init_process_group("gloo")
@@ -39,9 +39,12 @@ with torch.profiler.profile(record_shapes=True) as profile:
     dist.barrier()
     dist.send(torch.ones(8), 1) if rank == 0 else dist.recv(torch.empty(8))
     model(torch.tensor([0])).sum().backward()
+    # Gloo's threads end an event only after its call has returned. Freeing the group waits for them.
+    del model
+    gc.collect()
+    dist.destroy_process_group()
 events = [each for each in profile.events() if each.name.startswith("gloo:")]
 record(events=sorted([each.name, each.input_shapes, each.is_async] for each in events))
-dist.destroy_process_group()
 """
 
 
