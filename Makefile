@@ -6,6 +6,11 @@
 
 PYTEST := scripts/dev pytest
 
+# The records of these targets' many runs would push out the developer's own.
+ifneq ($(filter bench% soak% test%,$(MAKECMDGOALS)),)
+export XDG_STATE_HOME := $(CURDIR)/build/state
+endif
+
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
 

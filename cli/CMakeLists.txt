@@ -3,7 +3,9 @@ gradkeel_module(cli/model PUBLIC common_yaml common_placement)
 gradkeel_module(cli/cluster PUBLIC operator_render PRIVATE operator_state common_archive common_crypto common_flags)
 gradkeel_module(cli/top PUBLIC cli_cluster common_worker common_yaml PRIVATE operator_kube operator_render)
 gradkeel_module(cli/job PUBLIC operator_render PRIVATE common_flags operator_kube)
-gradkeel_module(cli/local PUBLIC cli_job common_gpu trainer_launcher PRIVATE cli_top sidecar_peer common_crypto)
+gradkeel_module(cli/records PUBLIC common_yaml)
+gradkeel_module(cli/local PUBLIC cli_job cli_records common_gpu trainer_launcher
+  PRIVATE cli_top sidecar_peer common_crypto common_http)
 gradkeel_module(cli/commands PUBLIC cli_local cli_cluster PRIVATE cli_model cli_top common_flags common_log)
 gradkeel_program(gradkeel main.cc cli_commands)
 

@@ -13,6 +13,9 @@ int watch_jobs(const std::vector<std::string>& arguments);  // top
 int submit(const std::vector<std::string>& arguments);
 int wait_for_job(const std::vector<std::string>& arguments);  // wait
 int delete_job(const std::vector<std::string>& arguments);    // delete
+int list_runs(const std::vector<std::string>& arguments);     // ls
+int logs(const std::vector<std::string>& arguments);
+int stacks(const std::vector<std::string>& arguments);
 int validate(const std::vector<std::string>& arguments);
 int render_objects(const std::vector<std::string>& arguments);  // render
 int plan(const std::vector<std::string>& arguments);

@@ -1,6 +1,9 @@
 // `gradkeel run`: makes a job from the command line, finds this machine's part in it, and runs that.
 #include <unistd.h>
 
+#include <iostream>
+#include <thread>
+
 #include "cli/commands/commands.h"
 #include "cli/commands/job_flags.h"
 #include "cli/commands/output.h"
@@ -22,7 +25,10 @@ constexpr const char* kRunExamples = R"(Examples:
   gradkeel run job.yaml                               every worker of a job, on this machine
   gradkeel run job.yaml --worker 1 --master host-0    one worker of a job that spans machines
   gradkeel run --gpus 2,3 --intercept -- python a.py  a script that asks for "nccl", unchanged
+  gradkeel run --wait --name lr3 job.yaml             once its GPUs are idle; then gradkeel logs lr3
   srun --gpus-per-node 4 gradkeel run -- python a.py  a worker for each of Slurm's tasks, on its GPUs)";
+
+constexpr auto kGpuPollPeriod = 500ms;
 
 // Makes this run the worker of its Slurm task. Flags describe only that worker, so the tasks tell each other
 // how many ranks they have. Returns the socket that keeps the rendezvous port free.
@@ -52,6 +58,28 @@ void check_worker_flag(int worker, bool has_file, const RankMap& ranks) {
     throw InvalidInput(cat("--worker: the job has workers 0 to ", ranks.workers() - 1, ", not ", worker));
 }
 
+ClaimedGpus queue_for_gpus(const LocalJob& job, int worker, RunRecorder& recorder) {
+  bool has_told = false;
+  return wait_for_gpus(job, worker, [&](const std::string& obstacles) {
+    if (!std::exchange(has_told, true))
+      std::cerr << cat("gradkeel: waiting for GPUs:", printable(obstacles), '\n');
+    recorder.keep_waiting();
+    std::this_thread::sleep_for(kGpuPollPeriod);
+  });
+}
+
+int run_recorded(const LocalJob& job, const WorkerSelection& selection, bool waits,
+                 RunRecorder& recorder) try {
+  const ClaimedGpus claimed =
+      waits ? queue_for_gpus(job, selection.worker, recorder) : claim_gpus(job, selection.worker);
+  warn(claimed.warnings);
+  recorder.start(claimed);
+  return run_job(job, claimed, selection, recorder);
+} catch (const std::exception& error) {
+  recorder.finish(dynamic_cast<const InvalidInput*>(&error) != nullptr ? 2 : 1, error.what());
+  throw;
+}
+
 }  // namespace
 
 int run(const std::vector<std::string>& arguments) {
@@ -62,7 +90,14 @@ int run(const std::vector<std::string>& arguments) {
   flags.number("--worker", selection.worker, 0, kMaxWorldSize, "Run only this worker of the job");
   flags.text("--master", selection.master,
              "HOST[:PORT] of worker 0; the port defaults to the job's masterPort");
+  std::string name;
+  flags.text("--name", name,
+             "Of the run's record, for ls, logs and stacks (default: the script's and a number)");
+  bool waits = false;
+  flags.toggle("--wait", waits, "Wait in turn until the GPUs are idle, and neither refuse nor share them");
   if (!flags.parse(arguments)) return 0;
+  if (const std::string problem = records::name_problem(name); flags.given("--name") && !problem.empty())
+    throw InvalidInput(cat("--name: \"", name, "\" ", problem));
   log::configure_from_environment();
 
   const std::optional<SlurmTask> task =
@@ -84,9 +119,11 @@ int run(const std::vector<std::string>& arguments) {
     warn({"spec.masterPort has no effect here, since only --worker meets the others at that port"});
   const Fd reservation = task ? join_slurm_step(*task, job_flags.has_file(), selection, job) : Fd();
   warn(job_flags.finish(job));
-  const ClaimedGpus claimed = claim_gpus(job, selection.worker);
-  warn(claimed.warnings);
-  return run_job(job, claimed, selection);
+  RunRecorder recorder(name, job, selection.worker, selection.master);
+  if (!name.empty()) job.config.job_name = name;
+  const int exit_code = run_recorded(job, selection, waits, recorder);
+  recorder.finish(exit_code);
+  return exit_code;
 }
 
 }  // namespace gradkeel::cli

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstddef>
+#include <fstream>
 #include <optional>
 #include <thread>
 
@@ -93,6 +94,25 @@ std::vector<gpu::Run> runs_on(const std::string& uuid) {
   }
   return runs;
 }
+
+std::set<std::string> claimed_uuids() {
+  std::set<std::string> uuids;
+  for (const std::string& name : names_held("gradkeel/")) uuids.insert(name.substr(0, name.find('/')));
+  return uuids;
+}
+
+std::vector<std::string> names_held(std::string_view prefix) {
+  const std::string start = cat(" @", prefix);
+  std::vector<std::string> names;
+  std::ifstream sockets("/proc/net/unix");
+  for (std::string line; std::getline(sockets, line);) {
+    if (const size_t found = line.find(start); found != std::string::npos)
+      names.push_back(line.substr(found + start.size()));
+  }
+  return names;
+}
+
+Fd hold_name(std::string_view name) { return AbstractSocketName(name).try_bind(); }
 
 std::string user_name(uid_t user) {
   passwd entry{};

@@ -5,6 +5,7 @@
 
 #include <sys/types.h>
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,16 @@ Fd lock_gpu_choice();
 Fd claim(const std::string& uuid);
 
 std::vector<gpu::Run> runs_on(const std::string& uuid);
+
+// The UUIDs of the GPUs that have a claim, for a run that looks again and again. Unlike runs_on(), it leaves
+// no connection in the holder's queue.
+std::set<std::string> claimed_uuids();
+
+// The names of the abstract sockets that start so, without that start.
+std::vector<std::string> names_held(std::string_view prefix);
+
+// Any other abstract socket's name, for as long as the result is open. Empty if another process has it.
+Fd hold_name(std::string_view name);
 
 // The number, for a user without a name.
 std::string user_name(uid_t user);

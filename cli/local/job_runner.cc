@@ -70,9 +70,9 @@ std::vector<LocalWorker> local_workers(const LocalJob& job, const ClaimedGpus& c
     const WorkerRuntime runtime{.prefix = install_prefix(),
                                 .shares_machine = endpoints.listeners.size() > 1,
                                 .gpus = claimed.of(worker),
- .run_id = round.run_id,
- .max_restarts = job.backoff_limit,
- .passes_local_rank = job.passes_local_rank};
+                                .run_id = round.run_id,
+                                .max_restarts = job.backoff_limit,
+                                .passes_local_rank = job.passes_local_rank};
     config.worker = worker;
     config.peer_fd = listener.get();
     config.socket_path = cat(round.socket_folder, '/', worker, ".sock");
@@ -87,9 +87,10 @@ std::vector<LocalWorker> local_workers(const LocalJob& job, const ClaimedGpus& c
   return workers;
 }
 
-// For `gradkeel top`. The user knows the run by the id of the process that they started, this one's parent.
-Fd announce(const LocalJob& job, const std::vector<LocalWorker>& workers) {
-  top::RunInfo run{::getppid(), job.config.job_name};
+// For `gradkeel top` and `stacks`. The user knows the run by the id of the process that they started, this
+// one's parent.
+Fd announce(const LocalJob& job, const std::string& name, const std::vector<LocalWorker>& workers) {
+  top::RunInfo run{::getppid(), job.config.job_name, {}, name, workers.front().config.socket_path};
   for (const auto& [config, runtime] : workers) run.metrics_ports[config.worker] = runtime.metrics_port;
   return top::publish_run(run);
 }
@@ -109,8 +110,8 @@ void write_member_list(const WorkerConfig& first, const LocalRound& round) {
     throw_errno(cat("cannot write ", first.members_file));
 }
 
-// Only a sidecar may hold its listening socket. If another process did, the socket would outlive the sidecar, and
-// a peer that dialled it would wait for a handshake in place of being refused.
+// Only a sidecar may hold its listening socket. If another process did, the socket would outlive the sidecar,
+// and a peer that dialled it would wait for a handshake in place of being refused.
 void close_listeners(LocalRound& round) {
   for (auto& [worker, listener] : round.endpoints.listeners) listener = Fd();
 }
@@ -131,10 +132,11 @@ void start_sidecars(Children& children, const LocalJob& job, const LocalRound& r
 }
 
 RestartOutcome supervise_round(const LocalJob& job, const ClaimedGpus& claimed, LocalRound& round,
-                               Deadline deadline) {
+                               Deadline deadline, RunRecorder& recorder) {
   std::vector<LocalWorker> workers = local_workers(job, claimed, round);
   const std::string place = round.spans_machines ? "on " + host_name() : "";
   Children children(job.config.restarts_in_place && job.config.warm_standby);
+  recorder.begin_round(children, round.first_attempt);
   start_sidecars(children, job, round, workers);
   close_listeners(round);
   // `join` connects to a worker's sidecar, and gives its metrics port.
@@ -145,7 +147,7 @@ RestartOutcome supervise_round(const LocalJob& job, const ClaimedGpus& claimed, 
       children.output().report(cat(worker.config.ranks.describe(worker.config.worker), " has metrics at ",
                                    metrics_url(worker.runtime.metrics_port)));
     }
-    return announce(job, workers);
+    return announce(job, recorder.name(), workers);
   };
 
   RestartOutcome ended{.exit = {.attempt = round.first_attempt}};
@@ -164,6 +166,10 @@ RestartOutcome supervise_round(const LocalJob& job, const ClaimedGpus& claimed, 
     }
     ended.outcome = supervisor.run();
   }
+  std::vector<int> metrics_ports;
+  metrics_ports.reserve(workers.size());
+  for (const LocalWorker& worker : workers) metrics_ports.push_back(worker.runtime.metrics_port);
+  recorder.end_ranks(ended.outcome, metrics_ports);
   // The sidecars' memory ends with the round, even if the job then restarts.
   std::vector<ExitProgram> programs;
   for (const auto& [config, runtime] : workers) {
@@ -173,6 +179,7 @@ RestartOutcome supervise_round(const LocalJob& job, const ClaimedGpus& claimed, 
   ended.exit.has_exit_program = !programs.empty();
   run_exit_programs(children, programs, job.config.grace);
   children.finish(ended.outcome.code == 0 ? "" : ended.outcome.summary);
+  recorder.end_round();
   return ended;
 }
 
@@ -190,8 +197,8 @@ bool should_restart(const LocalJob& job, int earlier_failures, const RestartOutc
 }
 
 // Runs `supervise` in a child process, and brings back how it ended.
-RestartOutcome run_round(const std::function<RestartOutcome()>& supervise, const std::function<void()>& after_fork,
-                         const std::function<void()>& clean_up) {
+RestartOutcome run_round(const std::function<RestartOutcome()>& supervise,
+                         const std::function<void()>& after_fork, const std::function<void()>& clean_up) {
   Pipe pipe;
   const ChildResult ended = run_in_child(
       [&] {
@@ -209,7 +216,8 @@ RestartOutcome run_round(const std::function<RestartOutcome()>& supervise, const
 
 }  // namespace
 
-int run_job(const LocalJob& job, const ClaimedGpus& claimed, const WorkerSelection& selection) {
+int run_job(const LocalJob& job, const ClaimedGpus& claimed, const WorkerSelection& selection,
+            RunRecorder& recorder) {
   raise_descriptor_limit(job.config.ranks.world_size());
   const bool spans_machines = selection.worker >= 0;
   const Deadline deadline = deadline_after(job.active_deadline);
@@ -217,25 +225,25 @@ int run_job(const LocalJob& job, const ClaimedGpus& claimed, const WorkerSelecti
   bool had_exit_program = false;
   std::string run_id;
   for (int number = 0, attempt = 0, failures = 0, failures_before_save = 0;; ++number) {
-    LocalRound round{
-        attempt,
-        failures,
-        failures_before_save,
-        spans_machines,
-        spans_machines
-            ? exchange_endpoints(job, selection.worker, Address::parse(selection.master, job.master_port),
-                                 number, had_exit_program)
-            : local_endpoints(job),
-        make_socket_folder()};
+    LocalRound round{attempt,
+                     failures,
+                     failures_before_save,
+                     spans_machines,
+                     spans_machines ? exchange_endpoints(job, selection.worker,
+                                                         Address::parse(selection.master, job.master_port),
+                                                         number, had_exit_program)
+                                    : local_endpoints(job),
+                     make_socket_folder()};
     if (number == 0) run_id = round.endpoints.job_id;
     round.run_id = run_id;
     const Clock::time_point began = Clock::now();
-    const RestartOutcome ended = run_round([&] { return supervise_round(job, claimed, round, deadline); },
-[&] { close_listeners(round); },
-[&] {
-                                             std::error_code ignored;
-                                             std::filesystem::remove_all(round.socket_folder, ignored);
-                                           });
+    const RestartOutcome ended =
+        run_round([&] { return supervise_round(job, claimed, round, deadline, recorder); },
+                  [&] { close_listeners(round); },
+                  [&] {
+                    std::error_code ignored;
+                    std::filesystem::remove_all(round.socket_folder, ignored);
+                  });
     failures += ended.exit.counts.failures;
     failures_before_save = std::max(failures_before_save, ended.exit.counts.failures_before_save);
     had_exit_program = ended.exit.has_exit_program;

@@ -6,6 +6,7 @@
 
 #include "cli/local/local_gpus.h"
 #include "cli/local/local_job.h"
+#include "cli/local/run_recorder.h"
 
 namespace gradkeel::cli {
 
@@ -16,6 +17,7 @@ struct WorkerSelection {
 };
 
 // Returns the exit code. Every attempt runs on the same GPUs.
-int run_job(const LocalJob& job, const ClaimedGpus& claimed, const WorkerSelection& selection);
+int run_job(const LocalJob& job, const ClaimedGpus& claimed, const WorkerSelection& selection,
+            RunRecorder& recorder);
 
 }  // namespace gradkeel::cli

@@ -2,6 +2,7 @@
 // before the process has a second thread, because they may fork.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <vector>
 
@@ -26,5 +27,10 @@ struct ClaimedGpus {
 // Chooses and claims the GPUs of one worker, or of all if `only_worker` is negative. It needs no driver
 // if they have CPU ranks. Throws InvalidInput.
 ClaimedGpus claim_gpus(const LocalJob& job, int only_worker);
+
+// Likewise, but it takes its turn in the queue until the GPUs are idle, named ones too. It refuses only what
+// no wait could bring. Between tries it calls `pause` with what it waits for. That may throw.
+ClaimedGpus wait_for_gpus(const LocalJob& job, int only_worker,
+                          const std::function<void(const std::string&)>& pause);
 
 }  // namespace gradkeel::cli

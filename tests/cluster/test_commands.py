@@ -92,6 +92,11 @@ def test_top_reads_every_pod_through_the_api_server(gpu_jobs, namespace):
     assert all(rank["memory"]["used"] > 0 for rank in found["ranks"])
     assert found["collectives"]["allreduce"]["calls"] >= 1
     assert "did you mean job?" in top("jbo", check=False)
+
+    # The ranks are in a shell by now. One pod answers for both.
+    stacks = ["gradkeel", "stacks", "job", "--namespace", namespace.name]
+    wait_for(lambda: in_cluster(*stacks) == "ranks 0-2: no stack (not connected to the sidecar)\n", "the stacks")
     gpu_jobs.finish()
+    assert "has no running pod (Succeeded)" in in_cluster(*stacks, check=False)
     assert top("job").startswith(f"job (namespace {namespace.name}): Succeeded")
     assert "no unfinished TrainingJob" in top(check=False)

@@ -14,6 +14,7 @@ endfunction()
 
 add_custom_target(fuzzers)
 gradkeel_fuzzer(job_file cli_local)
+gradkeel_fuzzer(record cli_records)
 gradkeel_fuzzer(model cli_model)
 gradkeel_fuzzer(words cli_local cli_top operator_kube)
 gradkeel_fuzzer(peer sidecar_peer sidecar_monitor)

@@ -1,4 +1,5 @@
 // Any text as a flag's value, a variable, a termination message, a rank's output or a page of metrics.
+#include "cli/local/gpu_queue.h"
 #include "cli/local/slurm.h"
 #include "cli/top/samples.h"
 #include "common/gpu/names.h"
@@ -13,6 +14,7 @@
 #include "operator/kube/timestamp.h"
 #include "operator/render/ports.h"
 #include "trainer/launcher/console.h"
+#include "trainer/launcher/signalled_stacks.h"
 #include "trainer/launcher/tail.h"
 
 namespace gradkeel {
@@ -78,6 +80,8 @@ void fuzz(std::string_view input) {
   as_restart_document(input);
   as_output(input);
   top::parse_samples(input);
+  if (const std::optional<cli::QueueEntry> entry = cli::parse_queue_entry(input)) ensure(entry->pid > 0);
+  ensure(as_traceback(input).size() <= 1200);
   kube::parse_timestamp(std::string(input));
 }
 

@@ -24,6 +24,7 @@ C_RANK = BUNDLE / "bin/allreduce_gpu_in_c"
 GRACE_SECONDS = 2  # between a failed job's SIGTERM and its SIGKILL
 QUERY_SECONDS = 30
 OLDEST_NCCL = 22706  # that the sidecar accepts
+RECORDS = tempfile.TemporaryDirectory(prefix="gradkeel-state-")  # of the runs, in place of the user's home
 
 
 class CannotRun(Exception):
@@ -52,7 +53,7 @@ class Job:
         for number, (arguments, variables) in enumerate(commands):
             process = subprocess.Popen(
                 list(map(str, arguments)),
-                env={**os.environ, **variables},
+                env={**os.environ, "XDG_STATE_HOME": RECORDS.name, **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

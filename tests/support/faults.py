@@ -74,7 +74,8 @@ class FaultyJob(contextlib.ExitStack):
                 self.events.append(event)
                 if event.kind == "step":
                     continue
-            self.log.append(line)
+            if not re.match(jobs.SUMMARY_LINE, line):
+                self.log.append(line)
 
     def tail(self):
         return "\n".join(self.log[-60:])

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import subprocess
 import time
@@ -11,6 +12,8 @@ ROOT = Path(__file__).resolve().parents[2]
 DIST = ROOT / "build/release/dist"
 C_RANK = str(ROOT / "build/release/tests/allreduce_in_c")  # prints "sum 3 6" on three ranks
 TIMEOUT = 240  # only a broken test ever waits this long
+# A line of the summary with which `gradkeel run` ends.
+SUMMARY_LINE = r"gradkeel: (?:(?:the run|run \S+): \w+ |  (?:peak [\w ]+|waited for|output): )"
 # Python for `ip link set lo up`, in a new network namespace.
 LOOPBACK_UP = (
     "import fcntl, socket; fcntl.ioctl(socket.socket(), 0x8914, b'lo'.ljust(16, bytes(1)) + b'\\1' + bytes(23))"
@@ -66,8 +69,14 @@ def started(*arguments, prefix=(), **options):
 
 
 def finish(process, stdin=None):
+    """The run's closing summary is in the result's `summary`, and not in its `stderr`."""
     stdout, stderr = process.communicate(stdin, timeout=TIMEOUT)
-    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+    summary = re.search(f"(?:^{SUMMARY_LINE}.*\n)+\\Z", stderr or "", re.M)
+    result = subprocess.CompletedProcess(
+        process.args, process.returncode, stdout, stderr[: summary.start()] if summary else stderr
+    )
+    result.summary = summary[0] if summary else ""
+    return result
 
 
 def run(*arguments, stdin="", **options):

@@ -125,7 +125,8 @@ class NcclJob(contextlib.ExitStack):
 
     def _read(self):
         for line in self.process.stdout:
-            self.log.append(line.rstrip("\n"))
+            if not re.match(jobs.SUMMARY_LINE, line):
+                self.log.append(line.rstrip("\n"))
 
     def _explain(self, kind, error, traceback):
         if error is not None:

@@ -62,10 +62,10 @@ def run(command: Sequence[str], variables: Mapping[str, str]) -> str:
 
 
 def collect(command: Callable[[Path], Sequence[str]], variables: Mapping[str, str] | None = None) -> list[Timing]:
-    """`command` is given the file that its first rank is to write, in a folder of its own."""
+    """`command` is given the file that its first rank is to write, in a folder that also takes the run's record."""
     with tempfile.TemporaryDirectory(prefix="gradkeel-bench-") as folder:
         path = Path(folder, "timings.json")
-        run(command(path), {"GLOO_SOCKET_IFNAME": "lo", **(variables or {})})
+        run(command(path), {"GLOO_SOCKET_IFNAME": "lo", "XDG_STATE_HOME": folder, **(variables or {})})
         return results.load(path)
 
 
