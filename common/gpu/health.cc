@@ -7,6 +7,7 @@
 
 #include "common/gpu/health_probe.h"
 #include "common/gpu/signals_blocked.h"
+#include "common/os/thread.h"
 #include "common/text/text.h"
 
 namespace gradkeel::gpu {
@@ -48,7 +49,7 @@ HealthCheck::~HealthCheck() {
     // Closing NVML can hang too. Where it is not closed here, it stays open until the process exits.
     try {
       if (!driver_hangs_) ask_driver(*gpu, [gpu] { gpu->probe.reset(); });
-    } catch (const std::system_error&) {  // no thread could be started
+    } catch (const ThreadError&) {
       driver_hangs_ = true;
     }
     if (driver_hangs_) never_destroy(gpu);
@@ -78,10 +79,10 @@ void HealthCheck::check_gpu(const std::shared_ptr<Gpu>& gpu) {
 bool HealthCheck::ask_driver(const Gpu& gpu, std::function<void()> call) {
   std::packaged_task<void()> task(std::move(call));
   std::future<void> result = task.get_future();
-  std::thread thread;
+  std::jthread thread;
   {
     const SignalsBlocked blocked;
-    thread = std::thread(std::move(task));
+    thread = start_thread("to check the GPUs' health", std::move(task));
   }
   if (result.wait_for(options_.answer_timeout) == std::future_status::timeout) {
     thread.detach();

@@ -6,7 +6,9 @@
 #include <httplib.h>
 
 #include "common/error/error.h"
+#include "common/http/request_threads.h"
 #include "common/os/net.h"
+#include "common/os/thread.h"
 #include "common/text/text.h"
 
 namespace gradkeel::http {
@@ -114,8 +116,21 @@ Response Client::send(const Request& request) {
 
 void Client::interrupt() { impl_->client->stop(); }
 
+// httplib's own pool ends the process if one of its threads cannot start.
+class RequestQueue final : public httplib::TaskQueue {
+ public:
+  explicit RequestQueue(RequestThreads& threads) : threads_(threads) {}
+
+  bool enqueue(std::function<void()> request) override { return threads_.add(std::move(request)); }
+  void shutdown() override { threads_.finish(); }
+
+ private:
+  RequestThreads& threads_;
+};
+
 struct Server::Impl {
   httplib::Server server;
+  RequestThreads request_threads;
   int port = 0;
   std::jthread thread;
 
@@ -127,7 +142,7 @@ struct Server::Impl {
 
 Server::Server(const std::string& host, int port, const Routes& routes) : impl_(std::make_unique<Impl>()) {
   httplib::Server& server = impl_->server;
-  server.new_task_queue = [] { return new httplib::ThreadPool(2, 16, 64); };
+  server.new_task_queue = [&threads = impl_->request_threads] { return new RequestQueue(threads); };
   server.set_keep_alive_max_count(1);
   server.set_keep_alive_timeout(1);
   server.set_payload_max_length(0);
@@ -145,7 +160,7 @@ Server::Server(const std::string& host, int port, const Routes& routes) : impl_(
   }
   if (!impl_->bind(host.empty() ? any_host() : host, port))
     throw_errno(cat("cannot serve HTTP on port ", port));
-  impl_->thread = std::jthread([&server] { server.listen_after_bind(); });
+  impl_->thread = start_thread("to accept HTTP requests", [&server] { server.listen_after_bind(); });
   server.wait_until_ready();
 }
 

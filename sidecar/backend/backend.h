@@ -27,7 +27,7 @@ class Executor {
   // rank, each on its own thread, and `thread_index` numbers those calls from 0.
   //
   // It may return before any data has moved, and calls Collective::finish_part later, from any thread.
-  // Throwing fails the job.
+  // Throwing fails the job, unless it is a GroupError.
   virtual void run(const std::shared_ptr<Collective>& collective, const Participant& rank,
                    int thread_index) = 0;
 };

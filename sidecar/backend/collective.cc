@@ -16,7 +16,7 @@ class TransportExchange final : public Exchange {
       : Exchange(static_cast<int>(call.group->pods.size()), call.group->own),
         transport_(transport),
         call_(call),
-        tag_{call.group->id, call.number, step} {}
+        tag_{call.signature().group, call.number, step} {}
 
   void send(int pod, std::span<const Bytes> parts) override {
     transport_.send(call_.group->pods[pod].worker, tag_, parts, kNever);
@@ -73,8 +73,9 @@ DataPath choose_data_path(const GroupCall& call, const Participant& rank) {
   // data is in shared buffers, there is no copy to save.
   const auto is_shared = [](const Participant& each) { return each.shared_data != nullptr; };
   const bool has_owners = signature.op == Op::kAllReduce && !group.owners.empty();
+  const auto has_staging_area = [](const Participant& each) { return each.call.staging_is_busy == 0; };
   if (may_fuse(signature, group.size()) && group.pods.size() == 1 && !has_owners &&
-      !std::ranges::all_of(call.local, is_shared)) {
+      std::ranges::all_of(call.local, has_staging_area) && !std::ranges::all_of(call.local, is_shared)) {
     return DataPath::kFusedCopy;
   }
   return is_shared(rank) ? DataPath::kInPlace : DataPath::kSlotCopy;
@@ -94,6 +95,16 @@ Collective::Collective(GroupCall agreed, uint64_t largest_part, const Backends& 
 
 const Participant& Collective::participant(int rank) const {
   return *std::ranges::find(call.local, rank, &Participant::rank);
+}
+
+bool Collective::has_failed() const {
+  return failure.is_set() ||
+         (call.group_failures != nullptr && call.group_failures->has_failed(call.signature().group));
+}
+
+void Collective::throw_if_failed() const {
+  failure.throw_if_set();
+  if (call.group_failures != nullptr) call.group_failures->throw_if_failed(call.signature().group);
 }
 
 bool Collective::finish_part(uint64_t parts) {

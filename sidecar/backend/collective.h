@@ -17,6 +17,7 @@
 namespace gradkeel {
 
 class Executor;
+class GroupFailures;
 class Transport;
 struct Backends;
 
@@ -46,8 +47,9 @@ struct Participant {
 // The calls that this pod's ranks have made for one collective.
 struct GroupCall {
   std::shared_ptr<const Group> group;
-  uint64_t number = 0;             // how many collectives these ranks have run together before
-  std::vector<Participant> local;  // by position
+  uint64_t number = 0;                            // in its messages' tags, beside the group's id
+  std::vector<Participant> local;                 // by position
+  const GroupFailures* group_failures = nullptr;  // null if groups cannot fail alone
 
   const Signature& signature() const { return local.front().call.signature; }
 
@@ -71,6 +73,10 @@ class Collective {
 
   // `rank` must be one of the local ranks.
   const Participant& participant(int rank) const;
+
+  // Whether the job has failed, or the group. The second throws GroupError if it is the group alone.
+  bool has_failed() const;
+  void throw_if_failed() const;
 
   std::unique_ptr<Exchange> exchange(uint64_t step) const { return open_exchange_(call, step); }
 

@@ -10,7 +10,7 @@
 namespace gradkeel {
 
 Group::Group(std::vector<int> world_ranks, const RankMap& ranks, int worker, const placement::Rules& rules)
-    : members(std::move(world_ranks)), id(digest_of(members)) {
+    : members(std::move(world_ranks)) {
   validate_members(members, ranks.world_size());
   std::map<int, std::vector<int>> by_worker;
   for (int position = 0; position < size(); ++position) {

@@ -46,7 +46,6 @@ struct Group {
   std::vector<int> owners;
 
   std::vector<int> members;  // world ranks, by position
-  uint64_t id = 0;           // a digest of them
   std::vector<Pod> pods;     // those with members, by worker
   int own = -1;              // this sidecar's index in `pods`
 

@@ -10,20 +10,20 @@ bool is_known_collective(const Signature& call) {
 
 }  // namespace
 
-CallLogReader::CallLogReader(const CallLog& log, int rank, const RankReport& report)
-    : log_(log), rank_(rank), generation_(report.generation), earlier_calls_(report.calls) {}
+CallLogReader::CallLogReader(const CallLog& log, int rank, const RankReport& report, uint64_t region)
+    : log_(log), rank_(rank), region_(region), generation_(report.generation), earlier_calls_(report.calls) {}
 
 std::vector<ObservedWait> CallLogReader::read(RankReport& report, Clock::time_point now) {
   read_collectives(report);
   find_oldest_unfinished();
   const CallProgress& progress = log_.progress();
-  report.in_call = latest_ && !has_finished(latest_->logged);
+  report.in_call = is_in_call_ = latest_ && !has_finished(latest_->logged);
   report.stream_behind = oldest_ && oldest_->logged.signature.on_gpu != 0 &&
                          progress.gpu_steps_staged.load() <= progress.gpu_steps_done.load();
 
   std::vector<ObservedWait> waits;
   const auto add = [&](const Collective& call) {
-    waits.push_back({{rank_, generation_, false, call.logged.index},
+    waits.push_back({{rank_, generation_, false, call.logged.index, 0, region_},
                      {rank_, generation_, call.report, Milliseconds(call.logged.timeout_ms)},
                      progress.activity()});
   };
@@ -59,8 +59,21 @@ bool CallLogReader::read_counts(uint64_t started, RankReport& report) const {
     if (!group) return false;
     // A call that is posted but has not started is still queued behind another, and nobody can meet it.
     const uint64_t queued = group->last_index >= started ? 1 : 0;
-    if (group->calls > queued)
-      report.calls[group->digest] = earlier_calls(group->digest) + group->calls - queued;
+    if (group->calls <= queued) continue;
+    // A group may have moved on to another entry, or to another log.
+    uint64_t& calls = report.calls[group->digest];
+    calls = std::max(calls, earlier_calls(group->digest) + group->calls - queued);
+  }
+  return true;
+}
+
+bool CallLogReader::list_groups(std::set<uint64_t>& groups) const {
+  const CallLog::Tables& tables = log_.tables();
+  const size_t used = std::min<uint64_t>(tables.groups_used.load(), CallLog::kGroups);
+  for (size_t entry = 0; entry < used; ++entry) {
+    const std::optional<CallLog::Group> group = tables.groups[entry].load();
+    if (!group) return false;
+    groups.insert(group->digest);
   }
   return true;
 }
@@ -126,12 +139,14 @@ void CallLogReader::read_transfers(RankReport& report, Clock::time_point now,
     if (logged.any_source == 0) report.peer = peers.front();
     const Wait wait{.rank = rank_,
                     .generation = generation_,
-                    .call = {.signature = {.op = logged.sends != 0 ? Op::kSend : Op::kRecv},
+                    .call = {.id = {logged.group},
+                             .signature = {.op = logged.sends != 0 ? Op::kSend : Op::kRecv},
                              .members = RankSet(std::move(peers))},
                     .timeout = Milliseconds(logged.timeout_ms),
                     .tag = logged.tag,
                     .any_source = logged.any_source != 0,
-                    .matched = logged.matched != 0};
+                    .matched = logged.matched != 0,
+                    .keeps_timeout = logged.keeps_timeout != 0};
     waits.push_back({{rank_, generation_, true, logged.id}, wait, 0, is_confirmed});
   }
   transfers_ = std::move(transfers);

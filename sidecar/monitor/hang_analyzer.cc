@@ -103,53 +103,21 @@ std::optional<Cause> HangAnalyzer::find_exit(const Wait& wait) const {
                .worker = ranks_.worker_of(*gone)};
 }
 
-std::optional<Cause> HangAnalyzer::find_conflict(const Wait& wait) const {
-  if (wait.watched) return std::nullopt;
-  if (wait.is_transfer()) return std::nullopt;  // another thread may yet post what is missing
-  if (auto disagreement = find_disagreement(wait)) return disagreement;
-
-  std::set<CollectiveId> seen;
-  const std::vector<int> cycle = find_cycle(wait.call.id, wait.call, seen);
-  if (cycle.empty()) return std::nullopt;
-  std::vector<std::string> parts;
-  for (const int rank : std::set<int>(cycle.begin(), cycle.end())) {
-    if (const std::optional<CallReport>& call = of_rank(rank)->last)
-      parts.push_back(cat("rank ", rank, " called ", describe(call->signature), " among ",
-                          describe_ranks(call->members.list())));
-  }
-  return Cause{.text = cat("ranks disagree on the group, and would wait for each other for ever: ",
-                           join(parts, "; "))};
-}
-
 // Once all have come, the agreement round says it in full.
 std::optional<Cause> HangAnalyzer::find_disagreement(const Wait& wait) const {
   if (absent_from(wait.call).empty()) return std::nullopt;
   std::vector<RankCall> calls;
   for (const int rank : wait.call.members.list()) {
     const RankReport* report = of_rank(rank);
-    if (report != nullptr && report->last && report->last->id == wait.call.id)
-      calls.push_back({rank, report->last->signature});
+    if (report == nullptr) continue;
+    if (report->last && report->last->id == wait.call.id) calls.push_back({rank, report->last->signature});
+    for (const CallReport& other : report->other_calls) {
+      if (other.id == wait.call.id) calls.push_back({rank, other.signature});
+    }
   }
   if (std::ranges::all_of(calls, [&](const RankCall& call) { return call.signature == wait.call.signature; }))
     return std::nullopt;
   return Cause{.text = describe_disagreement(calls)};
-}
-
-// A rank that is in one collective and absent from another will take them in that order. So where that
-// leads back to the start, none can go first. Returns the ranks on such a path.
-std::vector<int> HangAnalyzer::find_cycle(const CollectiveId& start, const CallReport& from,
-                                          std::set<CollectiveId>& seen) const {
-  for (const int rank : absent_from(from)) {
-    const RankReport* report = of_rank(rank);
-    if (report == nullptr || !report->in_call || !report->last) continue;
-    if (report->last->id == start) return {rank};
-    if (!seen.insert(report->last->id).second) continue;
-    if (std::vector<int> rest = find_cycle(start, *report->last, seen); !rest.empty()) {
-      rest.push_back(rank);
-      return rest;
-    }
-  }
-  return {};
 }
 
 HangAnalyzer::Start HangAnalyzer::start_of(const Wait& wait) const {
@@ -203,10 +171,9 @@ std::vector<int> HangAnalyzer::holding_up(const Wait& wait, const std::set<int>&
 std::vector<Wait> HangAnalyzer::waits_of(int rank, bool is_behind) const {
   const RankReport& report = *of_rank(rank);
   std::vector<Wait> waits;
-  if (report.in_call && report.last) {
-    waits.push_back({.rank = rank,
-                     .call = {report.last->id, report.last->signature, RankSet(absent_from(*report.last))}});
-  } else if (report.peer >= 0) {
+  for (const CallReport* call : report.unfinished_calls())
+    waits.push_back({.rank = rank, .call = {call->id, call->signature, RankSet(absent_from(*call))}});
+  if (waits.empty() && report.peer >= 0) {
     waits.push_back(
         {.rank = rank, .call = {.signature = {.op = Op::kRecv}, .members = RankSet({report.peer})}});
   }
@@ -255,7 +222,7 @@ std::optional<HangAnalyzer::BlamedWait> HangAnalyzer::find_blamed_wait(const std
     const RankReport* report = of_rank(rank);
     if (report == nullptr || report->frozen || silent.contains(ranks_.worker_of(rank))) continue;
     std::vector<Wait> waits;
-    if (report->in_call && report->last) waits.push_back({.rank = rank, .call = *report->last});
+    for (const CallReport* call : report->unfinished_calls()) waits.push_back({.rank = rank, .call = *call});
     if (report->peer >= 0)
       waits.push_back(
           {.rank = rank, .call = {.signature = {.op = Op::kRecv}, .members = RankSet({report->peer})}});

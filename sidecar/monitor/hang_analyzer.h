@@ -30,11 +30,13 @@ struct Wait {
 
   int rank = 0;
   int generation = 0;
-  CallReport call;  // of a send or receive, only the operation, and as members those that could end it
+  CallReport
+      call;  // of a send or receive, only the group, the operation, and as members those that could end it
   Milliseconds timeout{-1};
   int tag = 0;
   bool any_source = false;
-  bool matched = false;  // the other side has posted its receive or send
+  bool matched = false;        // the other side has posted its receive or send
+  bool keeps_timeout = false;  // even if the job has a longer hang timeout
 
   // Set if the framework called NCCL itself. HangAnalyzer then works `call` out from it.
   std::optional<WatchedWait> watched;
@@ -72,10 +74,18 @@ class HangAnalyzer {
 
   bool all_launched() const;
 
+  // A group whose calls end in an error without the others' help. False if that was known.
+  bool note_failure(uint64_t group) { return failed_groups_.insert(group).second; }
+  bool has_failed(uint64_t group) const { return failed_groups_.contains(group); }
+
   // Why the wait can never end, if it cannot. These hold however old the reports are. They never say so of a
   // watched wait, which a program may still abort, and whose kernel may run beside another communicator's.
   std::optional<Cause> find_exit(const Wait& wait) const;
   std::optional<Cause> find_conflict(const Wait& wait) const;
+
+  // Whether a rank that it waits for is in another collective that in turn waits for this one. That is a
+  // deadlock unless some thread has yet to make a missing call.
+  bool is_in_cycle(const Wait& wait) const { return !find_cycle(wait, false).empty(); }
 
   enum class Start : uint8_t {
     kOver,  // every rank that is waited for has connected
@@ -129,8 +139,15 @@ class HangAnalyzer {
   std::vector<int> awaited_in(const Wait& wait) const;
   bool has_left(int rank, int generation) const;
   std::optional<Cause> find_disagreement(const Wait& wait) const;
-  std::vector<int> find_cycle(const CollectiveId& start, const CallReport& from,
-                              std::set<CollectiveId>& seen) const;
+
+  // These are in deadlocks.cc. A cycle holds the call that each of its ranks is in.
+  using Cycle = std::map<int, const CallReport*>;
+  Cycle find_cycle(const Wait& wait, bool only_on_gpus) const;
+  bool extend_cycle(const CollectiveId& start, const CallReport& from, bool only_on_gpus,
+                    std::set<CollectiveId>& seen, Cycle& cycle) const;
+  bool is_blocked_for_ever(int rank) const;
+  static std::string describe_cycle(const Cycle& cycle);
+
   std::string describe_location(int rank) const;
   std::string describe_state(int rank, const Wait& missed, const std::set<int>& silent) const;
   std::string describe_last_calls(bool watched) const;
@@ -138,6 +155,7 @@ class HangAnalyzer {
   std::string describe_blame(const Wait& wait, const Blame& blame, const std::set<int>& silent) const;
 
   RankMap ranks_;
+  std::set<uint64_t> failed_groups_;
   std::vector<std::unique_ptr<Report>> reports_;
   std::unique_ptr<Report> assumed_;  // has as many ranks as the largest worker
 };

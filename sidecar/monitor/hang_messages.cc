@@ -153,8 +153,14 @@ std::string HangAnalyzer::describe_culprits(const Wait& wait, const Blame& blame
 
 std::string HangAnalyzer::describe_blame(const Wait& wait, const Blame& blame,
                                          const std::set<int>& silent) const {
-  std::string text = cat(describe_culprits(wait, blame, silent), "\nLast collective of ",
-                         describe_last_calls(wait.watched.has_value()));
+  std::string text = describe_culprits(wait, blame, silent);
+  if (const Cycle cycle = find_cycle(wait, false); !cycle.empty()) {
+    text +=
+        cat("\nThe ranks wait for each other in different groups, which is a deadlock unless another thread "
+            "makes a missing call: ",
+            describe_cycle(cycle));
+  }
+  text += cat("\nLast collective of ", describe_last_calls(wait.watched.has_value()));
   const RankReport* first = blame.culprits.empty() ? nullptr : of_rank(blame.culprits.front());
   if (first == nullptr || !first->diagnostics) return text;
   if (!first->diagnostics->stack.empty())

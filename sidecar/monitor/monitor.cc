@@ -24,8 +24,15 @@ constexpr auto kShortestWaitGivenUp = 1s;
 constexpr int kWitnesses = 8;
 constexpr auto kTimeToObject = 200ms;
 
-// After a timeout the ranks that waited get an exception, and this long to act on it before they are stopped
-// with the culprit. A script may have plans of its own for a timeout that it has set itself.
+// PyTorch's default timeouts are this long or longer. A script that sets a shorter one may be counting on it.
+constexpr auto kShortestDefaultTimeout = 10min;
+
+// Ranks that wait for each other, and may yet be freed by another thread, get a warning after so long.
+constexpr auto kWarnOfCycleAfter = 10s;
+
+// After a timeout that fails the job, the ranks that waited get an exception, and this long to act on it
+// before they are stopped with the culprit. A script may have plans of its own for a timeout that it has set
+// itself.
 constexpr auto kGraceAfterJobsTimeout = 2s;
 constexpr auto kGraceAfterScriptsTimeout = 30s;
 
@@ -90,6 +97,10 @@ Monitor::Actions Monitor::tick(Clock::time_point now, bool has_failed) {
   }
   std::vector<ObservedWait> waits = tracker_.read_logs(now, comparer_.slowest());
   if (has_failed) waits.clear();
+  find_blocked_ranks(waits);
+  std::erase_if(waits, [this](const ObservedWait& wait) {
+    return can_fail_alone(wait) && analyzer_.has_failed(wait.wait.call.id.group);
+  });
   const RankTracker::Changes changes = tracker_.take_changes();
   if (stacks_.advance(now)) must_publish_ = true;
   if (must_publish_ || changes.any() || !waits.empty()) analyzer_.take(config_.worker, own_report());
@@ -100,6 +111,7 @@ Monitor::Actions Monitor::tick(Clock::time_point now, bool has_failed) {
   for (const ObservedWait& wait : waits) {
     if (!actions_.fail && wait.is_confirmed) actions_.fail = check(wait);
   }
+  if (!has_failed && !actions_.fail) check_left_behind();
   report_presence(changes);
   report_watched_calls();
   if (!has_failed && !actions_.fail) compare_watched_calls();
@@ -369,20 +381,20 @@ std::optional<Cause> Monitor::check(const ObservedWait& observed) {
 
   const Timeouts& timeouts = config_.timeouts;
   const std::optional<Milliseconds> limit = exceeded_limit(wait, timer);
-  const bool is_late = !timer.warned && !late_warning_ && now_ - timer.since >= timeouts.late;
+  const bool may_warn = !timer.warned && !late_warning_;
+  Milliseconds delay = timeouts.late;
+  if (may_warn && delay > kWarnOfCycleAfter && now_ - timer.since >= kWarnOfCycleAfter &&
+      now_ - timer.since < delay && analyzer_.is_in_cycle(wait))
+    delay = kWarnOfCycleAfter;
+  const bool is_late = may_warn && now_ - timer.since >= delay;
   if (!limit && !is_late) {
     if (query_ && query_->key == observed.key) query_.reset();
     return std::nullopt;
   }
   if (!advance_query(observed)) return std::nullopt;
   const std::set<int> silent = std::exchange(query_, std::nullopt).value().silent;
-  if (limit) {
-    const bool scripts_own = *limit == wait.timeout && timeouts.hang != wait.timeout;
-    stop_job_at_ = now_ + (scripts_own ? kGraceAfterScriptsTimeout : kGraceAfterJobsTimeout);
-    actions_.stop_job |= wait.watched.has_value();  // its ranks get no exception to act on
-    return analyzer_.explain_timeout(wait, *limit, silent);
-  }
-  late_warning_ = {observed.key, analyzer_.explain_delay(wait, timeouts.late, silent)};
+  if (limit) return time_out(observed, *limit, silent);
+  late_warning_ = {observed.key, analyzer_.explain_delay(wait, delay, silent)};
   timer.warned = must_publish_ = true;
   if (const RankReport* suspect = suspect_ < 0 ? nullptr : analyzer_.of_rank(suspect_);
       suspect != nullptr && suspect->diagnostics)
@@ -390,10 +402,67 @@ std::optional<Cause> Monitor::check(const ObservedWait& observed) {
   return std::nullopt;
 }
 
+// The script's own timeout fails only the group, if a rank is at fault and not its pod. Otherwise this
+// returns why the attempt must fail.
+std::optional<Cause> Monitor::time_out(const ObservedWait& observed, Milliseconds limit,
+                                       const std::set<int>& silent) {
+  const Wait& wait = observed.wait;
+  Cause cause = analyzer_.explain_timeout(wait, limit, silent);
+  const bool scripts_own = limit == wait.timeout && config_.timeouts.hang != wait.timeout;
+  if (scripts_own && cause.kind == Cause::Kind::kHang && can_fail_alone(observed)) {
+    if (analyzer_.note_failure(wait.call.id.group))
+      actions_.fail_groups.push_back(
+          {wait.call.id.group, static_cast<uint64_t>(wait.rank), std::move(cause)});
+    return std::nullopt;
+  }
+  stop_job_at_ = now_ + (scripts_own ? kGraceAfterScriptsTimeout : kGraceAfterJobsTimeout);
+  actions_.stop_job |= wait.watched.has_value();  // its ranks get no exception to act on
+  return cause;
+}
+
+// A GPU rank's first region has the calls of the groups that use the GPU, of which none can be left out.
+bool Monitor::can_fail_alone(const ObservedWait& observed) const {
+  const Wait& wait = observed.wait;
+  if (wait.watched || wait.call.id.group == 0 || wait.call.signature.on_gpu != 0) return false;
+  return wait.is_transfer() || config_.gpus.empty() || observed.key.region != 0;
+}
+
+void Monitor::take_group_failure(const GroupFailMessage& failed) {
+  analyzer_.note_failure(failed.group);
+  if (std::ranges::count(tracker_.ranks(), failed.cause.rank) > 0) left_behind_.take(failed, tracker_);
+}
+
+void Monitor::check_left_behind() {
+  if (!debugging_workers_.empty()) left_behind_.start_again();
+  actions_.fail = left_behind_.find(tracker_, analyzer_, now_);
+  actions_.stop_job |= actions_.fail.has_value();
+}
+
+// A rank does not count as blocked if a timeout that it may be counting on will end one of its calls. Others
+// must hear when a long wait's rank becomes blocked, or stops being so.
+void Monitor::find_blocked_ranks(const std::vector<ObservedWait>& waits) {
+  std::map<int, uint64_t> blocked;
+  for (const int rank : tracker_.ranks()) {
+    if (const uint64_t mark = tracker_.report(rank).blocked; mark != 0) blocked[rank] = mark;
+  }
+  bool has_long_wait = false;
+  for (const ObservedWait& observed : waits) {
+    const Milliseconds timeout = observed.wait.timeout;
+    if (!config_.timeouts.hang && can_fail_alone(observed) && timeout >= 0ms &&
+        timeout < kShortestDefaultTimeout)
+      blocked.erase(observed.wait.rank);
+    const auto timer = timers_.find(observed.key);
+    has_long_wait |= timer != timers_.end() && timer->second.published;
+  }
+  must_publish_ |= has_long_wait && blocked != blocked_;
+  blocked_ = std::move(blocked);
+}
+
 std::optional<Milliseconds> Monitor::exceeded_limit(const Wait& wait, const Timer& timer) const {
   const Timeouts& timeouts = config_.timeouts;
   if (timer.starting && now_ - timer.starting_since >= timeouts.start) return timeouts.start;
-  const Milliseconds limit = timer.starting ? wait.timeout : timeouts.hang.value_or(wait.timeout);
+  Milliseconds limit = timer.starting ? wait.timeout : timeouts.hang.value_or(wait.timeout);
+  if (wait.keeps_timeout && wait.timeout >= 0ms) limit = std::min(limit, wait.timeout);
   if (limit >= 0ms && std::chrono::floor<Milliseconds>(now_ - timer.since) >= limit) return limit;
   return std::nullopt;
 }
@@ -469,6 +538,8 @@ Report Monitor::own_report() const {
   const auto of_rank = [&](int rank) -> RankReport& {
     return report.ranks.at(rank - config_.ranks.first_rank(config_.worker));
   };
+  for (const int rank : tracker_.ranks())
+    of_rank(rank).blocked = blocked_.contains(rank) ? blocked_.at(rank) : 0;
   for (const auto& [rank, request] : diagnostics_) {
     if (request.is_complete) of_rank(rank).diagnostics = request.diagnostics;
   }

@@ -12,6 +12,7 @@
 
 #include "sidecar/monitor/call_comparer.h"
 #include "sidecar/monitor/lateness_tracker.h"
+#include "sidecar/monitor/left_behind.h"
 #include "sidecar/monitor/presence_policy.h"
 #include "sidecar/monitor/stack_collector.h"
 #include "sidecar/monitor/stall_detector.h"
@@ -40,13 +41,15 @@ class Monitor {
   };
 
   struct Actions {
-    std::optional<Cause> fail;        // the attempt
-    bool stop_job = false;            // the ranks have had their time to act on that failure
-    std::optional<Report> publish;    // to the other workers
-    std::vector<int> ask_for_stack;   // these ranks
-    std::vector<int> ask_for_output;  // the launcher, about these ranks
+    std::optional<Cause> fail;          // the attempt
+    bool stop_job = false;              // the ranks have had their time to act on that failure
+    std::optional<Report> publish;      // to the other workers
+    std::vector<int> ask_for_stack;     // these ranks
+    std::vector<int> ask_for_output;    // the launcher, about these ranks
     std::vector<int> signal_for_stack;  // have the launcher do that to these ranks
-    bool all_launched = false;        // once, when every worker's launcher has started
+    bool all_launched = false;          // once, when every worker's launcher has started
+
+    std::vector<GroupFailMessage> fail_groups;  // a call on each has passed the script's own timeout
 
     std::optional<std::string> warning;        // for the user
     std::optional<std::string> stall_in_full;  // for the log, if `fail` has no room for every stack
@@ -77,13 +80,16 @@ class Monitor {
   // Another worker's, which has been validated.
   void take_report(int worker, Report report) { new_reports_[worker] = std::move(report); }
 
+  // A group has failed, by this monitor's decision or another's. Its calls are timed no more.
+  void take_group_failure(const GroupFailMessage& failed);
+
   // The answers to ask_for_stack, signal_for_stack and ask_for_output.
   void take_stack(int rank, std::string_view text);
   void take_signalled_stack(int rank, std::string_view text) { stacks_.take_signalled(rank, text); }
   void take_output(int rank, std::string_view text);
 
-  // Whether a rank of this worker is in a debugger. While any worker's is, no timeout runs, and afterwards each
-  // starts from zero.
+  // Whether a rank of this worker is in a debugger. While any worker's is, no timeout runs, and afterwards
+  // each starts from zero.
   void set_debugging(bool is_debugging);
 
   // For `gradkeel stacks`. Requests that come before the answer share it.
@@ -174,6 +180,11 @@ class Monitor {
   std::set<int> silent_since(Clock::time_point asked) const;
   void update_timers(const std::vector<ObservedWait>& waits);
   std::optional<Cause> check(const ObservedWait& observed);
+  std::optional<Cause> time_out(const ObservedWait& observed, Milliseconds limit,
+                                const std::set<int>& silent);
+  bool can_fail_alone(const ObservedWait& observed) const;
+  void find_blocked_ranks(const std::vector<ObservedWait>& waits);
+  void check_left_behind();
   std::optional<Milliseconds> exceeded_limit(const Wait& wait, const Timer& timer) const;
   bool advance_query(const ObservedWait& observed);
   void ask_workers(int suspect);
@@ -189,6 +200,7 @@ class Monitor {
   CallComparer comparer_;
   LatenessTracker lateness_;
   StackCollector stacks_;
+  LeftBehindRanks left_behind_;
   std::optional<StallDetector> stall_;      // if there is a stall timeout
   std::optional<PresencePolicy> presence_;  // if the attempt is coordinated
 
@@ -201,6 +213,7 @@ class Monitor {
   std::vector<Clock::time_point> last_heard_;  // by worker
   std::set<int> debugging_workers_;
   std::map<Key, Timer> timers_;
+  std::map<int, uint64_t> blocked_;  // by rank: RankReport::blocked, where that is to be reported
   std::optional<Query> query_;
   uint64_t queries_ = 0;
   uint64_t stack_queries_ = 0;

@@ -45,10 +45,21 @@ void RankTracker::disconnect(int rank) {
   own.process.reset();
   own.report.frozen = own.report.in_call = own.report.stream_behind = false;
   own.report.peer = -1;
+  own.report.other_calls.clear();
+  own.report.blocked = 0;
   set_presence(own, RankReport::Presence::kDisconnected);
 }
 
 void RankTracker::exit(int rank) { set_presence(at(rank), RankReport::Presence::kExited); }
+
+void RankTracker::open_log(int rank, uint64_t region, const CallLog& log,
+                           std::shared_ptr<const void> memory) {
+  if (Rank& own = at(rank); own.reader) own.reader->open(region, log, std::move(memory));
+}
+
+void RankTracker::close_log(int rank, uint64_t region) {
+  if (Rank& own = at(rank); own.reader) own.reader->close(region, own.report);
+}
 
 void RankTracker::exit_all() {
   launcher_gone_ = true;
@@ -77,9 +88,13 @@ bool RankTracker::is_frozen(int rank) const {
 
 uint64_t RankTracker::progress() const {
   uint64_t sum = earlier_progress_;
-  for (const Rank& rank : ranks_)
-    sum += (rank.reader ? rank.reader->progress() : 0) + rank.watched.progress();
+  for (const int rank : ranks()) sum += progress_of(rank);
   return sum;
+}
+
+uint64_t RankTracker::progress_of(int rank) const {
+  const Rank& own = ranks_.at(rank - first_rank_);
+  return (own.reader ? own.reader->progress() : 0) + own.watched.progress();
 }
 
 }  // namespace gradkeel

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "sidecar/monitor/nccl_log_reader.h"
+#include "sidecar/monitor/process_log_reader.h"
 
 namespace gradkeel {
 
@@ -40,6 +41,10 @@ class RankTracker {
   void disconnect(int rank);
   void exit(int rank);
 
+  // The logs in a connected rank's further regions. `memory` keeps one mapped.
+  void open_log(int rank, uint64_t region, const CallLog& log, std::shared_ptr<const void> memory);
+  void close_log(int rank, uint64_t region);
+
   // A rank's NCCL calls. It may have any number of such processes, with or without the one above.
   NcclLogReader& watched(int rank) { return at(rank).watched; }
   const NcclLogReader& watched(int rank) const { return ranks_.at(rank - first_rank_).watched; }
@@ -63,6 +68,7 @@ class RankTracker {
 
   // It changes whenever a reading shows that a collective, a send or a receive has finished.
   uint64_t progress() const;
+  uint64_t progress_of(int rank) const;  // the same, of its present process
 
   // Since it was last called.
   Changes take_changes() { return std::exchange(changes_, {}); }
@@ -73,7 +79,7 @@ class RankTracker {
     RankReport report;
     bool exited = false;
     std::optional<RankProcess> process;  // these two while it is connected
-    std::optional<CallLogReader> reader;
+    std::optional<ProcessLogReader> reader;
   };
 
   Rank& at(int rank) { return ranks_.at(rank - first_rank_); }

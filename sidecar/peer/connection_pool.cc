@@ -1,6 +1,7 @@
 #include "sidecar/peer/connection_pool.h"
 
 #include "common/log/log.h"
+#include "common/os/thread.h"
 
 namespace gradkeel {
 namespace {
@@ -28,11 +29,13 @@ ConnectionPool::ConnectionPool(const Membership& membership, Fd listener, Handle
 ConnectionPool::~ConnectionPool() { begin_closing(); }
 
 void ConnectionPool::start() {
-  reader_ = std::jthread([this](const std::stop_token& stop) { read_connections(stop); });
+  reader_ = start_thread("to read from other pods",
+                         [this](const std::stop_token& stop) { read_connections(stop); });
 }
 
 void ConnectionPool::join_ring() {
-  if (membership_.ranks.workers() > 1) ring_dialler_ = std::jthread([this] { keep_ring(); });
+  if (membership_.ranks.workers() > 1)
+    ring_dialler_ = start_thread("to call the next pod", [this] { keep_ring(); });
 }
 
 // While the next worker cannot be reached, those beyond it are tried in turn, until one closes the gap.

@@ -1,5 +1,7 @@
 #include "sidecar/peer/control_broadcaster.h"
 
+#include "common/os/thread.h"
+
 namespace gradkeel {
 namespace {
 
@@ -8,7 +10,8 @@ constexpr auto kRetryPeriod = 20ms;
 }  // namespace
 
 ControlBroadcaster::ControlBroadcaster(Milliseconds heartbeat)
-    : heartbeat_(heartbeat), thread_([this](const std::stop_token& stop) { run(stop); }) {}
+    : heartbeat_(heartbeat),
+      thread_(start_thread("to write to other pods", [this](const std::stop_token& stop) { run(stop); })) {}
 
 void ControlBroadcaster::add(std::shared_ptr<Connection> connection) {
   const std::scoped_lock lock(mutex_);

@@ -1,6 +1,7 @@
 #include "sidecar/peer/member_links.h"
 
 #include "common/log/log.h"
+#include "common/os/thread.h"
 
 namespace gradkeel {
 namespace {
@@ -33,7 +34,8 @@ void MemberLinks::set_members(const std::vector<Member>& members) {
     if (known == being_dialled.end() || known->second != member) queue({member, kFirstPause}, Clock::now());
   }
   while (diallers_.size() < std::min(members.size(), kMostDiallers))
-    diallers_.emplace_back([this](const std::stop_token& stop) { keep_dialling(stop); });
+    diallers_.push_back(
+        start_thread("to call other pods", [this](const std::stop_token& stop) { keep_dialling(stop); }));
   lock.unlock();
   for (const Peer* peer : by_worker_) {
     if (peer->link) handlers_.on_connected(peer->worker);

@@ -23,19 +23,21 @@ Attempt::Attempt(ServerConfig config, int peer_listener, Backend& backend, Metri
                 config_.timeouts, config_.restarts_in_place},
                clients_, failure_, metrics),
       transfers_(config_.membership, transport_, clients_, gpu_backend_.get(), failure_, metrics),
-      transport_(config_.membership, peer_listener < 0 ? Fd() : duplicate(peer_listener), failure_,
-                 {.on_transfer = [this](const TransferMessage& message,
-                                        Bytes data) { transfers_.take_remote(message, data); },
-                  .on_stop =
-                      [this](const Cause& cause) {
-                        if (config_.restarts_in_place) metrics_.end_attempt();
-                        clients_.announce(MessageType::kStop, cause.to_string());
-                      },
-                  .on_report =
-                      [this](int worker, Report report) {
-                        if (config_.on_peer_node) config_.on_peer_node(worker, report.node);
-                        monitor_.take_report(worker, std::move(report));
-                      }}),
+      transport_(
+          config_.membership, peer_listener < 0 ? Fd() : duplicate(peer_listener), failure_,
+          {.on_transfer = [this](const TransferMessage& message,
+                                 Bytes data) { transfers_.take_remote(message, data); },
+           .on_stop =
+               [this](const Cause& cause) {
+                 if (config_.restarts_in_place) metrics_.end_attempt();
+                 clients_.announce(MessageType::kStop, cause.to_string());
+               },
+           .on_report =
+               [this](int worker, Report report) {
+                 if (config_.on_peer_node) config_.on_peer_node(worker, report.node);
+                 monitor_.take_report(worker, std::move(report));
+               },
+           .on_group_failure = [this](const GroupFailMessage& message) { announce_group_failure(message); }}),
       groups_(config_.membership, config_.placement, {backend, gpu_backend_.get()}, transport_, failure_,
               metrics) {
   transport_.join_ring();
@@ -70,6 +72,24 @@ void Attempt::announce_failure() {
   if (!is_ending) log::error(failure_.message());
   const Cause cause = is_ending ? Cause::now(Cause::Kind::kError, end_reason_) : failure_.cause();
   clients_.announce(MessageType::kFail, cause.to_string());
+}
+
+// The monitor hears first, since the ranks then go on to other calls.
+void Attempt::announce_group_failure(const GroupFailMessage& message) {
+  log::info("a group has failed: ", message.cause.text);
+  monitor_.post([message](Monitor& to) { to.take_group_failure(message); });
+  clients_.announce(MessageType::kGroupFailed, cat(bytes_of(message.group), message.cause.to_string()));
+}
+
+std::string Attempt::describe_own_fault(const Error& error) const {
+  return cat("the sidecar of worker ", config_.membership.worker, ' ', error.what());
+}
+
+void Attempt::fail_by_own_fault(const Error& error) {
+  const Cause cause =
+      Cause::now(Cause::Kind::kError, describe_own_fault(error), -1, config_.membership.worker);
+  failure_.raise(cause);
+  transport_.stop_job(cause);
 }
 
 }  // namespace gradkeel

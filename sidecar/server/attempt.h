@@ -57,6 +57,11 @@ class Attempt {
   friend class Session;
 
   void announce_failure();
+  void announce_group_failure(const GroupFailMessage& message);
+
+  // For an error that is the sidecar's and no rank's, such as a thread that cannot start.
+  std::string describe_own_fault(const Error& error) const;
+  void fail_by_own_fault(const Error& error);
 
   const ServerConfig config_;
   Metrics& metrics_;

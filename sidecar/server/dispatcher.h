@@ -1,50 +1,47 @@
-// The thread that serves one rank's collectives.
+// The thread that serves the collectives that a rank posts in one of its regions.
 //
-// It reads each call from the rank's region, checks it, waits in the GroupTable for the other ranks, and runs
-// the executor that was chosen for this rank. Calls are served in the order posted. The rank's session makes
-// it, and stops it by destroying it, which lets go of the rank's groups. Any error fails the job and ends the
-// thread.
+// It reads each call, checks it, waits in the GroupTable for the other ranks, and runs the executor that was
+// chosen for this rank. A region's calls are served in the order posted. If a call's group fails, the call is
+// dropped. Any other error fails the job and ends the thread. The rank's session makes it, and stops it.
 #pragma once
 
 #include <atomic>
-#include <map>
 #include <memory>
-#include <mutex>
 #include <thread>
 
 #include "sidecar/backend/backend.h"
-#include "sidecar/server/groups.h"
+#include "sidecar/server/held_groups.h"
 
 namespace gradkeel {
 
 class Dispatcher {
  public:
-  Dispatcher(int rank, std::shared_ptr<Region> region, GroupTable& groups, Failure& failure);
-
-  // From the session's thread. The group is let go between two calls, unless the rank has used it since.
-  void release(const GroupRelease& release);
-
- private:
-  struct HeldGroup {
-    GroupTable::Handle handle;
-    uint64_t last_call = 0;  // the index of the rank's latest call on it
+  // What all of a rank's dispatchers share.
+  struct Context {
+    int rank;
+    GroupTable& groups;
+    HeldGroups& held;
+    Failure& failure;
   };
 
-  GroupTable::OpenGroup& hold(const std::vector<int>& members, uint64_t call);
-  void drop_released_groups();
+  // With `serves_gpu` the region is the one for the rank's calls on its GPU. Throws ThreadError.
+  Dispatcher(const Context& context, std::shared_ptr<Region> region, bool serves_gpu);
+
+  const Region& region() const { return *region_; }
+
+  // The thread ends after its present call. Destroying the dispatcher waits for that.
+  void stop() { thread_.request_stop(); }
+  bool has_ended() const { return has_ended_.load(); }
+
+ private:
   void run(const std::stop_token& stop);
+  void serve_call(uint64_t index, std::vector<int>& members) const;
   Participant read_call(std::vector<int>& members) const;
 
-  const int rank_;
+  const Context context_;
   const std::shared_ptr<Region> region_;
-  GroupTable& groups_;
-  Failure& failure_;
-  std::map<uint64_t, HeldGroup> held_;  // by the digest of their members; the thread's alone
-
-  std::mutex mutex_;
-  std::map<uint64_t, uint64_t> releases_;  // that digest, and the calls posted by then
-  std::atomic<bool> has_releases_ = false;
-
+  const bool serves_gpu_;
+  std::atomic<bool> has_ended_ = false;
   std::jthread thread_;
 };
 

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "common/log/log.h"
+#include "common/os/thread.h"
 #include "common/text/text.h"
 
 namespace gradkeel {
@@ -35,7 +36,7 @@ MonitorThread::MonitorThread(Monitor::Config config, ClientRegistry& clients, At
 
 void MonitorThread::start(Transport& transport) {
   transport_ = &transport;
-  thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
+  thread_ = start_thread("for its monitor", [this](const std::stop_token& stop) { run(stop); });
 }
 
 void MonitorThread::finish() {
@@ -115,6 +116,10 @@ void MonitorThread::carry_out(Monitor::Actions actions) {
   if (actions.stall_in_full) log::warning(*actions.stall_in_full);
   if (const auto& cause = actions.fail)
     failure_.raise(Cause::now(cause->kind, cause->text, cause->rank, cause->worker));
+  for (GroupFailMessage& failed : actions.fail_groups) {
+    failed.cause = Cause::now(failed.cause.kind, failed.cause.text, failed.cause.rank, failed.cause.worker);
+    transport_->fail_group(failed);
+  }
   if (actions.stop_job) transport_->stop_job(failure_.cause());
   if (actions.publish) transport_->publish(std::move(*actions.publish));
   for (const int32_t rank : actions.ask_for_stack)
@@ -130,7 +135,8 @@ void MonitorThread::carry_out(Monitor::Actions actions) {
     for (const auto& reader : std::exchange(stack_readers_, {})) reader->set_value(*actions.all_stacks);
   }
   if (actions.exit_checked) clients_.tell_launcher(MessageType::kExitChecked, *actions.exit_checked);
-  if (actions.is_debugging) clients_.tell_launcher(MessageType::kDebugging, bytes_of(uint8_t{*actions.is_debugging}));
+  if (actions.is_debugging)
+    clients_.tell_launcher(MessageType::kDebugging, bytes_of(uint8_t{*actions.is_debugging}));
   if (actions.all_launched) clients_.announce(MessageType::kAllLaunched, "");
   if (const auto& warning = actions.late_warning) {
     metrics_.set_warning(*warning);

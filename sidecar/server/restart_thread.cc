@@ -1,6 +1,7 @@
 #include "sidecar/server/restart_thread.h"
 
 #include "common/log/log.h"
+#include "common/os/thread.h"
 #include "common/text/text.h"
 
 namespace gradkeel {
@@ -45,8 +46,9 @@ RestartThread::RestartThread(Config config, const ServerConfig& server_config, F
                                 RestartMessage message) { on_member_message(worker, std::move(message)); },
            .on_lost = [this](int worker,
                              const std::string& why) { coordinator_.value().on_lost(worker, why); }}),
-      task_thread_([this](const std::stop_token& stop) { run_tasks(stop); }),
-      thread_([this](const std::stop_token& stop) { run(stop); }) {}
+      task_thread_(
+          start_thread("to make attempts", [this](const std::stop_token& stop) { run_tasks(stop); })),
+      thread_(start_thread("for restarts", [this](const std::stop_token& stop) { run(stop); })) {}
 
 void RestartThread::run(const std::stop_token& stop) try {
   const std::stop_callback wake(stop, [this] { wakeup_.signal(); });

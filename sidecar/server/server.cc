@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 
 #include "common/log/log.h"
+#include "common/os/thread.h"
 
 namespace gradkeel {
 
@@ -15,7 +16,8 @@ Server::Server(Config config, Fd peer_listener, Backend& backend, Metrics& metri
                    ? nullptr
                    : std::make_unique<Attempt>(config_, peer_listener_.get(), backend_, metrics_)),
       listener_(Channel::listen(config_.socket_path)),
-      acceptor_([this](const std::stop_token& stop) { accept_clients(stop); }) {}
+      acceptor_(start_thread("to accept processes",
+                             [this](const std::stop_token& stop) { accept_clients(stop); })) {}
 
 void Server::restart(const Membership& next) {
   end_attempt();  // first, so that the two never hold the GPUs' memory at once

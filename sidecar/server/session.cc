@@ -1,19 +1,49 @@
 #include "sidecar/server/session.h"
 
+#include <poll.h>
+
 #include "common/ipc/pod_memory.h"
 #include "common/log/log.h"
+#include "common/os/thread.h"
 #include "sidecar/server/attempt.h"
-#include "sidecar/server/dispatcher.h"
+#include "sidecar/server/dispatcher_set.h"
 #include "sidecar/server/store_memory.h"
 
 namespace gradkeel {
 
-Session::Session(Attempt& attempt, Fd socket)
-    : attempt_(attempt), connection_(std::move(socket)), thread_([this] {
-        serve();
-        disconnect();
-        ended_ = true;
-      }) {}
+Session::Session(Attempt& attempt, Fd socket) : attempt_(attempt), connection_(std::move(socket)) {
+  try {
+    thread_ = start_thread("to serve a process", [this] {
+      serve();
+      disconnect();
+      ended_ = true;
+    });
+  } catch (const ThreadError& error) {
+    refuse(error);
+    disconnect();
+    ended_ = true;
+  }
+}
+
+// An attempt cannot do without a rank's collectives. It can without a probe or a plugin, and a launcher that
+// is refused reports that itself.
+void Session::refuse(const ThreadError& error) {
+  constexpr auto kTimeForHello = 1s;
+  const Channel& channel = connection_.channel();
+  std::optional<Message> message;
+  if (wait_ready(channel.fd(), POLLIN, Clock::now() + kTimeForHello)) message = channel.receive();
+  const Hello hello =
+      message && message->body.size() == sizeof(Hello) ? decode<Hello>(message->body) : Hello{};
+  const std::string text = attempt_.describe_own_fault(error);
+  log::warning(text);
+  if (hello.role == Role::kNcclPlugin) {
+    attempt_.clients_.tell_launcher(MessageType::kWarning,
+                                    cat("a rank's NCCL calls are not watched: ", text));
+  } else if (hello.rank != kNoRank && hello.role == Role::kCollectives) {
+    attempt_.fail_by_own_fault(error);
+  }
+  connection_.post(MessageType::kFail, text);
+}
 
 void Session::serve() try {
   std::optional<Message> message = connection_.receive();
@@ -173,6 +203,8 @@ void Session::serve_rank(const Hello& hello, Fd status_file) {
     attempt_.monitor_.watch_rank(rank, generation, region, status_file ? duplicate(status_file.get()) : Fd());
     attempt_.metrics_.watch_rank(rank, std::move(status_file), hello.memory_limit, region);
     take_rank_messages(rank, region, transfers);
+  } catch (const ThreadError& error) {
+    attempt_.fail_by_own_fault(error);
   } catch (const std::exception& error) {
     attempt_.failure_.set(cat("cannot serve rank ", rank, ": ", error.what()));
   }
@@ -185,32 +217,36 @@ void Session::serve_rank(const Hello& hello, Fd status_file) {
 void Session::take_rank_messages(int rank, const std::shared_ptr<Region>& region,
                                  TransferRouter::Source& transfers) {
   AttemptFailure& failure = attempt_.failure_;
-  Dispatcher dispatcher(rank, region, attempt_.groups_, failure);
+  DispatcherSet dispatchers(rank, region, attempt_.groups_, failure);
   StoreMemory store_memory(rank, attempt_.gpu_backend_.get(), attempt_.clients_.store_usage(),
                            attempt_.metrics_);
   while (const std::optional<Message> message = connection_.receive()) {
     const std::string_view body = message->body;
     try {
       if (message->type == MessageType::kStop || message->type == MessageType::kFail) {
+        // A rank that keeps calling a group that has timed out passes on that cause, which names the culprit.
+        if (const Cause cause = Cause::parse(body); cause.kind == Cause::Kind::kHang) failure.raise(cause);
         failure.set(message->body);
         if (message->type == MessageType::kStop) attempt_.transport_.stop_job(failure.cause());
       } else if (message->type == MessageType::kOpenGpu) {
         open_gpu(rank);
       } else if (message->type == MessageType::kRequest) {
-        answer(decode<Request>(body), rank, *region, store_memory);
+        answer(decode<Request>(body), rank, *region, dispatchers, store_memory);
       } else if (message->type == MessageType::kReleaseGroup) {
-        dispatcher.release(decode<GroupRelease>(body));
+        dispatchers.release(decode<GroupRelease>(body));
       } else if (message->type == MessageType::kStackReply) {
         take_stack(rank, body);
       } else if (message->type == MessageType::kTransfer) {
         transfers.route(decode<TransferMessage>(body));
       }
+    } catch (const ThreadError& error) {
+      attempt_.fail_by_own_fault(error);
     } catch (const std::exception& error) {
       failure.set(cat("rank ", rank, " made an impossible request: ", error.what()));
     }
   }
-  // This also ends the dispatcher's wait for the other ranks, so it must come before that is destroyed.
-  if (region->control().in_flight.load() != 0) {
+  // This also ends the dispatchers' waits for other ranks, so it must come before they are destroyed.
+  if (dispatchers.has_operation_in_flight()) {
     failure.raise(Cause::now(Cause::Kind::kRankLeft,
                              cat("rank ", rank, " ended in the middle of an operation"), rank,
                              attempt_.config_.membership.worker));
@@ -221,12 +257,14 @@ void Session::open_gpu(int rank) try {
   if (!attempt_.gpu_backend_) throw Error("this worker has no GPU");
   const SharedGpuBuffer& buffer = attempt_.gpu_backend_->open_buffer(rank);
   connection_.channel().send(MessageType::kOpenGpu, bytes_of(buffer.layout), buffer.file.get());
+} catch (const ThreadError& error) {
+  attempt_.fail_by_own_fault(error);
 } catch (const Error& error) {
   attempt_.failure_.set(error.what());
 }
 
-void Session::answer(const Request& request, int rank, const Region& region, StoreMemory& store_memory) const
-    try {
+void Session::answer(const Request& request, int rank, const Region& region, DispatcherSet& dispatchers,
+                     StoreMemory& store_memory) const try {
   const ServerConfig& config = attempt_.config_;
   SharedBlock block;
   switch (request.kind) {
@@ -259,12 +297,37 @@ void Session::answer(const Request& request, int rank, const Region& region, Sto
     case Request::Kind::kSetOwned:
       store_memory.set_owned(request.store, request.bytes);
       break;
+    case Request::Kind::kOpenRegion: {
+      const std::shared_ptr<Region> opened = dispatchers.open(request.store);
+      attempt_.monitor_.post([rank, number = request.store, opened](Monitor& to) {
+        to.ranks().open_log(rank, number, opened->call_log(), opened);
+      });
+      block.file = duplicate(opened->fd());
+      break;
+    }
+    case Request::Kind::kCloseRegion:
+      dispatchers.close(request.store);
+      attempt_.monitor_.post(
+          [rank, number = request.store](Monitor& to) { to.ranks().close_log(rank, number); });
+      break;
+    case Request::Kind::kGroupError:
+      pass_on_group_error(rank, request.store);
+      break;
     default:
       throw Error("there is no such request");
   }
   connection_.channel().send(MessageType::kAnswer, bytes_of(block.bytes), block.file.get());
+} catch (const ThreadError& error) {
+  attempt_.fail_by_own_fault(error);
 } catch (const Error& error) {
   connection_.channel().send(MessageType::kRefusal, error.what());
+}
+
+// The rank waits for the answer, so the launcher has this before the error can end the rank.
+void Session::pass_on_group_error(int32_t rank, uint64_t group) const {
+  const std::optional<Cause> cause = attempt_.transport_.group_failures().cause_of(group);
+  attempt_.clients_.tell_launcher(MessageType::kGroupError,
+                                  cat(bytes_of(rank), cause ? cause->to_string() : std::string()));
 }
 
 // A file that holds the rules, with the capacity of the rank's GPU in place of a size.

@@ -2,7 +2,7 @@
 // whether the sidecar is up.
 //
 // It has one thread, which reads the client's messages until the client disconnects. A rank's collectives do
-// not pass through here: its Dispatcher takes them from shared memory, on another thread. Whatever a client
+// not pass through here: its Dispatchers take them from shared memory, on other threads. Whatever a client
 // sends, the worst outcome is that the attempt fails with a message that names the rank.
 #pragma once
 
@@ -16,9 +16,12 @@
 namespace gradkeel {
 
 class Attempt;
+class DispatcherSet;
+class ThreadError;
 
 class Session {
  public:
+  // If its thread cannot start, the client is told why, and the session has ended.
   Session(Attempt& attempt, Fd socket);
 
   // These two are for any thread. Disconnect the client before destroying a session that has not ended.
@@ -26,6 +29,7 @@ class Session {
   bool has_ended() const { return ended_.load(); }
 
  private:
+  void refuse(const ThreadError& error);
   void serve();
   void serve_launcher();
   void send_all_stacks();
@@ -37,7 +41,9 @@ class Session {
   void serve_rank(const Hello& hello, Fd status_file);
   void take_rank_messages(int rank, const std::shared_ptr<Region>& region, TransferRouter::Source& transfers);
   void open_gpu(int rank);
-  void answer(const Request& request, int rank, const Region& region, StoreMemory& store_memory) const;
+  void answer(const Request& request, int rank, const Region& region, DispatcherSet& dispatchers,
+              StoreMemory& store_memory) const;
+  void pass_on_group_error(int32_t rank, uint64_t group) const;
   SharedBlock job_placement(int rank) const;
   Welcome welcome(int rank) const;
 

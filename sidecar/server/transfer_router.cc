@@ -1,5 +1,6 @@
 #include "sidecar/server/transfer_router.h"
 
+#include "common/os/thread.h"
 #include "common/text/text.h"
 
 namespace gradkeel {
@@ -27,7 +28,9 @@ void TransferRouter::Source::route(TransferMessage message) {
   }
   if (membership.is_local(message.to)) return router_.send(message, region_);
 
-  if (!thread_.joinable()) thread_ = std::jthread([this](const std::stop_token& stop) { send_queued(stop); });
+  if (!thread_.joinable())
+    thread_ =
+        start_thread("to send to other pods", [this](const std::stop_token& stop) { send_queued(stop); });
   const std::scoped_lock lock(mutex_);
   if (queue_.size() == kMaxQueuedMessages) throw Error("a million of them are waiting for the network");
   queue_.push_back(message);

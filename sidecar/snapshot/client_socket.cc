@@ -7,6 +7,7 @@
 
 #include "common/ipc/channel.h"
 #include "common/log/log.h"
+#include "common/os/thread.h"
 
 namespace gradkeel::snapshot {
 namespace {
@@ -41,7 +42,8 @@ void send_reply(const Fd& socket, Reply reply) {
 ClientSocket::ClientSocket(const RequestContext& context)
     : context_(context),
       listener_(listen_unix(context.config.socket_path, SOCK_STREAM)),
-      acceptor_([this](const std::stop_token& stop) { accept_clients(stop); }) {}
+      acceptor_(start_thread("to accept clients for snapshots",
+                             [this](const std::stop_token& stop) { accept_clients(stop); })) {}
 
 void ClientSocket::accept_clients(const std::stop_token& stop) {
   const std::stop_callback wake(stop, [this] { ::shutdown(listener_.get(), SHUT_RDWR); });
@@ -51,7 +53,11 @@ void ClientSocket::accept_clients(const std::stop_token& stop) {
           std::make_shared<Fd>(Fd::checked(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC),
                                            "cannot accept a client for snapshots"));
       if (clients_.running() < context_.config.most_clients) {
-        clients_.start([this, socket](const std::stop_token& ending) { serve(*socket, ending); });
+        try {
+          clients_.start([this, socket](const std::stop_token& ending) { serve(*socket, ending); });
+        } catch (const ThreadError& error) {
+          send_reply(*socket, error_reply(cat("the sidecar ", error.what())));
+        }
       } else {
         send_reply(*socket, error_reply(cat("the sidecar has ", context_.config.most_clients,
                                             " clients for snapshots already, which is its limit")));

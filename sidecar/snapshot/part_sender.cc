@@ -1,5 +1,6 @@
 #include "sidecar/snapshot/part_sender.h"
 
+#include "common/os/thread.h"
 #include "common/text/text.h"
 
 namespace gradkeel::snapshot {
@@ -23,7 +24,7 @@ void PartSender::copy(const HeldPart& part) try {
   std::erase_if(queue, [&](const HeldPart& waiting) { return !store_.still_holds(waiting); });
   queue.push_back(part);
   queued_.notify_all();
-} catch (const std::system_error& error) {
+} catch (const ThreadError& error) {
   store_.end_copy(part, {PartAnswer::Kind::kRefused, cat("cannot start a thread: ", error.what())});
 }
 

@@ -1,6 +1,7 @@
 #include "sidecar/snapshot/service.h"
 
 #include "common/log/log.h"
+#include "common/os/thread.h"
 #include "sidecar/snapshot/part_receiver.h"
 
 namespace gradkeel::snapshot {
@@ -22,7 +23,7 @@ void Service::adopt(std::unique_ptr<ByteStream> stream) try {
     PartStream parts(std::move(*held), config_.longest_stall, stop);
     receive_parts(parts, store_, stop);
   });
-} catch (const std::system_error& error) {
+} catch (const ThreadError& error) {
   log::warning("cannot take another pod's snapshots: ", error.what());
 }
 

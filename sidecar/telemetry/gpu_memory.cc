@@ -7,6 +7,7 @@
 #include "common/error/error.h"
 #include "common/os/clock.h"
 #include "common/os/fd.h"
+#include "common/os/thread.h"
 #include "common/text/text.h"
 
 namespace gradkeel {
@@ -46,7 +47,7 @@ GpuMemorySampler::GpuMemorySampler(const std::vector<gpu::Device>& devices, int 
     state = {.device = device, .own_pid_was_absent = !lists_this_process(nvml_.processes(device))};
     sample(state);
   }
-  sampler_ = std::jthread([this](const std::stop_token& stop) {
+  sampler_ = start_thread("to sample the GPUs' memory", [this](const std::stop_token& stop) {
     while (sleep_for(stop, kSamplePeriod)) {
       const std::scoped_lock lock(mutex_);
       for (auto& [uuid, state] : gpus_) sample(state);

@@ -149,7 +149,7 @@ def other_reduction(job, rank, other):
 
 def other_group(job, rank, other):
     job.inject(rank, "group")
-    return ["ranks disagree on the group"]
+    return ["wait for each other in different groups"]  # at the hang timeout, since the ranks have a second thread
 
 
 def hang(job, rank, other):

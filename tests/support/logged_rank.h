@@ -29,7 +29,13 @@ class LoggedRank {
     ++progress.calls_taken;
   }
 
-  void finish() { writer.finish_host_call(); }
+  void finish() {
+    writer.clear_blocked();
+    writer.finish_host_call();
+  }
+
+  // No other thread of it can make a call.
+  void block(uint64_t last_region = 0) { writer.set_blocked(last_region); }
 
   CallProgress progress;
   std::vector<std::byte> memory;

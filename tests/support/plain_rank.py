@@ -59,8 +59,8 @@ def main():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     client = connect()
     rank, size = client.rank, client.world_size
-    world = Group(client, "world", range(size), 120_000)
-    backwards = Group(client, "backwards", range(size)[::-1], 120_000)
+    world = Group(client, "world", range(size), 1_800_000)
+    backwards = Group(client, "backwards", range(size)[::-1], 1_800_000)
     counts = random.Random(os.environ["GRADKEEL_ATTEMPT"])
     own = values = None
     try:

@@ -74,6 +74,7 @@ class VirtualJob : public testing::TestWithParam<bool> {
   std::deque<Worker> workers;
   Clock::time_point now;
   std::optional<Cause> failure;
+  std::vector<GroupFailMessage> failed_groups;
   bool is_stopped = false;
   int reports = 0;
 
@@ -82,6 +83,10 @@ class VirtualJob : public testing::TestWithParam<bool> {
     Worker& worker = workers[number];
     if (!failure) failure = actions.fail;
     is_stopped |= actions.stop_job;
+    for (const GroupFailMessage& failed : actions.fail_groups) {
+      failed_groups.push_back(failed);
+      for (Worker& each : workers) each.monitor.take_group_failure(failed);
+    }
     worker.all_launched += actions.all_launched ? 1 : 0;
     worker.warning = actions.late_warning.value_or(worker.warning);
     if (actions.waiting) worker.waiting = (*actions.waiting)[number];

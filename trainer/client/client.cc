@@ -7,6 +7,7 @@
 #include "common/cuda/poll_backoff.h"
 #include "common/job/cause.h"
 #include "common/os/limits.h"
+#include "common/os/thread.h"
 #include "common/text/text.h"
 
 namespace gradkeel::client {
@@ -27,11 +28,13 @@ Client::Client(const std::string& socket_path, int rank)
       process_(::getpid()),
       connection_(join_as_rank(socket_path, rank)),
       region_(world_size(), std::move(connection_.region)),
-      collectives_(region_, call_log_, failure_),
+      collectives_({region_, call_log_, failure_, *gpu_uuid() != '\0',
+                    [this](const Request& body) { return request(body); },
+                    [this](const std::string& error) { abort(cat("rank ", rank_, ": ", error)); }}),
       transfers_(rank, connection_.channel, region_, call_log_),
       gpu_transfers_([this](const Work& work) { return may_be_matched(work); },
                      [this](std::shared_ptr<Work> work) { start_transfer(std::move(work)); }),
-      receiver_([this] { receive_messages(); }) {}
+      receiver_(start_thread("to hear from the sidecar", [this] { receive_messages(); })) {}
 
 Client::~Client() { close(); }
 
@@ -89,6 +92,8 @@ void Client::handle(Message message) try {
     stack_requests_.handle_request();
   } else if (message.type == MessageType::kFail) {
     fail(Cause::parse(message.body).text);
+  } else if (message.type == MessageType::kGroupFailed) {
+    fail_group(message.body);
   }
 } catch (const std::exception& error) {
   abort(error.what());
@@ -149,6 +154,7 @@ void Client::submit(const std::shared_ptr<Work>& work, bool will_wait, void* str
   refuse_if_forked();
   if (failure_.is_set()) limit_retries();
   failure_.throw_if_set();
+  group_errors_.check(*work->group);
   try {
     Gpu* gpu = work->on_gpu() ? &open_gpu() : nullptr;
     if (gpu != nullptr) gpu->check_and_record(*work, stream);
@@ -238,6 +244,8 @@ bool Client::wait(Work& work, Milliseconds timeout) {
     }
   }
   const Work::State state = work.state.load();
+  if (state == Work::State::kFailed && work.group->state->has_failed.load() && !work.on_gpu() && !forked())
+    group_errors_.throw_error(*work.group);
   if (state == Work::State::kFailed) throw Error(failure_.message());
   return state == Work::State::kDone;
 }
@@ -245,6 +253,11 @@ bool Client::wait(Work& work, Milliseconds timeout) {
 StackRequests& Client::stack_requests() {
   refuse_if_forked();
   return stack_requests_;
+}
+
+void Client::set_blocked(std::span<const Work* const> awaited) {
+  refuse_if_forked();
+  collectives_.set_blocked(awaited);
 }
 
 void Client::abort(const std::string& reason) {
@@ -255,6 +268,14 @@ void Client::abort(const std::string& reason) {
 void Client::fail(const std::string& reason) {
   failure_.set(reason);
   transfers_.fail_all();
+}
+
+// The mark comes first, so whatever is submitted meanwhile either sees it or is found by the next two.
+void Client::fail_group(std::string_view message) {
+  const auto id = decode_next<uint64_t>(message);
+  groups_.fail(id, Cause::parse(message));
+  collectives_.fail_group(id);
+  transfers_.fail_group(id);
 }
 
 bool Client::forked() const { return ::getpid() != process_; }

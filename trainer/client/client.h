@@ -1,7 +1,8 @@
 // One rank's connection to its sidecar, and the object behind every handle of the C interface.
 //
 // Any of the program's threads may call it. It has one thread of its own, which receives the sidecar's
-// messages. The first failure sticks: it fails all pending work, and all that is submitted later.
+// messages. The job's first failure sticks: it fails all pending work, and all that is submitted later. A
+// group's failure does the same to that group's work alone.
 #pragma once
 
 #include <sys/types.h>
@@ -15,6 +16,7 @@
 #include "trainer/client/collectives.h"
 #include "trainer/client/fork_guard.h"
 #include "trainer/client/gpu_transfer_queue.h"
+#include "trainer/client/group_errors.h"
 #include "trainer/client/group_registry.h"
 #include "trainer/client/shared_buffers.h"
 #include "trainer/client/stack_requests.h"
@@ -61,6 +63,9 @@ class Client {
 
   StackRequests& stack_requests();
 
+  // See Collectives::set_blocked.
+  void set_blocked(std::span<const Work* const> awaited);
+
   // Fails the job on every rank.
   void abort(const std::string& reason);
 
@@ -76,6 +81,7 @@ class Client {
   void limit_retries();
   void handle(Message message);
   void fail(const std::string& reason);
+  void fail_group(std::string_view message);
   Gpu* opened_gpu();
   void wait_for_gpu(Work& work, Deadline deadline);
   bool may_be_matched(const Work& work);
@@ -88,7 +94,7 @@ class Client {
   const ForkGuard fork_guard_{connection_.channel.fd()};
   const Region region_;
   CallLogWriter call_log_{region_.call_log()};
-  GroupRegistry groups_{rank_, world_size(), connection_.channel, region_.control()};
+  GroupRegistry groups_{rank_, world_size(), connection_.channel};
   Failure failure_;
   std::atomic<Deadline> retries_end_ = kNever;
   StackRequests stack_requests_{rank_, connection_.channel, failure_};
@@ -107,6 +113,8 @@ class Client {
   std::optional<JobPlacement> placement_;
 
   SharedBuffers shared_buffers_{[this](const Request& body) { return request(body); }};
+  GroupErrors group_errors_{groups_, connection_.channel,
+                            [this](const Request& body) { return request(body); }};
   Collectives collectives_;
   Transfers transfers_;
   GpuTransferQueue gpu_transfers_;

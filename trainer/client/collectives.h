@@ -1,8 +1,20 @@
-// The queue of a rank's collectives. It runs them one at a time, in the order submitted, each with the
-// executor of its data path.
+// The queues of a rank's collectives. Each runs its calls one at a time through a region of its own, and
+// waits for no other queue, so that groups are independent.
 //
-// Any thread may submit and wait. A thread that waits runs the queue itself, which saves a thread switch;
-// when none does, a background thread runs it. Only one thread runs it at a time.
+// Any thread may submit and wait. A thread that waits runs its call's queue itself, which saves a thread
+// switch; when none does, that queue's background thread runs it. One lock guards all queues, and is never
+// held while a call runs or the sidecar is asked.
+//
+// What holds:
+// - A group's calls start in the order submitted, and each only after the one before has left its queue.
+// - A group with no unfinished call takes the first empty queue. So a program that uses one group at a time
+// has
+//   one queue. Groups share one only when kMaxRegions are in use.
+// - A GPU rank's first queue is for the groups that have used the GPU, and only for those: the device needs
+// one
+//   order. Only a failure of the job interrupts it.
+// - A call may have to follow calls in other queues. Those were submitted earlier, so this makes no cycle.
+// - At most one thread runs a queue at a time, and only that thread replaces its runner.
 #pragma once
 
 #include <condition_variable>
@@ -10,46 +22,81 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <thread>
-#include <variant>
 
-#include "trainer/client/executor.h"
-#include "trainer/client/fused_copy.h"
+#include "common/ipc/messages.h"
+#include "trainer/client/call_runner.h"
 
 namespace gradkeel::client {
 
 class Collectives {
  public:
-  Collectives(const Region& region, CallLogWriter& log, const Failure& failure);
+  // What it needs of the Client. The functions may be called from any thread.
+  struct Job {
+    const Region& region;  // the first
+    CallLogWriter& log;    // in it
+    const Failure& failure;
+    bool has_gpu;
+    std::function<Message(const Request&)> request;
+    std::function<void(const std::string& reason)> fail;  // must set `failure`
+  };
 
-  // With `will_wait` the background thread is not woken, since the caller is about to run the queue.
+  // Throws ThreadError, and so does submit().
+  explicit Collectives(Job job);
+
+  // With `will_wait` no background thread is woken, since the caller is about to run the queue.
   void submit(std::shared_ptr<Work> work, bool will_wait);
   void wait(const Work& work, Deadline deadline);
+
+  // Fails the calls of a group that has been marked as failed.
+  void fail_group(uint64_t id);
+
+  // Says that the process can do nothing until one of these calls ends, or with none that it can. The monitor
+  // is told only if they are all unfinished, and the next submission or the end of any call takes it back.
+  void set_blocked(std::span<const Work* const> awaited);
 
   // Waits for all that has been submitted.
   void drain();
 
  private:
-  void run_until(const std::function<bool()>& done, Deadline deadline);
-  void run_in_background(const std::stop_token& stop);
-  void run_oldest(std::unique_lock<std::mutex>& lock, Deadline deadline);
-  Work::State advance(Work& work, Deadline deadline);
-  Executor* choose_executor(const Work& work, Deadline deadline);
+  struct Queue {
+    std::deque<std::shared_ptr<Work>> works;
+    bool is_running = false;
+    std::condition_variable_any needs_thread;  // its oldest call may start, and no thread is running it
+    std::condition_variable changed;           // for the threads that wait for its calls
+    std::unique_ptr<CallRunner> runner;        // null until it is first needed
+    std::jthread thread;
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  void add_queue();
+  size_t choose_queue(const Work& work);
+  void find_calls_to_follow(Work& work);
+  bool is_on_gpu_queue(const Work& work) const { return job_.has_gpu && work.queue == 0; }
+  bool must_fail(const Work& work) const;
+  bool may_start(const Queue& queue) const;
+  void run_until(Lock& lock, Queue& queue, const std::function<bool()>& done, Deadline deadline);
+  void run_in_background(Queue& queue, const std::stop_token& stop);
+  void run_oldest(Lock& lock, Queue& queue, Deadline deadline);
+  void replace_runner(Lock& lock, Queue& queue);
+  void finish_oldest(Queue& queue, Work::State state);
+  void wake(Queue& queue);
+  void interrupt_all();
+  void note_blocked(std::span<const Work* const> awaited);
+  bool has_only_waiting_threads() const;
+
+  const Job job_;
+  std::atomic<bool> staging_is_busy_ = false;
 
   std::mutex mutex_;
-  std::condition_variable_any needs_runner_;  // there is work, and no thread is running it
-  std::condition_variable runner_left_;
-  std::deque<std::shared_ptr<Work>> queue_;
-  bool has_runner_ = false;
+  uint64_t calls_ = 0;
+  uint64_t last_region_ = 0;
+  std::vector<const Work*> long_waits_;  // one for each thread that is in a long wait with no deadline
+  std::deque<Queue> queues_;
 
-  // The state of the oldest collective. Only the thread that is running it touches these.
-  CallControl calls_;
-  bool is_posted_ = false;
-  Executor* executor_ = nullptr;  // null until chosen; it lives in the variant, so no call allocates one
-  std::variant<std::monostate, SlotExecutor, InPlaceExecutor, FusedCopyExecutor, GpuExecutor> storage_;
-
+  std::mutex opening_mutex_;  // regions are opened in the order of their numbers
   std::stop_callback<std::function<void()>> on_failure_;
-  std::jthread thread_;
 };
 
 }  // namespace gradkeel::client

@@ -4,19 +4,27 @@
 
 namespace gradkeel::client {
 
-void CallControl::post(const Work& work) const {
+void CallControl::post(const Work& work, bool staging_is_busy) {
   const Group& group = *work.group;
   std::ranges::copy(group.members, region.members().begin());
   if (work.signature.op == Op::kAllToAll) {
     std::ranges::transform(work.inputs, region.send_bytes().begin(), &View::bytes);
     std::ranges::transform(work.outputs, region.recv_bytes().begin(), &View::bytes);
   }
-  control.call = {work.signature,       work.on_gpu() ? work.first_gpu_step : first_step_,
-                  work.timeout.count(), work.factor,
-                  group.size(), 0, work.place};
+  control.call = {work.signature,
+                  work.on_gpu() ? work.first_gpu_step : first_step_,
+                  work.timeout.count(),
+                  work.factor,
+                  group.size(),
+                  staging_is_busy ? 1U : 0U,
+                  work.place};
   ++control.in_flight;
-  log_.add_call(*group.log_cursor, group.members, work.signature, work.timeout,
-                work.first_gpu_step + work.gpu_steps);
+  if (log_cursors_.size() > 2 * CallLog::kGroups)
+    log_cursors_.clear();  // most have lost their entries by now
+  CallLogWriter::GroupCursor& cursor = log_cursors_[group.id];
+  cursor = {group.id, work.number, cursor.entry};
+  log_.add_call(cursor, group.members, work.signature, work.timeout, work.first_gpu_step + work.gpu_steps,
+                work.order);
   ++control.calls_posted;
 }
 
@@ -32,7 +40,6 @@ bool CallControl::run_empty_step(Deadline deadline) const {
 
 void CallControl::end_call(uint64_t steps) {
   first_step_ += steps;
-  log_.finish_host_call();
   --control.in_flight;
 }
 

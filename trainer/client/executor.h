@@ -1,8 +1,10 @@
-// The rank's side of the data paths. Each path is an Executor, and Collectives chooses one for each call.
+// The rank's side of the data paths. Each path is an Executor, and a CallRunner chooses one for each call.
 //
-// Only the thread that is running the rank's oldest collective uses any of this, so nothing here takes a
+// Only the thread that is running a queue's oldest collective uses any of this, so nothing here takes a
 // lock. That may be another thread after a deadline, which is why an executor keeps its progress in members.
 #pragma once
+
+#include <unordered_map>
 
 #include "common/error/failure.h"
 #include "common/ipc/region.h"
@@ -13,12 +15,12 @@ namespace gradkeel::client {
 // The counters in the region through which a rank and its sidecar pace one call after another.
 class CallControl {
  public:
-  CallControl(const Region& shared, CallLogWriter& log, const Failure& job_failure)
-      : region(shared), control(shared.control()), failure(job_failure), log_(log) {}
+  CallControl(const Region& shared, CallLogWriter& log, const Failure& interruption)
+      : region(shared), control(shared.control()), failure(interruption), log_(log) {}
 
   // Writes the call to the region and to the call log. It does not wake the sidecar: the executor does, with
   // its first data.
-  void post(const Work& work) const;
+  void post(const Work& work, bool staging_is_busy);
 
   // Waits for the sidecar to make `ready` true. False if the deadline or a failure came first. A wait that is
   // not urgent sleeps at once, without yielding first.
@@ -41,10 +43,11 @@ class CallControl {
 
   const Region& region;
   Control& control;
-  const Failure& failure;
+  const Failure& failure;  // of the job, or of the present call's group
 
  private:
   CallLogWriter& log_;
+  std::unordered_map<uint64_t, CallLogWriter::GroupCursor> log_cursors_;  // by group
   uint64_t first_step_ = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/cuda/poll_backoff.h"
+#include "common/os/thread.h"
 
 namespace gradkeel::client {
 
@@ -68,7 +69,8 @@ void GpuCollectives::add(std::shared_ptr<Work> work, GpuPlan plan, bool streams_
   queue_copies(streams_may_wait ? steps_added_ : 0);
   if (calls_.empty()) return;
   if (!thread_.joinable())
-    thread_ = std::jthread([this](const std::stop_token& stop) { follow_sidecar(stop); });
+    thread_ =
+        start_thread("for copies on the GPU", [this](const std::stop_token& stop) { follow_sidecar(stop); });
   added_.notify_one();
 }
 

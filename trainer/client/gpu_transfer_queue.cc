@@ -1,19 +1,14 @@
 #include "trainer/client/gpu_transfer_queue.h"
 
-#include <algorithm>
+#include <map>
+#include <set>
+#include <tuple>
 #include <utility>
 
 #include "common/cuda/poll_backoff.h"
+#include "common/os/thread.h"
 
 namespace gradkeel::client {
-namespace {
-
-bool may_match_same_message(const Work& a, const Work& b) {
-  return a.signature.op == b.signature.op && a.group->id == b.group->id && a.tag == b.tag &&
-         (a.peer == b.peer || a.peer == GRADKEEL_ANY_SOURCE || b.peer == GRADKEEL_ANY_SOURCE);
-}
-
-}  // namespace
 
 GpuTransferQueue::GpuTransferQueue(std::function<bool(const Work&)> is_ready, std::function<void(Item)> start)
     : is_ready_(std::move(is_ready)), start_(std::move(start)) {}
@@ -21,8 +16,10 @@ GpuTransferQueue::GpuTransferQueue(std::function<bool(const Work&)> is_ready, st
 void GpuTransferQueue::submit(Item work) {
   const std::scoped_lock lock(mutex_);
   if (waiting_.empty() && is_ready_(*work)) return start_(std::move(work));
+  if (!thread_.joinable())
+    thread_ = start_thread("for sends and receives on the GPU",
+                           [this](const std::stop_token& stop) { poll(stop); });
   waiting_.push_back(std::move(work));
-  if (!thread_.joinable()) thread_ = std::jthread([this](const std::stop_token& stop) { poll(stop); });
   submitted_.notify_one();
 }
 
@@ -33,9 +30,15 @@ void GpuTransferQueue::flush() {
 
 bool GpuTransferQueue::start_ready() {
   const size_t before = waiting_.size();
+  std::map<std::tuple<Op, uint64_t, int>, std::set<int>>
+      held_back;  // their peers, by operation, group and tag
   for (auto next = waiting_.begin(); next != waiting_.end();) {
-    const auto must_go_first = [&](const Item& earlier) { return may_match_same_message(*earlier, **next); };
-    if (std::any_of(waiting_.begin(), next, must_go_first) || !is_ready_(**next)) {
+    const Work& work = **next;
+    std::set<int>& peers = held_back[{work.signature.op, work.group->id, work.tag}];
+    const bool may_match_same_message = peers.contains(work.peer) || peers.contains(GRADKEEL_ANY_SOURCE) ||
+                                        (work.peer == GRADKEEL_ANY_SOURCE && !peers.empty());
+    if (may_match_same_message || !is_ready_(work)) {
+      peers.insert(work.peer);
       ++next;
     } else {
       start_(std::move(*next));

@@ -78,7 +78,7 @@ gradkeel_call complete(const gradkeel_call* call) {
                            sizeof whole, " in this library"));
   }
   std::memcpy(&whole, call, whole.size);
-  if ((whole.flags & ~uint32_t{GRADKEEL_WILL_WAIT | GRADKEEL_ON_GPU}) != 0)
+  if ((whole.flags & ~uint32_t{GRADKEEL_WILL_WAIT | GRADKEEL_ON_GPU | GRADKEEL_KEEP_TIMEOUT}) != 0)
     throw InvalidInput("the call has an unknown flag");
   return whole;
 }
@@ -156,6 +156,8 @@ void gradkeel_group_set_timeout(gradkeel_group* group, int64_t timeout_ms) {
   group->group->timeout.store(Milliseconds(timeout_ms));
 }
 
+void gradkeel_group_set_independent(gradkeel_group* group) { group->group->is_independent.store(true); }
+
 void gradkeel_group_free_resources(gradkeel_group* group) {
   if (group != nullptr && !group->client->forked()) group->client->groups().end_use(*group->group);
 }
@@ -177,6 +179,22 @@ gradkeel_status gradkeel_wait(gradkeel_work* work, int64_t timeout_ms) {
   return guarded([&] {
     require(work);
     return work->client->wait(*work->work, Milliseconds(timeout_ms)) ? GRADKEEL_OK : GRADKEEL_PENDING;
+  });
+}
+
+gradkeel_status gradkeel_set_blocked(gradkeel_client* client, gradkeel_work* const* works, size_t count) {
+  return guarded([&] {
+    require(client);
+    if (count > 0) require(works);
+    std::vector<const Work*> awaited;
+    awaited.reserve(count);
+    for (const gradkeel_work* work : std::span(works, count)) {
+      require(work);
+      if (work->client != client->client) throw InvalidInput("the work belongs to another client");
+      awaited.push_back(work->work.get());
+    }
+    client->client->set_blocked(awaited);
+    return GRADKEEL_OK;
   });
 }
 

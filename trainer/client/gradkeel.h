@@ -22,7 +22,7 @@ typedef enum gradkeel_status {
   GRADKEEL_OK = 0,
   GRADKEEL_PENDING = 1, /* the work is not finished yet */
   GRADKEEL_INVALID = 2, /* the arguments were refused, and nothing was started */
-  GRADKEEL_FAILED = 3   /* the job has failed: so will all that is pending, and all that follows */
+  GRADKEEL_FAILED = 3   /* the job has failed, or the group has timed out: so will all their other work */
 } gradkeel_status;
 
 /* "Per rank" is one buffer for each rank of the group, or a single one that is cut into equal parts.
@@ -78,7 +78,9 @@ enum {
   /* A flag: the buffers are contiguous memory of the rank's GPU, and the work follows the call's stream. */
   GRADKEEL_ON_GPU = 2,
   /* A flag for a store's new keys: none of them is split, under any policy. */
-  GRADKEEL_KEEP_WHOLE = 4
+  GRADKEEL_KEEP_WHOLE = 4,
+  /* A flag for a send or receive: its timeout counts even if the job has a longer hang timeout. */
+  GRADKEEL_KEEP_TIMEOUT = 8
 };
 
 /* With `dims` 0 it is `bytes` contiguous bytes. Otherwise it is an array, taken in
@@ -134,11 +136,17 @@ gradkeel_status gradkeel_answer_inquiry(gradkeel_client* client, const char* tex
 void gradkeel_disconnect(gradkeel_client* client);
 
 /* Only a group's own ranks create it, each with the same name and list; nothing is sent. A null list is
- * the whole world. The job fails if a rank waits longer than the timeout for another, or than the
- * job's hang timeout if it has one. */
+ * the whole world. If a rank waits longer than the timeout for another, the group fails on all its ranks,
+ * and no group with that name and list can be used again. Other groups go on, unless this one has used the
+ * GPU. If the job has a hang timeout, that counts instead, and fails the job. */
 gradkeel_status gradkeel_group_create(gradkeel_client* client, const char* name, const int* ranks,
                                       size_t rank_count, int64_t timeout_ms, gradkeel_group** group);
 void gradkeel_group_set_timeout(gradkeel_group* group, int64_t timeout_ms);
+
+/* From now on the group's collectives do not wait for those that the same thread has submitted on other
+ * groups, nor hold those up. Only a call that writes memory which an earlier one uses, or uses what that
+ * writes, waits. */
+void gradkeel_group_set_independent(gradkeel_group* group);
 
 /* Lets the sidecar free the group's NCCL communicators, which it does once all the group's ranks in its
  * pod have said so. Call it when the group's collectives have finished. It waits for no other rank. The
@@ -150,11 +158,18 @@ void gradkeel_group_release(gradkeel_group* group);
 
 /* Starts an operation, and returns without waiting for any other rank. The call and its descriptions
  * are copied; the memory that they describe must stay until the work has finished or failed.
- * A rank's collectives run in the order submitted, across all its groups. */
+ * A group's collectives run in the order submitted. So do a thread's, across its groups, unless those are set
+ * independent. Different threads may use different groups in any order, except on a GPU. */
 gradkeel_status gradkeel_submit(gradkeel_group* group, const gradkeel_call* call, gradkeel_work** work);
 
 /* A timeout of 0 only asks. After GRADKEEL_PENDING the work goes on. */
 gradkeel_status gradkeel_wait(gradkeel_work* work, int64_t timeout_ms);
+
+/* Says that no thread of this process can submit anything until one of these collectives ends. Ranks that
+ * wait for each other in different groups are then named at once, and not at the timeout. It holds until a
+ * collective ends or is submitted, or this is called with a count of 0. If all threads are in gradkeel_wait
+ * with no timeout, the library finds that out itself. */
+gradkeel_status gradkeel_set_blocked(gradkeel_client* client, gradkeel_work* const* works, size_t count);
 
 /* Makes a stream wait for work on the GPU, and returns at once. If the work fails, the stream stays blocked.
  * For a send or receive, and while one on the GPU is unfinished, it is this thread that waits, as in
@@ -168,7 +183,7 @@ int gradkeel_work_source(const gradkeel_work* work);
 void gradkeel_work_release(gradkeel_work* work);
 
 /* Zeroed host memory that the sidecar shares, aligned to a page. An all-reduce whose input and output are the
- * same contiguous part of it is done where the data lies. If the job fails, the sidecar may still write to
+ * same contiguous part of it is done where the data lies. If that call fails, the sidecar may still write to
  * it. It lasts until it is freed, or until the last of the client's handles is. */
 gradkeel_status gradkeel_alloc(gradkeel_client* client, uint64_t bytes, void** data);
 gradkeel_status gradkeel_free(gradkeel_client* client, void* data);

@@ -7,11 +7,9 @@ namespace gradkeel::client {
 std::shared_ptr<Group> GroupRegistry::create(std::string_view name, std::vector<int> members,
                                              Milliseconds timeout) {
   auto group = std::make_unique<Group>(name, std::move(members), rank_, world_size_, timeout);
-  const uint64_t digest = digest_of(group->members);
   std::unique_lock lock(mutex_);
-  MemberSet& set = sets_.try_emplace(digest, MemberSet{{digest}}).first->second;
+  group->state = &states_[group->id];
   lock.unlock();
-  group->log_cursor = &set.cursor;
   return {group.release(), [this](Group* ended) {
             end_use(*ended);
             delete ended;
@@ -21,14 +19,27 @@ std::shared_ptr<Group> GroupRegistry::create(std::string_view name, std::vector<
 void GroupRegistry::begin_use(Group& group) {
   if (group.in_use.load()) return;
   const std::scoped_lock lock(mutex_);
-  if (!group.in_use.exchange(true)) ++sets_.at(group.log_cursor->digest).groups_in_use;
+  if (!group.in_use.exchange(true)) ++group.state->handles_in_use;
 }
 
+// The message is sent outside the lock, which the receiving thread must always be able to take.
 void GroupRegistry::end_use(Group& group) {
-  const uint64_t members = group.log_cursor->digest;
+  std::unique_lock lock(mutex_);
+  if (!group.in_use.exchange(false) || --group.state->handles_in_use > 0) return;
+  const GroupRelease release{group.id, group.collectives.load()};
+  lock.unlock();
+  channel_.send(MessageType::kReleaseGroup, bytes_of(release));
+}
+
+void GroupRegistry::fail(uint64_t id, Cause cause) {
   const std::scoped_lock lock(mutex_);
-  if (!group.in_use.exchange(false) || --sets_.at(members).groups_in_use > 0) return;
-  channel_.send(MessageType::kReleaseGroup, bytes_of(GroupRelease{members, progress_.calls_posted.load()}));
+  causes_.try_emplace(id, std::move(cause));
+  states_[id].has_failed.store(true);
+}
+
+Cause GroupRegistry::cause_of(const Group& group) {
+  const std::scoped_lock lock(mutex_);
+  return causes_.at(group.id);
 }
 
 }  // namespace gradkeel::client

@@ -29,7 +29,12 @@ Store::~Store() {
   try {
     log_plans();
     for (DeviceState& state : states_) {
-      if (state.last_work) client_.wait(*state.last_work, Milliseconds(GRADKEEL_FOREVER));
+      try {
+        if (state.last_work) client_.wait(*state.last_work, Milliseconds(GRADKEEL_FOREVER));
+      } catch (const Error&) {
+        // After a failure on the host nothing touches the memory any more, and the job may be going on.
+        if (state.last_work->on_gpu()) throw;
+      }
       state.memory.unmap();
     }
     client_.request({Request::Kind::kClose, id_});

@@ -4,6 +4,10 @@
 // receives, in the order that each side posted them, and then pulls the data piece by piece. Any thread may
 // submit and wait. The Client's receiving thread hands in the sidecar's messages, and so does the copying.
 // One lock guards it all.
+//
+// The two ends hear of a group's failure at different times. A send that has failed answers each further pull
+// with a cancellation, and a receive that has failed keeps its slots until the pulls that it made are
+// answered.
 #pragma once
 
 #include <array>
@@ -18,6 +22,7 @@
 #include "common/ipc/channel.h"
 #include "common/ipc/region.h"
 #include "trainer/client/gpu.h"
+#include "trainer/client/transfer_matcher.h"
 #include "trainer/client/work.h"
 
 namespace gradkeel::client {
@@ -39,24 +44,32 @@ class Transfers {
   // Fails all that is pending, and all that is submitted later.
   void fail_all();
 
+  // Fails what is pending in host memory on a group that has been marked as failed.
+  void fail_group(uint64_t id);
+
  private:
   struct Transfer {
     std::shared_ptr<Work> work;
-    Clock::time_point began = Clock::now();
     TransferMessage offer;
     uint64_t pieces_pulled = 0;
     uint64_t pieces_done = 0;
+    bool is_cancelled = false;  // a receive that will get no more data
+    bool wants_more = false;    // then it is in Slots::wanting, at this place
+    std::list<std::list<Transfer>::iterator>::iterator place;
   };
   using Receive = std::list<Transfer>::iterator;
 
   // Host memory has one set of slots, and the GPU another.
   struct Slots {
     std::deque<TransferMessage> pulls;  // waiting for a send slot
+    std::list<Receive> wanting;         // the receives that have more to pull, in the order matched
     std::array<bool, kTransferSlots> send_slot_busy{};
     std::array<std::optional<Receive>, kTransferSlots> receive_slot_user;
   };
 
-  void match(Receive receive, const TransferMessage& offer);
+  void match(std::shared_ptr<Work> receive, const TransferMessage& offer);
+  void stop_pulling(Transfer& receive);
+  void fail(Work& work);
   void pull_pieces(uint64_t on_gpu);
   void answer_pulls(Slots& slots);
   void receive_piece(const TransferMessage& message, Slots& slots);
@@ -80,8 +93,7 @@ class Transfers {
   std::map<uint64_t, Transfer> sends_;
   std::array<Slots, 2> slots_;
 
-  std::list<TransferMessage> offers_;  // these two are yet to be matched
-  std::list<Transfer> posted_;
+  TransferMatcher unmatched_;
   std::list<Transfer> receiving_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <tuple>
 
 #include "common/error/error.h"
 #include "common/text/text.h"
@@ -82,6 +83,12 @@ std::pair<uintptr_t, uintptr_t> View::bounds() const {
   uintptr_t high = low + run_;
   for (const auto& [size, stride] : outer_) (stride < 0 ? low : high) += (size - 1) * stride;
   return {low, high};
+}
+
+void View::list_bounds(const std::function<void(uintptr_t, uintptr_t)>& add) const {
+  if (bytes_ == 0) return;
+  if (!parts_) return std::apply(add, bounds());
+  for (const View& part : parts_->views) part.list_bounds(add);
 }
 
 bool View::may_partly_overlap(const View& other) const {

@@ -45,6 +45,9 @@ class View {
   using Visitor = std::function<void(std::byte* run, size_t done, size_t bytes)>;
   void visit_runs(uint64_t offset, size_t length, const Visitor& visit) const;
 
+  // Adds the ranges of addresses that it may touch, each as its first and the one past its last.
+  void list_bounds(const std::function<void(uintptr_t, uintptr_t)>& add) const;
+
  private:
   struct Dimension {
     uint64_t size;

@@ -133,6 +133,9 @@ Work::Work(std::shared_ptr<Group> on, const gradkeel_call& call)
     }
     take_buffers(*this, call);
     if (!on_gpu()) input_copy = {inputs, outputs};
+    if (!on_gpu() && !is_transfer()) footprint = {inputs, outputs};
+    keeps_timeout = (call.flags & GRADKEEL_KEEP_TIMEOUT) != 0;
+    if (keeps_timeout && !is_transfer()) throw InvalidInput("only a send or a receive can keep its timeout");
   } catch (const InvalidInput& error) {
     throw InvalidInput(cat(name_of(signature.op), ": ", error.what()));
   }
@@ -145,6 +148,7 @@ Work::Work(std::shared_ptr<Group> on, const Signature& call, std::vector<View> f
       inputs(std::move(from)),
       outputs(std::move(to)) {
   signature.group = group->id;
+  if (!on_gpu()) footprint = {inputs, outputs};
 }
 
 }  // namespace gradkeel::client

@@ -6,16 +6,31 @@
 
 #include <atomic>
 #include <memory>
+#include <thread>
 #include <vector>
 
 #include "common/ipc/buffer_table.h"
 #include "common/ipc/call_log.h"
 #include "common/ipc/pod_memory.h"
 #include "common/os/clock.h"
+#include "trainer/client/footprint.h"
 #include "trainer/client/input_copy.h"
 #include "trainer/client/view.h"
 
 namespace gradkeel::client {
+
+// What this process knows of the group with one id. It outlasts the group's handles, since a group that is
+// made again with the same name and members is the same group to the sidecar.
+struct GroupState {
+  std::atomic<bool> has_failed = false;
+  int handles_in_use = 0;  // guarded by the GroupRegistry
+
+  // Guarded by Collectives.
+  uint64_t calls = 0;
+  size_t queued = 0;  // so many of them are unfinished,
+  size_t queue = 0;   // and the latest is in this queue
+  bool uses_gpu = false;
+};
 
 struct Group {
   // Throws InvalidInput unless `ranks` are distinct ranks of the world, and `rank` is among them.
@@ -28,11 +43,12 @@ struct Group {
   const uint64_t id;
   const int position;
   std::atomic<Milliseconds> timeout;
-  uint64_t collectives = 0;  // guarded by the queue of collectives
+  std::atomic<bool> is_independent = false;  // see gradkeel_group_set_independent
+  std::atomic<uint64_t> collectives = 0;     // submitted through this handle
   std::atomic<uint64_t> stores = 0;
 
   // Set by the GroupRegistry.
-  CallLogWriter::GroupCursor* log_cursor = nullptr;
+  GroupState* state = nullptr;
   std::atomic<bool> in_use = false;
 };
 
@@ -63,7 +79,19 @@ struct Work {
   InputCopy input_copy;
   std::atomic<State> state = State::kPending;
 
+  // Of a collective, guarded by Collectives.
+  Footprint footprint;  // on the host
+  uint64_t number = 0;  // among its group's calls in this process
+  uint64_t order = 0;   // among all of them
+  size_t queue = 0;
+  bool is_queued = false;
+  bool has_followers = false;
+  std::thread::id ordered_thread;              // its caller, unless its group is independent
+  std::vector<std::shared_ptr<Work>> follows;  // calls in other queues that must leave those first
+
   // Of a send or receive, guarded by Transfers.
+  bool keeps_timeout = false;
+  Clock::time_point posted;
   bool matched = false;
   CallLogWriter::WaitCursor logged_wait;
   Deadline log_wait_at;  // when next to log that a thread waits for it; unset until one does

@@ -1,5 +1,6 @@
 #include "trainer/launcher/root_cause.h"
 
+#include <csignal>
 #include <utility>
 
 #include "common/text/text.h"
@@ -9,6 +10,9 @@ namespace {
 
 // A failing rank's connection ends before its process does, and those that wait for it may exit sooner.
 constexpr auto kExitTimeout = 2s;
+
+// From an exception that nobody catches until the process has ended.
+constexpr auto kLongestUnwinding = 60s;
 
 }  // namespace
 
@@ -23,6 +27,22 @@ std::string error_signature(int code, std::string_view output) {
 
 void RootCauseTracker::on_collective_failure(const Cause& cause) {
   if (!collective_failure_) collective_failure_ = cause;
+}
+
+void RootCauseTracker::on_group_error(int rank, std::optional<Cause> cause, Clock::time_point now) {
+  group_errors_.erase(rank);
+  if (cause) group_errors_[rank] = {std::move(*cause), now};
+}
+
+// No exception ends a process with SIGKILL.
+const Cause* RootCauseTracker::uncaught_group_error(const FailedProcess& failed,
+                                                    Clock::time_point now) const {
+  for (const auto& [rank, error] : group_errors_) {
+    const bool is_its_rank = rank >= failed.first_rank && rank < failed.first_rank + failed.ranks;
+    if (is_its_rank && failed.code != 128 + SIGKILL && now - error.told < kLongestUnwinding)
+      return &error.cause;
+  }
+  return nullptr;
 }
 
 void RootCauseTracker::set_cause(const Cause& cause, int code) {
@@ -50,6 +70,7 @@ void RootCauseTracker::on_process_failed(const FailedProcess& failed, Clock::tim
   const bool has_left = collective_failure_ && collective_failure_->kind == Cause::Kind::kRankLeft;
   if (!collective_failure_ || (has_left && collective_failure_->rank >= failed.first_rank &&
                                collective_failure_->rank < failed.first_rank + failed.ranks)) {
+    if (const Cause* timeout = uncaught_group_error(failed, now)) return set_cause(*timeout, failed.code);
     const int rank = collective_failure_ ? collective_failure_->rank : failed.first_rank;
     return set_cause(Cause::now(Cause::Kind::kRankFailed, failed.text, rank, failed.worker), failed);
   }

@@ -3,6 +3,7 @@
 // it stays.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 
@@ -30,6 +31,10 @@ class RootCauseTracker {
   // The sidecar has failed the collectives. That alone ends nothing: a script may catch the error.
   void on_collective_failure(const Cause& cause);
 
+  // A rank's program has been told that a group has failed, or with no cause has gone on since. If it fails
+  // soon after the first, it has not caught that error, which is then the cause.
+  void on_group_error(int rank, std::optional<Cause> cause, Clock::time_point now);
+
   // Sets the cause, unless there is one. `code` is what the launcher is to exit with.
   void set_cause(const Cause& cause, int code);
 
@@ -55,8 +60,15 @@ class RootCauseTracker {
   const std::string& summary() const { return summary_; }
 
  private:
+  struct GroupError {
+    Cause cause;
+    Clock::time_point told;
+  };
+
+  const Cause* uncaught_group_error(const FailedProcess& failed, Clock::time_point now) const;
   void set_cause(Cause cause, const FailedProcess& failed);
 
+  std::map<int, GroupError> group_errors_;  // by rank
   std::optional<FailedProcess> held_;
   int64_t held_at_ms_ = 0;  // as in a Cause
   std::optional<Cause> collective_failure_;

@@ -24,7 +24,8 @@ constexpr auto kDuplicateWarningWindow = 2s;  // each local sidecar forwards the
 std::string limit_at_fault(int code, std::string_view last_lines) {
   const auto shows = [&](std::string_view text) { return last_lines.find(text) != std::string_view::npos; };
   if (code == 128 + SIGXFSZ || shows("File too large")) return shows("ulimit -f") ? "" : limit_behind(EFBIG);
-  return shows("Too many open files") && !shows("ulimit -n") ? "; see the limit on open files (ulimit -n)" : "";
+  return shows("Too many open files") && !shows("ulimit -n") ? "; see the limit on open files (ulimit -n)"
+                                                             : "";
 }
 
 }  // namespace
@@ -218,8 +219,9 @@ void Supervisor::await_output_filters() {
     const std::optional<pid_t> filter = filters_.kill_all_else();
     if (!filter) return;
     if (Clock::now() >= std::min(silent_at, give_up_at)) {
-      return warn(cat("process ", *filter, " (", process_name(*filter),
-                      ") has outlived its rank and is killed; if it passes output on, the last lines may be lost"));
+      return warn(
+          cat("process ", *filter, " (", process_name(*filter),
+              ") has outlived its rank and is killed; if it passes output on, the last lines may be lost"));
     }
     const uint64_t bytes_read = output_.bytes_read();
     poll_once(Clock::now() + kFilterCheckPeriod);
@@ -257,7 +259,8 @@ void Supervisor::on_rank_exit(Process& process, int status) {
     if (!root_cause_.cause()) filters_.await_last_lines(process.pid);
     const std::string lines = output_.last_lines(child.name);
     const FailedProcess failed{exit_code(status),
-                               with_place(cat(child.name, ' ', describe_exit(status))) + child.location + limit_at_fault(exit_code(status), lines),
+                               with_place(cat(child.name, ' ', describe_exit(status))) + child.location +
+                                   limit_at_fault(exit_code(status), lines),
                                lines,
                                child.worker,
                                child.first_rank,
@@ -313,6 +316,11 @@ void Supervisor::on_message(SidecarLink& link, const Message& message) {
     root_cause_.set_cause(cause, cause.kind == Cause::Kind::kInterrupted ? 0 : 1);
   } else if (message.type == MessageType::kFail) {
     root_cause_.on_collective_failure(Cause::parse(message.body));
+  } else if (message.type == MessageType::kGroupError) {
+    std::string_view body = message.body;
+    const auto rank = decode_next<int32_t>(body);
+    root_cause_.on_group_error(rank, body.empty() ? std::nullopt : std::optional(Cause::parse(body)),
+                               Clock::now());
   } else if (message.type == MessageType::kNoBypass) {
     bypass_ = {};
   } else if (message.type == MessageType::kWatching) {

@@ -7,6 +7,7 @@
 
 #include "common/cuda/context.h"
 #include "common/os/process.h"
+#include "common/os/thread.h"
 #include "common/text/text.h"
 #include "trainer/nccl_plugin/python_stack.h"
 
@@ -27,14 +28,16 @@ void answer_stack_requests(const Channel& channel) {
 }
 
 // The program's signals must go to the program's threads.
-void start_without_signals(const Channel& channel) {
+// Without the thread the calls are still watched, and only the stack is missing from a report.
+void start_without_signals(const Channel& channel) try {
   sigset_t all{};
   sigset_t before{};
   ::sigfillset(&all);
   ::pthread_sigmask(SIG_SETMASK, &all, &before);
   const std::shared_ptr<void> restore(nullptr,
                                       [&](void*) { ::pthread_sigmask(SIG_SETMASK, &before, nullptr); });
-  std::thread(answer_stack_requests, std::cref(channel)).detach();
+  start_thread("to give the stack", [&channel] { answer_stack_requests(channel); }).detach();
+} catch (const ThreadError&) {  // NOLINT(bugprone-empty-catch)
 }
 
 }  // namespace

@@ -25,8 +25,8 @@ void follow_last_user(const Participant& rank, uint64_t step) {
 void await_staged(const Collective& collective, const Participant& rank, uint64_t step) {
   Control& control = rank.region->control();
   const auto staged = [&] { return control.steps_staged.load() > rank.call.first_step + step; };
-  control.for_sidecar.wait([&] { return staged() || collective.failure.is_set(); }, kNever);
-  collective.failure.throw_if_set();
+  control.for_sidecar.wait([&] { return staged() || collective.has_failed(); }, kNever);
+  collective.throw_if_failed();
   follow_last_user(rank, step);
 }
 
@@ -52,7 +52,7 @@ class StepExecutor : public Executor, public StepBuffers {
   }
 
  private:
-  // Returns once the step's input may be read and its output written. Throws Error if the job has failed.
+  // Returns once the step's input may be read and its output written. Throws Error after a failure.
   virtual void await_input(const Collective& collective, const Participant& rank, uint64_t step) const = 0;
 
   // Steps finish in any order. `is_last` says that all others have finished.
@@ -111,7 +111,7 @@ class InPlaceExecutor final : public StepExecutor {
 
  private:
   void await_input(const Collective& collective, const Participant& rank, uint64_t /*step*/) const override {
-    collective.failure.throw_if_set();
+    collective.throw_if_failed();
     follow_last_user(rank, 0);
   }
 

@@ -5,6 +5,7 @@
 #include "common/cuda/poll_backoff.h"
 #include "common/error/error.h"
 #include "common/log/log.h"
+#include "common/os/thread.h"
 
 namespace gradkeel::nccl {
 namespace {
@@ -75,10 +76,11 @@ void CommunicatorTable::close_released() {
     std::unique_ptr<Communicator> communicator = std::move(next->second.communicator);
     next = open_.erase(next);
     Closing& closing = closing_.emplace_back();
-    closing.thread = std::jthread([this, &closing, own = std::move(communicator)]() mutable {
-      close_in_background(std::move(own));
-      closing.is_done = true;
-    });
+    closing.thread =
+        start_thread("to close a communicator", [this, &closing, own = std::move(communicator)]() mutable {
+          close_in_background(std::move(own));
+          closing.is_done = true;
+        });
   }
 }
 

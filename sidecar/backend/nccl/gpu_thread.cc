@@ -4,6 +4,7 @@
 
 #include "common/cuda/poll_backoff.h"
 #include "common/gpu/nvml.h"
+#include "common/os/thread.h"
 #include "common/text/text.h"
 
 namespace gradkeel::nccl {
@@ -28,10 +29,10 @@ GpuThread::GpuThread(int rank, std::string uuid, GpuBufferLayout layout, int wor
       layout_(layout),
       world_size_(world_size),
       failure_(failure),
-      thread_([this](const std::stop_token& stop) {
+      thread_(start_thread("for a GPU", [this](const std::stop_token& stop) {
         run(stop);
         ending_.set_value();
-      }) {}
+      })) {}
 
 std::shared_ptr<RankBuffer> GpuThread::memory() const {
   buffer();

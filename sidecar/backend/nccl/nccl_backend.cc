@@ -1,6 +1,7 @@
 #include "sidecar/backend/nccl/nccl_backend.h"
 
 #include "common/cuda/memory.h"
+#include "common/os/thread.h"
 #include "common/text/text.h"
 #include "sidecar/backend/nccl/gpu_thread.h"
 
@@ -31,7 +32,8 @@ class NcclBackend final : public GpuBackend, private Executor {
   NcclBackend(Setting setting, Failure& failure)
       : setting_(std::move(setting)),
         failure_(failure),
-        stopper_([this](const std::stop_token& stop) { stop_threads_at_end(stop); }) {}
+        stopper_(start_thread("to release the GPUs",
+                              [this](const std::stop_token& stop) { stop_threads_at_end(stop); })) {}
 
   ~NcclBackend() override {
     close();

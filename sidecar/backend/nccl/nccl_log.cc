@@ -12,6 +12,7 @@
 #include "common/log/log.h"
 #include "common/os/net.h"
 #include "common/os/process.h"
+#include "common/os/thread.h"
 #include "sidecar/backend/nccl/network_warnings.h"
 
 namespace gradkeel::nccl {
@@ -83,7 +84,7 @@ Log::Log() : verbose_(debug_level_is({"INFO", "ABORT", "TRACE"})) {
 }
 
 std::jthread Log::follow(std::function<void(const Link&)> on_link) {
-  return std::jthread([this, report = std::move(on_link)](const std::stop_token& stop) {
+  return start_thread("to read NCCL's log", [this, report = std::move(on_link)](const std::stop_token& stop) {
     const std::stop_callback wake(stop, [this] { stop_.signal(); });
     read_lines(report);
   });

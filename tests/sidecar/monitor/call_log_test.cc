@@ -1,6 +1,6 @@
 #include <thread>
 
-#include "sidecar/monitor/call_log_reader.h"
+#include "sidecar/monitor/process_log_reader.h"
 #include "support/errors.h"
 #include "support/logged_rank.h"
 
@@ -69,6 +69,19 @@ TEST_F(CallLogTest, FollowsMoreGroupsThanItHasEntries) {
       ASSERT_EQ(calls_among({0, other}), round);
     }
   }
+}
+
+TEST_F(CallLogTest, AReportDoesNotGrowWithEveryGroupThatARankHasEverUsed) {
+  ProcessLogReader process(rank.log, 0, report);
+  rank.start({0});
+  for (int group = 0; group < 10'000; ++group) {
+    rank.start({0, 1 + group % 100, 101 + group / 100});
+    if (group % 100 == 0) process.read(report, now);
+  }
+  EXPECT_LT(report.calls.size(), 3 * CallLog::kGroups);
+  rank.start({0});
+  process.read(report, now);
+  EXPECT_EQ(calls_among({0}), 2);
 }
 
 TEST_F(CallLogTest, ARanksNextProcessCountsOnFromTheLast) {

@@ -25,6 +25,7 @@ class HangAnalyzerTest : public testing::Test {
     const CallReport made{{group, earlier}, {.sequence = earlier, .op = op}, RankSet(members)};
     rank(number).last = made;
     rank(number).in_call = true;
+    rank(number).blocked = 1;
     return {number, 1, made};
   }
 

@@ -83,15 +83,46 @@ TEST_P(MonitorTest, TheJobsTimeoutBlamesTheAbsentRankAndSoonStopsTheJob) {
   EXPECT_TRUE(is_stopped);
 }
 
-TEST_P(MonitorTest, AScriptsOwnTimeoutLeavesItTimeToAct) {
+TEST_P(MonitorTest, AScriptsOwnTimeoutFailsOnlyItsGroup) {
   start_job();
   rank(0).start({0, 1}, {}, 10s);
-  EXPECT_THAT(expect_failure(10s, 12s).text,
-              StartsWith("barrier #0 timed out after 10 s waiting for rank 1"));
+  run_for(9900ms);
+  EXPECT_TRUE(failed_groups.empty());
+  run_for(1h);
+  ASSERT_EQ(failed_groups.size(), 1);
+  EXPECT_EQ(failed_groups[0].group, digest_of(std::array{0, 1}));
+  EXPECT_THAT(failed_groups[0].cause.text, StartsWith("barrier #0 timed out after 10 s waiting for rank 1"));
+  EXPECT_FALSE(failure || is_stopped);
+}
+
+TEST_P(MonitorTest, AScriptsOwnTimeoutOnAGpuFailsTheJobButLeavesItTimeToAct) {
+  start_job();
+  rank(0).start({0, 1}, {.on_gpu = 1}, 10s);
+  EXPECT_THAT(expect_failure(10s, 12s).text, HasSubstr("timed out after 10 s waiting for rank 1"));
   run_for(29s);
   EXPECT_FALSE(is_stopped);
   run_for(2s);
   EXPECT_TRUE(is_stopped);
+}
+
+TEST_P(MonitorTest, ARankThatStaysStuckAfterTheOneThatTimedOutHasLeftEndsTheJob) {
+  start_job();
+  rank(0).start({0, 1}, {}, 10s);
+  run_for(1min);
+  finish(0);
+  const Cause cause = expect_failure(30s, 32s);
+  EXPECT_EQ(std::tuple(cause.kind, cause.rank, is_stopped), std::tuple(Kind::kHang, 1, true));
+}
+
+TEST_P(MonitorTest, ARankThatWasLateOnceIsLeftAloneWhenItHasGoneOn) {
+  start_job();
+  rank(0).start({0, 1}, {}, 10s);
+  run_for(1min);
+  finish(0);
+  rank(1).start({1});
+  rank(1).finish();
+  run_for(10min);
+  EXPECT_FALSE(failure);
 }
 
 TEST_P(MonitorTest, ACollectiveThatMakesProgressNeverTimesOut) {
@@ -117,7 +148,74 @@ TEST_P(MonitorTest, ADeadlockOfGroupsIsFoundWithNoTimeout) {
   rank(0).start({0, 1});
   rank(1).start({1, 2});
   rank(2).start({0, 2});
+  for (const int number : kAll) rank(number).block();
   EXPECT_THAT(expect_failure(0s, 1s).text, HasSubstr("would wait for each other for ever"));
+}
+
+TEST_P(MonitorTest, CallsOnGpusInOppositeOrdersAreADeadlockWhateverOtherThreadsDo) {
+  start_job();
+  rank(0).start({0, 1}, {.on_gpu = 1}, 5s);
+  rank(1).start({1, 0}, {.on_gpu = 1}, 5s);
+  EXPECT_THAT(expect_failure(0s, 1s).text, HasSubstr("would wait for each other for ever"));
+}
+
+TEST_P(MonitorTest, ACycleThatAThreadMayStillBreakOnlyWarnsUntilNoneCan) {
+  start_job();
+  rank(0).start({0, 1});
+  rank(1).start({1, 0});
+  rank(0).block();
+  run_for(12s);
+  EXPECT_THAT(
+      workers[2].warning,
+      HasSubstr("a deadlock unless another thread makes a missing call: rank 0 called barrier #0 among "
+                "ranks 0-1; rank 1 called barrier #0 on another group of ranks 0-1\n"));
+  rank(0).writer.clear_blocked();
+  run_for(1s);
+  rank(1).block();
+  run_for(10min);
+  EXPECT_FALSE(failure);
+  rank(0).block();
+  EXPECT_THAT(expect_failure(0s, 500ms).text, HasSubstr("would wait for each other for ever"));
+}
+
+TEST_P(MonitorTest, ACycleWithAShortTimeoutIsLeftToThatTimeoutWhichNamesIt) {
+  start_job();
+  rank(0).start({0, 1}, {}, 5s);
+  rank(1).start({1, 0}, {}, 30min);
+  for (const int number : {0, 1}) rank(number).block();
+  run_for(1min);
+  EXPECT_FALSE(failure);
+  ASSERT_EQ(failed_groups.size(), 1);
+  EXPECT_THAT(failed_groups[0].cause.text, HasSubstr("The ranks wait for each other in different groups"));
+}
+
+TEST_P(MonitorTest, ABlockedRankIsNotDeadlockedWhileAnyOfItsCallsCanEnd) {
+  start_job();
+  LoggedRank second(3);
+  rank(0).start({0, 1});
+  second.start({0, 2});
+  rank(1).start({1, 0});
+  rank(0).block(1);
+  rank(1).block();
+  run_for(5s);
+  EXPECT_FALSE(failure) << "one of rank 0's logs is not known yet";
+  workers[0].monitor.ranks().open_log(0, 1, second.log, nullptr);
+  run_for(1min);
+  EXPECT_FALSE(failure) << "rank 2 may still come";
+  rank(2).start({1, 2});
+  rank(2).block();
+  EXPECT_THAT(expect_failure(0s, 1s).text, HasSubstr("would wait for each other for ever"));
+}
+
+TEST_P(MonitorTest, AReceiveCanKeepItsTimeoutInAJobThatHasALongerOne) {
+  start_job({.hang = 1h});
+  CallLogWriter::WaitCursor cursor;
+  for (const Clock::time_point end = now + 5s; now < end; run_for(CallLog::kConfirmPeriod))
+    rank(0).writer.confirm_wait(cursor, {.timeout_ms = 2000, .keeps_timeout = 1, .group = 9}, std::array{2},
+                                now);
+  ASSERT_EQ(failed_groups.size(), 1);
+  EXPECT_EQ(std::pair(failed_groups[0].group, failed_groups[0].cause.rank), std::pair(uint64_t{9}, 2));
+  EXPECT_FALSE(failure);
 }
 
 TEST_P(MonitorTest, ARankThatLeavesAfterItsCallIsNotMissedButOneThatLeavesBeforeIs) {

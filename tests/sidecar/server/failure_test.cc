@@ -10,15 +10,14 @@ using Ints = std::vector<int32_t>;
 class Disagreement : public testing::TestWithParam<const char*> {
  protected:
   // Rank 1 makes the odd call; all must get the message, and keep their data.
-  void expect(const gradkeel_call& odd_call, size_t odd_count, const std::string& message,
-              const char* odd_group = "g") {
+  void expect(const gradkeel_call& odd_call, size_t odd_count, const std::string& message) {
     job.on_each_rank([&](const TestRank& me) {
       const bool odd = me.rank == 1;
       Ints data(odd ? odd_count : 4, me.rank + 1);
       const gradkeel_call call =
           odd ? odd_call : gradkeel_call{.op = GRADKEEL_REDUCE, .type = GRADKEEL_INT32};
       EXPECT_EQ(
-          me.group(odd ? odd_group : "g", {}).run(call, {buffer(data)}, {buffer(data)}),
+          me.group("g", {}).run(call, {buffer(data)}, {buffer(data)}),
           "ranks disagree: ranks 0, 2 called reduce #0 (4 x int32, sum, root 0); rank 1 called " + message);
       EXPECT_EQ(data, Ints(data.size(), me.rank + 1));
       EXPECT_THAT(me.world.barrier(), HasSubstr("ranks disagree")) << "the first error sticks";
@@ -42,11 +41,6 @@ TEST_P(Disagreement, OnTheOperation) { expect({.op = GRADKEEL_BARRIER}, 4, "barr
 TEST_P(Disagreement, OnTheReductionAndRoot) {
   expect({.op = GRADKEEL_REDUCE, .type = GRADKEEL_INT32, .reduction = GRADKEEL_MAX, .peer = 2}, 4,
          "reduce #0 (4 x int32, max, root 2)");
-}
-
-TEST_P(Disagreement, OnTheGroup) {
-  expect({.op = GRADKEEL_REDUCE, .type = GRADKEEL_INT32}, 4,
-         "reduce #0 (4 x int32, sum, root 0) on another group of the same ranks", "other");
 }
 
 TEST_P(Disagreement, OnAnAllToAllsSizesNamesThePair) {
@@ -85,7 +79,7 @@ TEST(Absence, ALateRankIsAskedWhatItIsDoing) {
     while (gradkeel_await_inquiry(late.client.get()) == GRADKEEL_OK)
       gradkeel_answer_inquiry(late.client.get(), "reading");
   });
-  EXPECT_THAT(job.connect(0).group("g", {}, 500).barrier(), testing::EndsWith("Stack of rank 1:\nreading"));
+  EXPECT_THAT(job.connect(0).group("g", {}, 500).barrier(), HasSubstr("Stack of rank 1:\nreading\n"));
 }
 
 TEST(Absence, AWaitThatTimesOutLeavesTheWorkRunning) {

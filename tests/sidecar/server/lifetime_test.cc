@@ -40,7 +40,8 @@ TEST_P(Restart, LeavesTheErrorBehindAndServesAtTheSameAddresses) {
   for (int attempt = 1; attempt <= 3; ++attempt) {
     job.on_each_rank([](const TestRank& me) {
       expect_sum(me.world, me.size);
-      EXPECT_THAT(me.group(me.rank == 0 ? "one" : "other", {}).barrier(), HasSubstr("ranks disagree"));
+      std::vector<int32_t> values(1 + me.rank);
+      EXPECT_THAT(me.world.sum(values), HasSubstr("ranks disagree"));
     });
     restart(job, attempt);
   }

@@ -30,6 +30,22 @@ TEST_F(RootCauseTest, TheFirstFailureStaysTheCause) {
   EXPECT_EQ(tracker.summary(), "rank 1 exited");
 }
 
+TEST_F(RootCauseTest, AGroupsTimeoutIsTheCauseOnlyIfTheRankHasNotCaughtIt) {
+  const auto cause_after = [&](bool went_on, Clock::duration later, int rank, int code) {
+    RootCauseTracker own;
+    own.on_group_error(0, Cause{.kind = Kind::kHang, .text = "timed out", .rank = 2}, now);
+    if (went_on) own.on_group_error(0, std::nullopt, now);
+    own.on_collective_failure({.kind = Kind::kRankLeft, .text = "it has left", .rank = rank});
+    own.on_process_failed({code, "it exited", "", 0, rank}, now + later);
+    return own.summary();
+  };
+  EXPECT_EQ(cause_after(false, 5s, 0, 1), "timed out");
+  EXPECT_EQ(cause_after(true, 5s, 0, 1), "it exited");
+  EXPECT_EQ(cause_after(false, 1h, 0, 1), "it exited");
+  EXPECT_EQ(cause_after(false, 5s, 1, 1), "it exited");
+  EXPECT_EQ(cause_after(false, 5s, 0, 137), "it exited");
+}
+
 TEST_F(RootCauseTest, AHeldFailureIsTheCauseUnlessTheSidecarNamesACulprit) {
   RootCauseTracker explained;
   for (RootCauseTracker* each : {&tracker, &explained}) {

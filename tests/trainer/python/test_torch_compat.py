@@ -6,6 +6,7 @@ Run this file first on a new PyTorch. A probe that fails is named after what has
 import ast
 import functools
 import importlib
+import importlib.util
 import inspect
 import re
 import subprocess
@@ -127,6 +128,33 @@ def _():
         compat.redirect_new_groups(c10d, lambda asked: "gloo", lambda *both: redirected.append(both))
         group = dist.new_group(backend="nccl", timeout=timedelta(minutes=1))
     assert (redirected, dist.get_backend(group), group.name()) == ([("nccl", group)], "nccl", "gloo")
+
+
+@probe("distributed_c10d._set_pg_timeout")
+def _():
+    function, mine = c10d._set_pg_timeout, mock.Mock()
+    code, defaults = function.__code__, function.__kwdefaults__
+    try:
+        compat.redirect_set_pg_timeout(c10d, type(mine))
+        function(timedelta(seconds=3), mine)
+        with pytest.raises(ValueError, match="Invalid process group"):
+            function(timedelta(seconds=3), c10d.GroupMember.NON_GROUP_MEMBER)
+    finally:
+        function.__code__, function.__kwdefaults__ = code, defaults
+    mine.set_timeout.assert_called_once_with(timedelta(seconds=3))
+
+
+@probe("torch.utils.data._utils.pin_memory", "tqdm._monitor")
+def _():
+    assert "_pin_memory_loop" in vars(importlib.import_module("torch.utils.data._utils.pin_memory"))
+    assert not importlib.util.find_spec("tqdm") or importlib.import_module("tqdm._monitor").TMonitor
+
+
+@probe("threading._shutdown", "threading._wait_for_tstate_lock", "concurrent.futures.thread._worker")
+def _():
+    threading = importlib.import_module("threading")
+    assert all(map(callable, [threading._shutdown, sys.modules["concurrent.futures.thread"]._worker]))
+    assert sys.version_info >= (3, 13) or callable(threading.Thread._wait_for_tstate_lock)
 
 
 @probe("state_dict_saver.async_save")

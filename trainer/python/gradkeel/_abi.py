@@ -18,6 +18,7 @@ ANY_SOURCE = -1
 WILL_WAIT = 1
 ON_GPU = 2
 KEEP_WHOLE = 4
+KEEP_TIMEOUT = 8
 
 
 class Op(enum.IntEnum):
@@ -140,10 +141,12 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "gradkeel_answer_inquiry": (c_int, c_void_p, c_char_p),
     "gradkeel_group_create": (c_int, c_void_p, c_char_p, POINTER(c_int), c_size_t, c_int64, _HANDLE_OUT),
     "gradkeel_group_set_timeout": (None, c_void_p, c_int64),
+    "gradkeel_group_set_independent": (None, c_void_p),
     "gradkeel_group_free_resources": (None, c_void_p),
     "gradkeel_group_release": (None, c_void_p),
     "gradkeel_submit": (c_int, c_void_p, POINTER(Call), _HANDLE_OUT),
     "gradkeel_wait": (c_int, c_void_p, c_int64),
+    "gradkeel_set_blocked": (c_int, c_void_p, POINTER(c_void_p), c_size_t),
     "gradkeel_stream_wait": (c_int, c_void_p, c_void_p),
     "gradkeel_work_source": (c_int, c_void_p),
     "gradkeel_work_release": (None, c_void_p),

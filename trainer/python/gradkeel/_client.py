@@ -15,10 +15,11 @@ import time
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _abi
+from ._blocked import BlockedThreads
 
 # Waits block in C without the GIL, and return this often so that signal handlers can run.
 WAIT_SLICE_MS = 100
@@ -30,7 +31,7 @@ class _ReplaceableBase(RuntimeError):
 
 
 class GradkeelError(_ReplaceableBase):
-    """The job has failed, and every later collective will fail for the same reason."""
+    """The job has failed, or a call has timed out. Every later call of that job or group fails for the same reason."""
 
 
 def derive_errors_from(base: type[RuntimeError]) -> None:
@@ -60,7 +61,10 @@ class Client:
         self.has_gpu = bool(self.library.gradkeel_gpu(self.handle))
         # These keep their memory alive, even if the caller drops every reference to it.
         self.unfinished: set[Operation] = set()
-        self._collectives: deque[Operation] = deque()
+        # Those of them that finish in order, by the id() of their group, and the sends and receives on a GPU.
+        self._collectives: dict[int, deque[Operation]] = {}
+        self._gpu_transfers: deque[Operation] = deque()
+        self.blocked_threads = BlockedThreads(self._set_blocked)
         self._sweep_at = 1
         self._tracking = threading.Lock()
         # Nor may the interpreter free that memory as it shuts down, while the library is still copying.
@@ -116,21 +120,41 @@ class Client:
         return {rank: size.value for rank, size in enumerate(sizes) if size.value}
 
     def is_transferring_on_gpu(self) -> bool:
-        return any(each.is_transfer and each.gpu is not None and not each.finished() for each in self.unfinished.copy())
+        with self._tracking:
+            _drop_finished(self._gpu_transfers)
+            return bool(self._gpu_transfers)
 
-    def track(self, operation: Operation) -> None:
+    def unfinished_collectives(self, group: Group) -> list[Operation]:
+        with self._tracking:
+            return [each for each in self._collectives.get(id(group), ()) if each in self.unfinished]
+
+    def _set_blocked(self, operations: Sequence[Operation]) -> None:
+        handles = (ctypes.c_void_p * len(operations))(*(each.handle for each in operations))
+        self.library.gradkeel_set_blocked(self.handle, handles, len(operations))
+
+    def track(self, operation: Operation, group: Group) -> None:
         """Keeps the operation alive until it finishes, and drops earlier ones that finished with nobody waiting."""
         with self._tracking:
-            # Collectives finish in order. Sends and receives do not, so all are polled each time their number doubles.
-            while self._collectives and self._collectives[0].finished():
-                self._collectives.popleft()
+            for key in list(self._collectives):
+                if not _drop_finished(self._collectives[key]):
+                    del self._collectives[key]
+            # Sends and receives finish in any order, so all are polled each time their number doubles.
             if len(self.unfinished) >= self._sweep_at:
                 for earlier in self.unfinished.copy():
                     earlier.finished()
                 self._sweep_at = 2 * len(self.unfinished) + 1
             self.unfinished.add(operation)
             if not operation.is_transfer:
-                self._collectives.append(operation)
+                self._collectives.setdefault(id(group), deque()).append(operation)
+            elif operation.gpu is not None:
+                _drop_finished(self._gpu_transfers).append(operation)
+
+
+def _drop_finished(operations: deque[Operation]) -> deque[Operation]:
+    """Drops those at the front that have finished."""
+    while operations and operations[0].finished():
+        operations.popleft()
+    return operations
 
 
 _connecting = threading.Lock()
@@ -163,12 +187,13 @@ class Group:
                 client.handle, name.encode(), members, len(ranks), timeout_ms, self.handle
             )
         )
+        client.library.gradkeel_group_set_independent(self.handle)
 
     def set_timeout(self, timeout_ms: int) -> None:
         self.client.library.gradkeel_group_set_timeout(self.handle, timeout_ms)
 
     def unfinished_collectives(self) -> list[Operation]:
-        return [each for each in self.client.unfinished.copy() if each.group is self and not each.is_transfer]
+        return self.client.unfinished_collectives(self)
 
     def free_resources(self) -> None:
         """Waits for the group's collectives, and lets the sidecar free its communicators.
@@ -177,7 +202,8 @@ class Group:
         calling it. Sends and receives use none of the group's resources, so they are not waited for.
         """
         for operation in self.unfinished_collectives():
-            operation.wait()
+            if not operation.finished():  # after a timeout that was caught, later calls have failed unseen
+                operation.wait()
         self.client.library.gradkeel_group_free_resources(self.handle)
 
     def __del__(self) -> None:
@@ -195,35 +221,47 @@ class Operation:
         self.awaited_by_stream = False
         self.is_transfer = store is None and call.op in (_abi.Op.SEND, _abi.Op.RECV)
         self._memory = memory
-        self._has_succeeded = False
+        self._has_ended = self._has_succeeded = False
         self._stream = call.stream or 0
         self._client = group.client
         self._library = group.client.library
-        self._handle = ctypes.c_void_p()
+        self.handle = ctypes.c_void_p()
         if store is None:
-            check(self._library.gradkeel_submit(group.handle, call, self._handle))
+            check(self._library.gradkeel_submit(group.handle, call, self.handle))
         else:
-            check(self._library.gradkeel_store_submit(store, call, self._handle))
-        group.client.track(self)
+            check(self._library.gradkeel_store_submit(store, call, self.handle))
+        group.client.track(self, group)
 
     def _status(self, timeout_ms: int) -> int:
         if self._has_succeeded:
             return _abi.OK
-        status: int = self._library.gradkeel_wait(self._handle, timeout_ms)
+        status: int = self._library.gradkeel_wait(self.handle, timeout_ms)
         if status in (_abi.OK, _abi.FAILED):
             self._client.unfinished.discard(self)
             self._memory = self.group = None
-            self._has_succeeded = status == _abi.OK
+            self._has_ended, self._has_succeeded = True, status == _abi.OK
         return status
 
     def finished(self, timeout_ms: int = 0) -> bool:
         """Whether it has succeeded or failed."""
-        return self._status(timeout_ms) != _abi.PENDING
+        return self._has_ended or self._status(timeout_ms) != _abi.PENDING
+
+    def wait_to_finish(self, gives_up: Callable[[], bool] = lambda: False) -> None:
+        """Returns when it has succeeded or failed, or when `gives_up`, which is called between slices, says so."""
+        if self.finished(WAIT_SLICE_MS):
+            return
+        is_cpu_collective = self.gpu is None and not self.is_transfer
+        blocked = self._client.blocked_threads
+        with blocked.waiting_for(self) if is_cpu_collective else contextlib.nullcontext(lambda: None) as look:
+            while not gives_up() and not self.finished(WAIT_SLICE_MS):
+                look()
 
     def wait(self, deadline: float | None = None) -> bool:
         """Raises if it fails. False if the deadline, on `time.monotonic`, comes first."""
         if self._status(WAIT_SLICE_MS if deadline is None else 0) == _abi.OK:
             return True
+        if deadline is None:
+            self.wait_to_finish()
         while True:
             left_ms = WAIT_SLICE_MS if deadline is None else int((deadline - time.monotonic()) * 1000) + 1
             status = self._status(max(0, min(WAIT_SLICE_MS, left_ms)))
@@ -238,13 +276,13 @@ class Operation:
             # which copy for sends and receives need. So the thread waits here.
             self.wait()
             return
-        check(self._library.gradkeel_stream_wait(self._handle, stream))
+        check(self._library.gradkeel_stream_wait(self.handle, stream))
         self.awaited_by_stream = True
         if stream == self._stream:  # whatever reuses the memory there now comes after the work
             self._memory = None
 
     def source(self) -> int:
-        return int(self._library.gradkeel_work_source(self._handle))
+        return int(self._library.gradkeel_work_source(self.handle))
 
     def __del__(self) -> None:
-        self._library.gradkeel_work_release(self._handle)
+        self._library.gradkeel_work_release(self.handle)

@@ -68,7 +68,7 @@ def check_gradients(torch: Any) -> None:
 def adapt_checkpoints(saver: Any) -> None:
     """Gives async_save a real Gloo group of the same ranks, in place of a gradkeel one.
 
-    Its thread makes collectives while training goes on, and the sidecar needs each rank's collectives in one order.
+    Its thread makes collectives on the script's group while training goes on, and a group needs its calls in one order.
     They carry only the checkpoint's plan, so Gloo costs little.
     """
     gloo_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()

@@ -17,11 +17,12 @@ import logging
 import operator
 import re
 import sys
+import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -182,6 +183,27 @@ def redirect_new_groups(
     c10d._new_process_group_helper = redirected
 
 
+def redirect_set_pg_timeout(c10d: Any, own_class: type) -> None:
+    """Has _set_pg_timeout, which knows only PyTorch's backends, call `set_timeout` on a group of this class.
+
+    Scripts import the function by name, perhaps before gradkeel, so it is changed in place.
+    """
+    function = c10d._set_pg_timeout
+    original = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+
+    def set_timeout(timeout: timedelta, group: Any) -> None:
+        chosen: Any = c10d.GroupMember.WORLD if group is None else group
+        if isinstance(chosen, own_class):
+            cast(Any, chosen).set_timeout(timeout)
+        else:
+            original(timeout, group)
+
+    def redirected(timeout: timedelta, group: Any = None, *, target: Any = set_timeout) -> None:
+        target(timeout, group)
+
+    function.__code__, function.__kwdefaults__ = redirected.__code__, redirected.__kwdefaults__
+
+
 def redirect_async_save(saver: Any, choose: Callable[[Any], Any]) -> None:
     """Has async_save, of the module state_dict_saver, make its collectives on `choose(process_group)`."""
     async_save = saver.async_save
@@ -265,6 +287,20 @@ def call_before_profiler_stops(hook: Callable[[], None]) -> None:
         return original()
 
     _wrap(profiler, "_disable_profiler", stop)
+
+
+# Other threads, as their stacks show them. If a name here moves, a deadlock is only named later.
+
+# Modules whose threads wake up by themselves, but never run the script's code.
+HELPER_MODULES = ("tqdm._monitor", "torch.utils.data._utils.pin_memory")
+# Where a thread waits for another, by module and function, with the value of `timeout` that means none.
+UNTIMED_WAITS: dict[tuple[str, str], int | None] = {
+    ("threading", "wait"): None,
+    ("threading", "join"): None,
+    ("threading", "_wait_for_tstate_lock"): -1,
+    ("threading", "_shutdown"): None,
+    ("concurrent.futures.thread", "_worker"): None,
+}
 
 
 # Devices

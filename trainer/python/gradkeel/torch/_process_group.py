@@ -1,7 +1,7 @@
 """The torch.distributed process group of the `gradkeel` backend.
 
 PyTorch calls it from Python and from C++, on the script's thread or, for DDP, on autograd's. A call is checked before
-any part of it starts. A rank's collectives run in the order issued, so threads must keep one order on every rank.
+any part of it starts. A group's collectives run in the order issued, and groups do not wait for each other.
 """
 
 # PyTorch's stubs describe the overloads that callers see, not what its C++ calls a subclass with.
@@ -10,7 +10,7 @@ any part of it starts. A rank's collectives run in the order issued, so threads 
 from __future__ import annotations
 
 import functools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -28,6 +28,7 @@ from .._spawned import adopt_rank
 from ._calls import describe, describe_plain_sum, milliseconds
 from ._cuda import Packing, include_collectives_in_synchronize
 from ._errors import restore_errors_from_futures
+from ._monitored_barrier import MonitoredBarrier
 from ._profiler import is_profiling, name_of, record
 from ._sparse import all_reduce_sparse
 from ._work import Work
@@ -68,6 +69,7 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
         self._name = name
         self._description = ""
         self._store = store
+        self._monitored_barrier = MonitoredBarrier(client_group, rank, size)
         self._scalar_works: deque[Work] = deque(maxlen=256)
 
     def _run(self, op: Op, calls: Iterable[_Buffers], opts: Any = None, peer: int = 0, tag: int = 0) -> Work:
@@ -201,11 +203,11 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
                 operation.wait()
         return self._run(Op.BARRIER, [([], [])], opts)
 
-    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
-        """PyTorch calls it on an intercepted Gloo group. Any barrier here names all the ranks that are missing."""
-        options = torch.distributed.BarrierOptions()
-        options.timeout = timeout
-        self.barrier(options).wait()
+    def monitored_barrier(self, timeout: timedelta | float, wait_all_ranks: bool = False) -> None:
+        """PyTorch calls it on an intercepted Gloo group."""
+        self._monitored_barrier.run(
+            timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout), wait_all_ranks
+        )
 
     def send(self, tensors: Sequence[Tensor], dst: int, tag: int) -> Work:
         return self._run(Op.SEND, [([_one(tensors)], [])], None, dst, tag)
@@ -296,6 +298,16 @@ def _paired(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[_Buffer
     return [([input], [outputs[i]]) for i, input in enumerate(inputs)]
 
 
+_groups_made: Counter[tuple[str, int]] = Counter()
+
+
+def _unused_name(name: str, members: tuple[int, ...]) -> str:
+    """PyTorch gives its names out again after destroy_process_group, and a group that has timed out stays failed."""
+    earlier = _groups_made[name, hash(members)]
+    _groups_made[name, hash(members)] += 1
+    return f"{name}#{earlier}" if earlier else name
+
+
 def create_process_group(options: Any, backend_options: Any) -> ProcessGroupGradkeel:
     if backend_options is not None:
         raise ValueError("gradkeel: the backend takes no pg_options")
@@ -308,7 +320,8 @@ def create_process_group(options: Any, backend_options: Any) -> ProcessGroupGrad
     restore_errors_from_futures()
     if client.has_gpu:
         include_collectives_in_synchronize(client)
-    group = Group(client, options.group_id, ranks or range(client.world_size), milliseconds(options.timeout))
+    members = tuple(ranks or range(client.world_size))
+    group = Group(client, _unused_name(options.group_id, members), members, milliseconds(options.timeout))
     return ProcessGroupGradkeel(group, options.group_rank, options.group_size, options.group_id, options.store)
 
 

@@ -7,9 +7,9 @@ and receives are completed by the threads named gradkeel-futures, unless the ope
 from __future__ import annotations
 
 import atexit
-import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -18,7 +18,7 @@ import torch
 import torch.distributed
 
 from .. import _torch_compat as compat
-from .._client import WAIT_SLICE_MS, GradkeelError, Operation
+from .._client import GradkeelError, Operation
 from .._debugger import extended_deadline
 from . import _cuda
 from ._errors import noting_errors
@@ -90,49 +90,80 @@ class Work(torch.distributed.Work):
         return self._future
 
 
+_Completion = tuple[Sequence[Operation], "torch.futures.Future[Any]"]
+
+
 class _FutureCompleter:
-    """Completes futures on a thread of its own, which is where their callbacks then run."""
+    """Completes futures on threads of its own, which is where their callbacks then run.
+
+    A group's collectives finish in order, so one thread serves all their futures, and groups do not wait for each
+    other. A send or receive may finish at any time, and a callback may wait for a future that it has made itself. So
+    each of those gets a thread to itself.
+    """
+
+    _MOST_IDLE = 2
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[tuple[Sequence[Operation], torch.futures.Future[Any]] | None]
-        self._queue = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._threads: list[threading.Thread] = []
+        self._changed = threading.Condition()
+        self._queues: dict[object, deque[_Completion]] = {}  # those that are being served, or are about to be
+        self._unserved: deque[object] = deque()  # their keys
+        self._threads: set[threading.Thread] = set()
+        self._idle = 0
         self._stopping = False
 
     def complete_when_finished(self, operations: Sequence[Operation], future: torch.futures.Future[Any]) -> None:
-        with self._lock:
-            if not self._threads:
-                self._start(self._serve_queue)
-            # Collectives finish in order, so one thread serves them all. A send or receive may finish at
-            # any time, and a callback may wait for a future that it has made itself.
-            if threading.current_thread() in self._threads or any(each.is_transfer for each in operations):
-                self._start(self._complete, operations, future)
-            else:
-                self._queue.put((operations, future))
+        with self._changed:
+            is_alone = threading.current_thread() in self._threads or any(each.is_transfer for each in operations)
+            key = object() if is_alone else id(operations[-1].group)
+            if key not in self._queues:
+                if len(self._unserved) >= self._idle:
+                    thread = threading.Thread(target=self._serve, name="gradkeel-futures", daemon=True)
+                    thread.start()  # first, so that nothing is left waiting for a thread that could not start
+                    self._threads.add(thread)
+                    self._idle += 1
+                self._queues[key] = deque()
+                self._unserved.append(key)
+                self._changed.notify()
+            self._queues[key].append((operations, future))
 
-    def _start(self, target: Any, *arguments: object) -> None:
-        thread = threading.Thread(target=target, args=arguments, name="gradkeel-futures", daemon=True)
-        self._threads = [each for each in self._threads if each.is_alive()] + [thread]
-        thread.start()
+    def _serve(self) -> None:
+        while (key := self._take_queue()) is not None:
+            while completion := self._take_completion(key):
+                self._complete(*completion)
+                del completion  # or its tensors would stay alive until the next one comes
 
-    def _serve_queue(self) -> None:
-        while item := self._queue.get():
-            self._complete(*item)
-            del item  # or its tensors would stay alive until the next one comes
+    def _take_queue(self) -> object | None:
+        with self._changed:
+            while not self._unserved and not self._stopping and self._idle <= self._MOST_IDLE:
+                self._changed.wait()
+            self._idle -= 1
+            if self._unserved and not self._stopping:
+                return self._unserved.popleft()
+            self._threads.discard(threading.current_thread())
+            return None
+
+    def _take_completion(self, key: object) -> _Completion | None:
+        with self._changed:
+            if self._queues[key]:
+                return self._queues[key].popleft()
+            del self._queues[key]
+            self._idle += 1
+            return None
 
     def _complete(self, operations: Sequence[Operation], future: torch.futures.Future[Any]) -> None:
         for operation in operations:
-            while not operation.finished(WAIT_SLICE_MS):
-                if self._stopping:
-                    return
+            operation.wait_to_finish(gives_up=lambda: self._stopping)
+            if not operation.finished():
+                return
         future.set_result(None)
 
     def stop(self) -> None:
         """A thread that is still inside PyTorch when the interpreter ends would abort the process."""
-        self._stopping = True
-        self._queue.put(None)
-        for thread in self._threads:
+        with self._changed:
+            self._stopping = True
+            self._changed.notify_all()
+            threads = list(self._threads)
+        for thread in threads:
             thread.join(timeout=5)
 
 
