@@ -28,7 +28,7 @@ void become(const Command& command, const ChildFiles& files, pid_t parent, char*
   for (const int signal : {SIGPIPE, SIGXFSZ, SIGINT, SIGQUIT}) std::signal(signal, SIG_DFL);
 
   const int input = files.input >= 0 ? files.input : ::open("/dev/null", O_RDONLY | O_CLOEXEC);
-  if (::dup2(input, 0) < 0 || ::dup2(files.output, 1) < 0 || ::dup2(files.errors, 2) < 0) return;
+  if (input < 0 || ::dup2(input, 0) < 0 || ::dup2(files.output, 1) < 0 || ::dup2(files.errors, 2) < 0) return;
   if (files.inherited >= 0 && ::fcntl(files.inherited, F_SETFD, 0) != 0) return;
   if (!command.directory.empty() && ::chdir(command.directory.c_str()) != 0) return;
   set_childs_descriptor_limit();

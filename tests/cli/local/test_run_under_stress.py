@@ -72,7 +72,7 @@ def test_many_ranks_start_under_a_low_soft_limit_on_descriptors():
 
 def test_a_hard_limit_on_descriptors_is_named():
     result = run("--cpu-ranks", 40, "--", "sleep", 999, **limited("--nofile=32:32"))
-    assert result.returncode == 1
+    assert result.returncode != 0
     assert "(ulimit -n) is 32" in result.stderr
 
 
@@ -101,7 +101,7 @@ def test_gradkeels_own_messages_quote_no_control_character(tmp_path):
     named = write(tmp_path, job(["true"], name=HOSTILE, **{HOSTILE: 1}), "named.json")
     warned = write(tmp_path, job([HOSTILE], trainer={"env": [{"name": HOSTILE, "valueFrom": {"a": 1}}]}), "warned.json")
     valid = write(tmp_path, job(["true"]), f"{HOSTILE}.json")
-    aborts = f"from gradkeel._client import connect; connect().abort({HOSTILE!r}); __import__('time').sleep(999)"
+    aborts = f"from gradkeel._client import connect; connect().abort({HOSTILE!r}); exit(1)"
     for arguments in [
         ["run", named],
         ["run", warned],

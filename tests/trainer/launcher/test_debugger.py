@@ -29,7 +29,7 @@ dist.destroy_process_group()
 """
 
 WITHOUT_PYTORCH = """
-import os, pdb
+import os, pdb, time
 from gradkeel import _abi
 from gradkeel._client import Group, connect
 from support.plain_rank import call
@@ -71,7 +71,7 @@ def test_both_kinds_of_breakpoint_work_on_rank_1_as_under_torchrun(tmp_path):
 
 
 def test_another_machines_timeouts_wait_for_the_debugger_and_then_run_again(tmp_path):
-    code = WITHOUT_PYTORCH + "if rank == 1: breakpoint(); __import__('time').sleep(999)\ncall(world, _abi.Op.BARRIER)"
+    code = WITHOUT_PYTORCH + "if rank == 1:\n    breakpoint()\n    time.sleep(999)\ncall(world, _abi.Op.BARRIER)"
     file = write(tmp_path, job(python(code), [1, 1], restartStrategy="InPlace"))
     environment = {**os.environ, "XDG_CONFIG_HOME": str(tmp_path), "PYTHONPATH": str(jobs.ROOT / "tests")}
     environment["GRADKEEL_SECRET"] = "a secret for this test"
@@ -93,7 +93,7 @@ def test_another_machines_timeouts_wait_for_the_debugger_and_then_run_again(tmp_
 
 
 def test_ranks_take_turns_and_ctrl_c_ends_the_run_with_the_terminal_as_it_was(tmp_path):
-    code = "import os, sys\nrank = os.environ['RANK']\nsys.stderr.write('\\r10%')\nbreakpoint()\nx = 1\nbreakpoint()\nx = 2"
+    code = "import os; rank = os.environ['RANK']; os.write(2, b'\\r10%')\n" + "breakpoint()\npass\n" * 2
     file = write(tmp_path, job(python(code), [3], pod={"terminationGracePeriodSeconds": 999}))
     with on_terminal("gradkeel", "run", file) as terminal:
         seen = []

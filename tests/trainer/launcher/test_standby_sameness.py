@@ -25,7 +25,8 @@ def describe(text):
 def settings():
     # These differ between any two runs.
     return {name: value for name, value in os.environ.items()
-            if name not in ("GRADKEEL_SOCKET", "GRADKEEL_METRICS_URL", "MASTER_PORT")}
+            if name not in ("GRADKEEL_SOCKET", "GRADKEEL_METRICS_URL", "MASTER_PORT", "TORCHELASTIC_RUN_ID",
+                            "TORCHELASTIC_ERROR_FILE")}
 
 def process_state():
     return [settings(), [signal.getsignal(each).__class__ for each in range(1, 32)], sys.getrecursionlimit(),
