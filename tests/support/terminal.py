@@ -11,6 +11,14 @@ import time
 
 from support.jobs import TIMEOUT
 
+# For a job's timeouts. It is long enough for a loaded machine, where the ranks do not reach a call together.
+TIMEOUT_SECONDS = 3
+
+
+def stay_past_the_timeouts():
+    """That nothing happens for this long is what is tested."""
+    time.sleep(TIMEOUT_SECONDS + 1.5)
+
 
 class Terminal:
     def __init__(self, process, controller, follower):

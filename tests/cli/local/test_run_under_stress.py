@@ -118,7 +118,7 @@ def test_gradkeels_own_messages_quote_no_control_character(tmp_path):
 
 
 def test_a_ranks_output_keeps_its_control_characters_but_not_where_gradkeel_quotes_it(tmp_path):
-    waits = f'while [ ! -e printed ]; do sleep 0.05; done; exec {C_RANK}'
+    waits = f"while [ ! -e printed ]; do sleep 0.05; done; exec {C_RANK}"
     script = f"test $RANK = 0 && {{ {waits}; }}; printf 'x\\033]0;title\\007\\n'; touch printed; exec sleep 999"
     result = run("--cpu-ranks", 2, "--start-timeout", 1, "--", *shell(script), cwd=tmp_path)
     assert result.stdout == "[rank 1] x\x1b]0;title\x07\n"

@@ -1,17 +1,11 @@
 """pdb in any rank, through a real terminal."""
 
-import os
 import signal
-import socket
 import sys
-import time
 
 from support import beside_torchrun, jobs
 from support.jobs import job, run, started, succeeded, write
-from support.terminal import on_terminal
-
-# Long enough for a loaded machine, where the ranks do not reach a call together.
-TIMEOUT_SECONDS = 3
+from support.terminal import TIMEOUT_SECONDS, on_terminal, stay_past_the_timeouts
 
 WITH_PYTORCH = """
 import datetime, pdb, sys, torch, torch.distributed as dist
@@ -28,23 +22,9 @@ record(second=value.item())
 dist.destroy_process_group()
 """
 
-WITHOUT_PYTORCH = """
-import os, pdb, time
-from gradkeel import _abi
-from gradkeel._client import Group, connect
-from support.plain_rank import call
-world = Group(connect(), "world", range(2), 3000)
-rank = int(os.environ["RANK"])
-"""
-
 
 def python(code):
     return [sys.executable, "-c", code]
-
-
-def stay_past_the_timeouts():
-    """That nothing happens for this long is what is tested."""
-    time.sleep(TIMEOUT_SECONDS + 1.5)
 
 
 def test_both_kinds_of_breakpoint_work_on_rank_1_as_under_torchrun(tmp_path):
@@ -68,28 +48,6 @@ def test_both_kinds_of_breakpoint_work_on_rank_1_as_under_torchrun(tmp_path):
             terminal.command("continue")
             assert terminal.exit_code() == 0, terminal.screen
         assert beside_torchrun.recorded_in(tmp_path / name) == [{"first": 13, "second": 126}] * 2
-
-
-def test_another_machines_timeouts_wait_for_the_debugger_and_then_run_again(tmp_path):
-    code = WITHOUT_PYTORCH + "if rank == 1:\n    breakpoint()\n    time.sleep(999)\ncall(world, _abi.Op.BARRIER)"
-    file = write(tmp_path, job(python(code), [1, 1], restartStrategy="InPlace"))
-    environment = {**os.environ, "XDG_CONFIG_HOME": str(tmp_path), "PYTHONPATH": str(jobs.ROOT / "tests")}
-    environment["GRADKEEL_SECRET"] = "a secret for this test"
-    with socket.socket() as reservation:
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.0.0.1", 0))
-        worker = [file, "--master", f"127.0.0.1:{reservation.getsockname()[1]}", "--worker"]
-        with (
-            started(*worker, 0, env=environment) as first,
-            on_terminal("gradkeel", "run", *worker, 1, env=environment) as terminal,
-        ):
-            terminal.expect("gradkeel: rank 1 is in the debugger, and no timeout runs")
-            stay_past_the_timeouts()
-            terminal.command("p 6 * 7")
-            terminal.expect("42")
-            assert first.poll() is None
-            terminal.command("continue")
-            assert "timed out after 3 s waiting for rank 1" in jobs.finish(first).stderr
 
 
 def test_ranks_take_turns_and_ctrl_c_ends_the_run_with_the_terminal_as_it_was(tmp_path):

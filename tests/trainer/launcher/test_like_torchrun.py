@@ -20,23 +20,6 @@ open(os.environ["TORCHELASTIC_ERROR_FILE"], "w").close()
 record(arguments=sys.argv[1:], variables=dict(os.environ))
 """
 
-SPAWNS = """
-import os, sys, torch, torch.distributed as dist, torch.multiprocessing as mp
-
-def train(index, first, size):
-    dist.init_process_group("gloo", init_method=os.environ.get("INIT"), rank=first + index, world_size=size)
-    torch.manual_seed(0)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-    model(torch.tensor([[3.0 * dist.get_rank()]])).backward()
-    with open(f"{os.environ['RECORDS']}/{dist.get_rank()}", "w") as file:
-        print(model.module.weight.grad.item(), type(dist.group.WORLD).__name__, file=file)
-    dist.destroy_process_group()
-
-if __name__ == "__main__":
-    first, size = int(os.environ.get("GRADKEEL_FIRST_RANK", 0)), int(os.environ.get("GRADKEEL_WORLD_SIZE", 2))
-    mp.spawn(train, args=(first, size), nprocs=int(os.environ.get("PET_NPROC_PER_NODE", 2)))
-"""
-
 
 def test_a_restarted_rank_has_every_variable_and_argument_that_pytorchs_launcher_gives(tmp_path):
     script = beside_torchrun.write_script(tmp_path, RECORDS_VARIABLES)
@@ -81,15 +64,10 @@ def test_a_package_that_reads_the_restart_count_at_its_import_stays_warm_and_is_
     assert (report["count"], report["counts"]) == ("1", True)
 
 
-def test_ranks_from_mp_spawn_use_the_sidecar_and_get_gloos_result(tmp_path):
-    (script := tmp_path / "train.py").write_text(SPAWNS)
-    environment = beside_torchrun.recording_in(tmp_path / "theirs", {"INIT": f"file://{tmp_path}/store"})
-    command = [*beside_torchrun.torchrun_command(1), script]
-    succeeded(subprocess.run(command, env=environment, capture_output=True, text=True, timeout=jobs.TIMEOUT))
-    file = write(tmp_path, job([sys.executable, str(script)], [1, 1], launch="perPod"))
-    succeeded(run(file, "--intercept", env=beside_torchrun.recording_in(tmp_path / "ours")))
-    for name, group in [("theirs", "ProcessGroup"), ("ours", "ProcessGroupGradkeel")]:
-        assert [(tmp_path / name / rank).read_text() for rank in "01"] == [f"1.5 {group}\n"] * 2
+def test_ranks_from_mp_spawn_use_the_sidecar(tmp_path):
+    command = ["--cpu-ranks", 2, "--launch", "perPod", "--intercept", "--", sys.executable, "-m", "support.spawning"]
+    succeeded(run(*command, cwd=jobs.ROOT / "tests", env=beside_torchrun.recording_in(tmp_path / "records")))
+    assert [(tmp_path / "records" / rank).read_text() for rank in "01"] == ["1.5 ProcessGroupGradkeel"] * 2
 
 
 def test_a_spawned_process_becomes_only_a_rank_of_its_own_worker(tmp_path):

@@ -96,6 +96,6 @@ def _run_shadowed_sitecustomize() -> None:
 
 
 sys.meta_path.insert(0, _AdaptOnImport())
-if sys.version_info >= (3, 5) and "RANK" in os.environ:  # noqa: UP036
+if sys.version_info >= (3, 5) and "RANK" in os.environ:
     _answer_stack_signal()
 _run_shadowed_sitecustomize()

@@ -14,6 +14,7 @@ from datetime import timedelta
 
 from .._abi import KEEP_TIMEOUT, Buffer, Call, Op
 from .._client import GradkeelError, Group, Operation
+from .._debugger import extended_deadline
 from ._calls import milliseconds
 
 
@@ -54,6 +55,8 @@ class MonitoredBarrier:
     def _await_in_turn(self, timeout_ms: int) -> None:
         deadline = time.monotonic() + timeout_ms / 1000
         for rank in self._others:
+            if time.monotonic() >= deadline:  # an earlier rank may have been at a breakpoint
+                deadline = extended_deadline(timeout_ms / 1000) or deadline
             left_ms = math.ceil((deadline - time.monotonic()) * 1000)
             if left_ms <= 0:
                 raise GradkeelError(
