@@ -1,6 +1,7 @@
 """--check-gradients names the first rank, step and parameter whose gradient is not finite."""
 
 import copy
+import json
 import math
 import os
 import sys
@@ -63,6 +64,15 @@ def test_the_flag_fails_the_job_with_the_cause():
     assert result.returncode == 1
     assert "gradkeel: checking that each rank's gradients are finite" in result.stderr
     assert "the gradient of 'weight' is not finite on rank 0 in step 0: of its 2 values, 0 are NaN" in result.stderr
+
+
+def test_the_flag_reaches_a_submitted_job(tmp_path):
+    (tmp_path / "train.py").write_text("print()")
+    flags = ["--image", "image", "--cpu-ranks", 1, "--check-gradients", "--dry-run", "--output", "json"]
+    result = jobs.gradkeel("submit", *flags, "--", "python", "train.py", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    (trainer,) = json.loads(result.stdout)["spec"]["template"]["spec"]["containers"]
+    assert {"name": "GRADKEEL_CHECK_GRADIENTS", "value": "on"} in trainer["env"]
 
 
 def test_another_value_of_the_variable_is_refused():
