@@ -27,7 +27,7 @@ from . import _torch_compat as compat
 
 def _parameters_reached(roots: Sequence[Any]) -> Iterator[tuple[Any, Tensor]]:
     """Each parameter in the graph below these tensors or edges, after the node that accumulates its gradient."""
-    waiting = [each.grad_fn if isinstance(each, Tensor) else each.node for each in roots]
+    waiting: list[Any] = [each.grad_fn if isinstance(each, Tensor) else each.node for each in roots]
     seen: set[Any] = {None}
     while waiting:
         node = waiting.pop()
