@@ -119,8 +119,7 @@ LoadedModel load(const std::string& path, const Precision& precision) {
   LoadedModel model{.file = path == "-" ? "standard input" : file.string(), .tensors = read(file)};
   if (is_saved_weights) require_trainable(file, model.tensors);
   if (config) {
-    model.masks =
-        take_out(model.tensors, [](const Tensor& each) { return each.role == Role::kAttentionMask; });
+    model.stale = take_out(model.tensors, [](const Tensor& each) { return each.role == Role::kStale; });
     model.tied = take_tied_copies(model.tensors, config->ties_embeddings);
   }
   convert(model, precision.type || !config ? precision.type : config->dtype);

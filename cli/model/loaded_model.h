@@ -1,5 +1,5 @@
 // A model's tensors as training would hold them, which is not always as they were saved: tied tensors once,
-// no stale attention masks, and the type of the chosen precision. `gradkeel plan` calls it, on its main
+// none that Transformers skips, and the type of the chosen precision. `gradkeel plan` calls it, on its main
 // thread.
 #pragma once
 
@@ -22,7 +22,7 @@ struct LoadedModel {
   std::string file;  // the one that was read
   std::vector<Tensor> tensors;
   std::vector<Tensor> tied;   // saved as copies of one of `tensors`
-  std::vector<Tensor> masks;  // saved, but not loaded
+  std::vector<Tensor> stale;  // saved, but not loaded
 };
 
 // From a Hugging Face model's folder, or from what model::read() takes. Saved weights are read with the

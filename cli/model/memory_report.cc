@@ -36,9 +36,14 @@ std::string with_commas(uint64_t number) {
   return digits;
 }
 
+std::string first_of(const std::vector<Tensor>& tensors) {
+  return cat(printable(std::ranges::min_element(tensors, {}, &Tensor::name)->name),
+             tensors.size() > 1 ? cat(" and ", tensors.size() - 1, " more") : "");
+}
+
 std::string describe_model(const LoadedModel& model) {
   const Tally frozen = tally(model.tensors, {Role::kFrozen});
-  const Tally buffers = tally(model.tensors, {Role::kBuffer, Role::kAttentionMask});
+  const Tally buffers = tally(model.tensors, {Role::kBuffer, Role::kStale});
   std::string text =
       cat(printable(model.file), ": ", with_commas(tally(model.tensors, {Role::kTrained}).elements),
           " parameters to train",
@@ -48,12 +53,11 @@ std::string describe_model(const LoadedModel& model) {
                 describe_bytes(buffers.bytes), ")\n");
   }
   if (!model.tied.empty()) {
-    text += cat("Tied to another tensor, and so not counted again: ", printable(model.tied.front().name),
-                model.tied.size() > 1 ? cat(" and ", model.tied.size() - 1, " more") : "", '\n');
+    text += cat("Tied to another tensor, and so not counted again: ", first_of(model.tied), '\n');
   }
-  if (!model.masks.empty()) {
-    text += cat("Saved but never loaded, and so not counted: ", counted(model.masks.size(), "attention mask"),
-                " (", describe_bytes(tally(model.masks, {Role::kAttentionMask}).bytes), ")\n");
+  if (!model.stale.empty()) {
+    text += cat("Saved but never loaded, and so not counted: ", first_of(model.stale), " (",
+                describe_bytes(tally(model.stale, {Role::kStale}).bytes), ")\n");
   }
   return text;
 }

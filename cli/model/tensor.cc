@@ -63,7 +63,7 @@ uint64_t count_in(const std::string& name, const Json& shape) {
 Role role_of(const std::string& name, size_t dimensions, ElementType type, const Json& requires_grad) {
   const bool is_integer = type.kind == NumberKind::kInteger;
   if (requires_grad.is_null()) {
-    if (is_attention_mask(name, dimensions)) return Role::kAttentionMask;
+    if (is_stale(name, dimensions)) return Role::kStale;
     return is_integer || is_known_buffer(name) ? Role::kBuffer : Role::kTrained;
   }
   if (!requires_grad.is_boolean())

@@ -20,10 +20,10 @@ struct ElementType {
 };
 
 enum class Role : uint8_t {
-  kTrained,        // a parameter with a gradient and optimizer state
-  kFrozen,         // a parameter with neither
-  kBuffer,         // no parameter: it has neither, and FSDP does not shard it
-  kAttentionMask,  // a buffer that older releases of Transformers saved, and present ones do not load
+  kTrained,  // a parameter with a gradient and optimizer state
+  kFrozen,   // a parameter with neither
+  kBuffer,   // no parameter: it has neither, and FSDP does not shard it
+  kStale,    // older releases of Transformers saved it, and present ones do not load it
 };
 
 struct Tensor {

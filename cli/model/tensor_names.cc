@@ -49,8 +49,10 @@ std::optional<size_t> find_ending(std::string_view name, std::span<const std::st
 
 bool is_known_buffer(std::string_view name) { return find_ending(name, kBufferNames).has_value(); }
 
-bool is_attention_mask(std::string_view name, size_t dimensions) {
-  return name.ends_with(".masked_bias") || (dimensions == 4 && find_ending(name, kMaskNames).has_value());
+bool is_stale(std::string_view name, size_t dimensions) {
+  return name.ends_with(".masked_bias") ||
+         name.ends_with(".EncDecAttention.relative_attention_bias.weight") ||
+         (dimensions == 4 && find_ending(name, kMaskNames).has_value());
 }
 
 std::optional<size_t> tie_order(std::string_view name) { return find_ending(name, kTiedNames); }

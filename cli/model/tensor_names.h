@@ -11,8 +11,9 @@ namespace gradkeel::model {
 // A floating-point tensor that is saved with a model but not trained, such as batch norm's running_mean.
 bool is_known_buffer(std::string_view name);
 
-// The causal masks in old checkpoints of GPT-2, GPT-J and GPT-NeoX. They are named like a bias.
-bool is_attention_mask(std::string_view name, size_t dimensions);
+// What Transformers skips in old checkpoints: the causal masks of GPT-2, GPT-J and GPT-NeoX, which are named
+// like a bias, and a position bias that T5 never used.
+bool is_stale(std::string_view name, size_t dimensions);
 
 // For a token embedding, an output layer or its bias: a number that is lowest for the name under which
 // named_parameters() lists tied tensors. Nothing for any other tensor.

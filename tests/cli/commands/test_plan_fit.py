@@ -134,6 +134,7 @@ def test_many_equal_devices_share_a_row(model):
         whole(id2label={str(number): "a label" for number in range(22_000)}),
         whole() | {"config.json": '{\r\n\t"torch_dtype": "bfloat16"\r\n}\r\n'.encode("utf-16")},
         whole(TENSORS | HEAD),
+        whole(TENSORS | {"decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight": ("F32", [32, 8])}),
         whole(TENSORS | {"h.0.attn.bias": ("F32", [1, 1, 64, 64]), "h.0.attn.masked_bias": ("F32", [])}),
     ],
 )
