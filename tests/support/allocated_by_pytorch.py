@@ -76,6 +76,11 @@ def allocated(tensors):
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
+def saved_buffers(model, folder):
+    names = {name for file in folder.glob("*.safetensors") for name in safetensors.safe_open(file, "pt").keys()}  # noqa: SIM118
+    return [buffer for name, buffer in model.named_buffers() if name in names]
+
+
 def inputs_for(model):
     if model.main_input_name == "pixel_values":
         return {"pixel_values": torch.rand(2, 3, 64, 64, dtype=model.dtype)}
@@ -108,7 +113,7 @@ def held_after_a_step(folder, strategy, precision, optimizer_name, bucket_view):
         buckets = sum(map(int, wrapped._get_ddp_logging_data()["bucket_sizes"].split(",")))
     states = getattr(optimizer, "optim", optimizer).state.values()
     return {
-        "weights": allocated(model.state_dict().values()),
+        "weights": allocated([*model.parameters(), *saved_buffers(model, folder)]),
         "gradients": allocated(gradients),
         "buckets": buckets,
         "optimizerState": allocated(value for state in states for key, value in state.items() if key != "step"),
