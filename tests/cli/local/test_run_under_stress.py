@@ -132,7 +132,7 @@ def test_only_a_sidecar_holds_its_listening_socket(tmp_path):
         run_process = psutil.Process(process.pid)
         family = [run_process, *run_process.children(recursive=True)]
         listening = [each for each in family for one in each.net_connections() if one.status == psutil.CONN_LISTEN]
-    assert [is_sidecar(each) for each in listening] == [True] * 4  # for peers, and for metrics
+        assert [is_sidecar(each) for each in listening] == [True] * 4  # for peers, and for metrics
 
 
 @pytest.mark.parametrize("strategy", ["Recreate", "InPlace"])
