@@ -36,7 +36,7 @@ def save_sharded_llama(folder):
     sizes = {"vocab_size": 1001, "hidden_size": 64, "intermediate_size": 171, "num_attention_heads": 2}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, tie_word_embeddings=True)
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder, max_shard_size="100KB")
-    assert (folder / "model.safetensors.index.json").exists()
+    assert dist.get_rank() > 0 or (folder / "model.safetensors.index.json").exists()
 
 
 def save_resnet(folder):
