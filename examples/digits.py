@@ -80,6 +80,7 @@ def main() -> None:
             losses.append(loss.detach())
             steps += 1
             checkpointer.save(steps)
+            gradkeel.report(step=steps, total=arguments.epochs * len(batches), loss=loss)
         mean_loss = torch.stack(losses).mean()
         dist.all_reduce(mean_loss, dist.ReduceOp.AVG)
         report(f"epoch {epoch:2}/{arguments.epochs}  loss {mean_loss:.4f}")

@@ -19,6 +19,7 @@
 #include "sidecar/nccl_setup.h"
 #include "sidecar/server/restart_thread.h"
 #include "sidecar/snapshot/service.h"
+#include "sidecar/telemetry/progress_socket.h"
 
 namespace gradkeel {
 namespace {
@@ -171,6 +172,12 @@ int serve(const std::vector<std::string>& arguments) {
     const std::string text = metrics.warning();
     return http::Response{text.empty() ? 200 : 503, text};
   };
+  const ProgressSocket progress_socket(progress_socket_path(worker.socket_path), metrics.progress());
+  const auto progress = [&] {
+    const std::optional<Progress> latest = metrics.progress().latest();
+    return latest ? http::Response{200, to_document(*latest), "application/json"}
+                  : http::Response{404, "no rank of this pod has reported the job's progress\n"};
+  };
   RestartStatusSlot restart_status;
   const auto restarts = [&] {
     const auto [status, has_coordinator] = restart_status.get();
@@ -180,7 +187,7 @@ int serve(const std::vector<std::string>& arguments) {
   };
   const http::Server http_server(
       worker.metrics_host, worker.metrics_port,
-      {{"/metrics", scrape}, {"/gpus", list}, {"/late", late}, {kRestartStatusPath, restarts}});
+      {{"/metrics", scrape}, {"/gpus", list}, {"/late", late}, {kProgressPath, progress}, {kRestartStatusPath, restarts}});
   config.metrics_port = http_server.port();
   const std::jthread nccl_reporter =
       nccl_log ? reduce_on_gpus(gpus, *nccl_log, metrics, config) : std::jthread();

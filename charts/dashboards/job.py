@@ -3,6 +3,7 @@
 Every query starts with `max by`, so a rank keeps one line across restarts, and being scraped twice does no harm.
 """
 
+import progress
 import restarts
 import snapshots
 from panels import FULLNESS, TRAINING, Colours, DashboardBuilder, bars, choice, grid, lines, number, stacks
@@ -76,6 +77,42 @@ def overview(builder: DashboardBuilder) -> None:
         "A rank's bytes for each second in an all-reduce, on the rank that waits least.",
         number(bandwidth('op="allreduce"'), "binBps"),
         4,
+    )
+
+
+def steps(builder: DashboardBuilder) -> None:
+    builder.section("Progress")
+    step = progress.latest("step", JOB)
+    builder.add(
+        "Done",
+        "The step as a share of the total, both as rank 0 has given them to gradkeel.report().",
+        number(progress.share_done(JOB), "percentunit").no_value("no total reported"),
+        6,
+    )
+    builder.add("Step", "The last that rank 0 has reported.", number(step, "locale").no_value("not reported"), 6)
+    builder.add(
+        "Time left",
+        "What the remaining steps take at the present pace.",
+        number(progress.latest("remaining_seconds", JOB), "s").no_value("not known"),
+        6,
+    )
+    builder.add(
+        "Time per step",
+        "The mean of the last 15 minutes, with evaluations and checkpoints, and without restarts.",
+        number(progress.latest("step_duration_seconds", JOB), "s").no_value("not known"),
+        6,
+    )
+    builder.add(
+        "Steps",
+        "It is flat during a hang, and falls when a restart goes back to an earlier save.",
+        lines({"step": step}, "locale", from_zero=False),
+        12,
+    )
+    builder.add(
+        "Loss",
+        "Rank 0's last report before each scrape. The line ends where the loss is not finite.",
+        lines({"loss": progress.latest("loss", JOB)}, "none", from_zero=False),
+        12,
     )
 
 
@@ -245,13 +282,13 @@ def links(builder: DashboardBuilder) -> None:
 
 
 def build() -> DashboardBuilder:
-    known = '__name__=~"gradkeel_(device_memory_total_bytes|attempt|snapshot_memory_bytes)"'
+    known = '__name__=~"gradkeel_(device_memory_total_bytes|attempt|snapshot_memory_bytes|progress_step)"'
     builder = DashboardBuilder(
         "gradkeel-job",
         "gradkeel / Job",
         choice("namespace", f"label_values({{{known}}}, namespace)", many=False),
         choice("job", f'label_values({{{known}, namespace="$namespace"}}, training_job)', many=False),
     )
-    for part in (overview, memory, waiting, collectives, attempts, saves, links):
+    for part in (overview, steps, memory, waiting, collectives, attempts, saves, links):
         part(builder)
     return builder

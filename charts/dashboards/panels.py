@@ -84,8 +84,10 @@ def bars(expression: str, unit: str, legend: str, colours: Colours = PLAIN) -> b
     )
 
 
-def lines(by_legend: Mapping[str, str], unit: str) -> timeseries.Panel:
-    panel = timeseries.Panel().unit(unit).min(0).legend(_legend()).tooltip(_tooltip()).fill_opacity(8)
+def lines(by_legend: Mapping[str, str], unit: str, *, from_zero: bool = True) -> timeseries.Panel:
+    panel = timeseries.Panel().unit(unit).legend(_legend()).tooltip(_tooltip()).fill_opacity(8)
+    if from_zero:
+        panel.min(0)
     for name, (legend, expression) in zip("ABCD", by_legend.items(), strict=False):
         panel.with_target(_query(expression, legend, name).range())
     return panel

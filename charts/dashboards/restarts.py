@@ -3,6 +3,12 @@
 PER_JOB = "by (namespace, training_job)"
 
 
+def in_latest_attempt(series: str, job: str) -> str:
+    """A pod that has been left out of the job still reports what it knew last."""
+    attempt = f"gradkeel_attempt{{{job}}}"
+    return f"{series} unless on (instance) ({attempt} < scalar(max({attempt})))"
+
+
 def counts(jobs: str, by: str) -> str:
     """Restarts in the time range. increase() would miss each cause's first, and those between two leaders.
 

@@ -1,16 +1,14 @@
 """The queries about a job's snapshots. `job` is the matchers that pick the job."""
 
-
-def _in_latest_attempt(gauge: str, job: str, place: str) -> str:
-    """A pod that has been left out of the job still reports its last save."""
-    attempt = f"gradkeel_attempt{{{job}}}"
-    left_out = f"{attempt} < scalar(max({attempt}))"
-    return f'gradkeel_snapshot_{gauge}{{{job}, place="{place}"}} unless on (instance) ({left_out})'
+import restarts
 
 
 def _newest_save(gauge: str, job: str, oldest: str, newest: str) -> str:
     """A save is in memory or copied once that holds for every pod. It is on disk once any pod says so."""
-    memory, partner, disk = (_in_latest_attempt(gauge, job, place) for place in ("memory", "partner", "disk"))
+    memory, partner, disk = (
+        restarts.in_latest_attempt(f'gradkeel_snapshot_{gauge}{{{job}, place="{place}"}}', job)
+        for place in ("memory", "partner", "disk")
+    )
     by = "by (checkpointer, place)"
     not_copied = f"({memory}) unless ignoring (place) ({partner})"
     copied = f"{oldest} {by} ({partner}) unless on (checkpointer) ({not_copied})"

@@ -1,5 +1,6 @@
 #include "cli/top/job_metrics.h"
 
+#include <cmath>
 #include <limits>
 
 #include "common/job/cause.h"
@@ -50,7 +51,7 @@ std::optional<InPlaceMetrics> read_in_place(const std::vector<Sample>& samples) 
   for (const Sample& sample : samples) {
     const std::string& name = sample.name;
     const double value = std::clamp(sample.value, 0.0, kLargestValue);
-    const auto count = static_cast<int>(std::min<double>(value, std::numeric_limits<int>::max()));
+    const auto count = static_cast<int>(std::fmin(value, std::numeric_limits<int>::max()));
     if (name == "gradkeel_attempt") {
       has_attempt = true;
       pod.attempt = count;
@@ -112,6 +113,22 @@ void add_newest_saves(const std::vector<Sample>& samples, SnapshotTotals& job) {
     if (sample.name == "gradkeel_snapshot_age_seconds") save().age_seconds = value;
   }
   for (auto& [checkpointer, by_place] : pod) job.newest_in_pods[checkpointer].push_back(std::move(by_place));
+}
+
+// Empty unless the pod has rank 0, and that has reported.
+std::optional<Progress> progress_in(const std::vector<Sample>& samples) {
+  std::optional<Progress> found;
+  for (const Sample& sample : samples) {
+    const std::string& name = sample.name;
+    if (!name.starts_with("gradkeel_progress_")) continue;
+    Progress& progress = found ? *found : found.emplace();
+    const double value = std::clamp(sample.value, 0.0, kLargestValue);
+    if (name == "gradkeel_progress_step") progress.step = static_cast<int64_t>(value);
+    if (name == "gradkeel_progress_total_steps") progress.total = static_cast<int64_t>(value);
+    if (name == "gradkeel_progress_loss") progress.loss = describe_loss(sample.value);
+    if (name == "gradkeel_progress_step_duration_seconds") progress.seconds_per_step = value;
+  }
+  return found;
 }
 
 int attempt_of(const std::optional<InPlaceMetrics>& metrics) { return metrics ? metrics->attempt : -1; }
@@ -188,16 +205,18 @@ void JobMetrics::add(const std::vector<Sample>& samples) {
   add_snapshot_totals(samples, snapshots);
   if (attempt_of(pod) > attempt_of(in_place)) {
     ranks.clear();
+    progress.reset();
     if (snapshots) snapshots->newest_in_pods.clear();
   }
   if (pod) merge_pod(*pod, in_place ? *in_place : in_place.emplace());
   if (attempt_of(pod) < attempt_of(in_place)) return;
   if (snapshots) add_newest_saves(samples, *snapshots);
+  if (!progress) progress = progress_in(samples);
   for (const Sample& sample : samples) {
     if (!sample.name.starts_with("gradkeel_")) continue;
     if (name.empty()) name = label_of(sample, "training_job");
     const std::optional<int> number = rank_in(sample, "rank");
-    if (!number) continue;
+    if (!number || !std::isfinite(sample.value)) continue;
     const auto [entry, added] = ranks.try_emplace(*number);
     RankMetrics& rank = entry->second;
     if (added) {

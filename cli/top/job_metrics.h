@@ -10,6 +10,7 @@
 
 #include "cli/top/samples.h"
 #include "common/os/clock.h"
+#include "common/worker/progress.h"
 
 namespace gradkeel::top {
 
@@ -92,6 +93,7 @@ struct JobMetrics {
   bool ended = false;
   Clock::time_point time;
   std::map<int, RankMetrics> ranks;
+  std::optional<Progress> progress;
   std::optional<InPlaceMetrics> in_place;
   std::optional<SnapshotTotals> snapshots;
   std::vector<std::string> pending;      // pods that a job which restarts in place waits for, or runs without

@@ -75,6 +75,14 @@ Json snapshots_as_json(const SnapshotTotals& job) {
           {"restoresByPlace", job.restores}};
 }
 
+Json progress_as_json(const Progress& progress) {
+  return {{"step", progress.step},
+          {"total", progress.total > 0 ? Json(progress.total) : Json()},
+          {"loss", progress.loss.empty() ? Json() : Json(progress.loss)},
+          {"secondsPerStep", progress.seconds_per_step > 0 ? Json(progress.seconds_per_step) : Json()},
+          {"secondsLeft", or_null(progress.seconds_left())}};
+}
+
 }  // namespace
 
 Json as_json(const JobMetrics& job, const Summary& summary) {
@@ -84,6 +92,7 @@ Json as_json(const JobMetrics& job, const Summary& summary) {
           {"place", job.place},
           {"phase", job.phase},
           {"message", job.message},
+          {"progress", job.progress ? progress_as_json(*job.progress) : Json()},
           {"fullestRank", or_null(summary.fullest)},
           {"imbalanceBytes", summary.imbalance},
           {"stragglerRank", or_null(summary.straggler)},

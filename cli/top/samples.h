@@ -16,7 +16,7 @@ struct Sample {
   bool operator==(const Sample&) const = default;
 };
 
-// Skips a line that is not a sample, or whose value is not finite.
+// Skips a line that is not a sample, or whose value is not finite. Only a loss need not be.
 std::vector<Sample> parse_samples(std::string_view text);
 
 }  // namespace gradkeel::top

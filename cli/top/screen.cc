@@ -11,6 +11,7 @@ namespace gradkeel::top {
 namespace {
 
 constexpr size_t kBarWidth = 20;
+constexpr size_t kPercentWidth = 5;
 constexpr std::string_view kHolderMarks = "#=+~";
 constexpr size_t kMaxUnreachable = 3;
 constexpr size_t kFewestRanks = 2;
@@ -57,6 +58,16 @@ std::string describe_links(const JobMetrics& job) {
                                        : cat(link, " for ", joined.size(), " pairs"));
   }
   return join(parts, "; ");
+}
+
+std::string describe_progress(const Progress& progress) {
+  std::vector<std::string> parts{cat("step ", progress.step)};
+  if (progress.total > 0) parts.back() += cat(" of ", progress.total, " (", describe_done(progress), ')');
+  if (const std::optional<int64_t> left = progress.seconds_left())
+    parts.push_back(describe_time_left(*left) + " left");
+  if (!progress.loss.empty()) parts.push_back("loss " + progress.loss);
+  if (progress.seconds_per_step > 0) parts.push_back(describe_seconds(progress.seconds_per_step) + "/step");
+  return join(parts, ", ");
 }
 
 std::vector<Row> in_place_rows(const InPlaceMetrics& job, const Summary& summary) {
@@ -107,6 +118,7 @@ std::vector<Row> snapshot_rows(const SnapshotTotals& job) {
 
 std::vector<Row> summary_rows(const JobMetrics& job, const Summary& summary) {
   std::vector<Row> rows = job.in_place ? in_place_rows(*job.in_place, summary) : std::vector<Row>();
+  if (job.progress) rows.insert(rows.begin(), Row{"Progress", describe_progress(*job.progress)});
   if (job.snapshots) std::ranges::move(snapshot_rows(*job.snapshots), std::back_inserter(rows));
   if (!job.pending.empty())
     rows.push_back({"Pending", cat(counted(job.pending.size(), "pod"), ": ", join(job.pending, ", "))});
@@ -143,17 +155,21 @@ std::vector<Row> summary_rows(const JobMetrics& job, const Summary& summary) {
   return rows;
 }
 
-// The ends of the holders' parts are rounded, so that the bar's length is right.
-std::string memory_bar(const RankMetrics& rank, uint64_t scale) {
+// A whole bar is all the memory that the rank could use. The ends of the holders' parts are rounded, so that
+// the bar's length is right.
+std::string memory_bar(const RankMetrics& rank) {
+  if (!rank.used || rank.total == 0) return "-";  // an empty bar would say that all is free
+  const auto capacity = static_cast<double>(rank.total);
   std::string bar;
   double sum = 0;
-  for (size_t holder = 0; holder < kHolders.size() && scale > 0; ++holder) {
+  for (size_t holder = 0; holder < kHolders.size(); ++holder) {
     sum += static_cast<double>(rank.held.at(holder));
-    bar.resize(std::lround(std::min(sum / static_cast<double>(scale), 1.0) * kBarWidth),
+    bar.resize(std::lround(std::min(sum / capacity, 1.0) * kBarWidth),
                kHolderMarks[holder]);
   }
   bar.resize(kBarWidth, ' ');
-  return cat('[', bar, ']');
+  const std::string share = percent(static_cast<double>(*rank.used), capacity);
+  return cat('[', bar, ']', std::string(kPercentWidth - share.size(), ' '), share);
 }
 
 // The ranks that the summary names, and then the lowest.
@@ -169,11 +185,6 @@ std::set<int> ranks_to_show(const JobMetrics& job, const Summary& summary, size_
 }
 
 std::vector<Row> rank_rows(const JobMetrics& job, const std::set<int>& shown) {
-  // A CPU rank uses a small part of its machine's memory, so its bar is drawn against the largest rank.
-  uint64_t largest_process = 0;
-  for (const auto& [number, rank] : job.ranks) {
-    if (!rank.on_gpu) largest_process = std::max({largest_process, rank.peak, rank.used.value_or(0)});
-  }
   std::vector<Row> rows{{"RANK", "NODE", "GPU", "MEMORY", "USED", "FREE", "PEAK", "TOTAL", "TRAINER",
                          "AGGREGATION", "SIDECAR", "OTHER", "OWNS", "WAITING", "LATE"}};
   for (const int number : shown) {
@@ -182,7 +193,7 @@ std::vector<Row> rank_rows(const JobMetrics& job, const std::set<int>& shown) {
                                      !rank.on_gpu       ? "-"
                                      : rank.gpu.empty() ? "?"
                                                         : rank.gpu,
-                                     memory_bar(rank, rank.on_gpu ? rank.total : largest_process),
+                                     memory_bar(rank),
                                      bytes_or_dash(rank.used), bytes_or_dash(rank.free()),
                                      describe_bytes(rank.peak), describe_bytes(rank.total)});
     for (const uint64_t bytes : rank.held) row.push_back(bytes == 0 ? "-" : describe_bytes(bytes));

@@ -38,7 +38,7 @@ Fd listen_unix(const std::string& path, int type) {
   ::unlink(path.c_str());
   Fd socket = open_socket(path, type, bind, "listen on");
   // The trainer may be any user. It is the folder that keeps others out: a pod's volume, or mode 700.
-  if (::chmod(path.c_str(), 0666) != 0 || ::listen(socket.get(), SOMAXCONN) != 0) {
+  if (::chmod(path.c_str(), 0666) != 0 || (type != SOCK_DGRAM && ::listen(socket.get(), SOMAXCONN) != 0)) {
     throw_errno(cat("cannot listen on ", path));
   }
   return socket;

@@ -13,7 +13,7 @@ namespace gradkeel::control {
 namespace {
 
 constexpr int kWorkers = 8;
-constexpr auto kLateRankPollPeriod = 10s;
+constexpr auto kTrainingPollPeriod = 10s;
 constexpr auto kCoordinatorPollPeriod = 2s;
 
 Time present_time() { return std::chrono::floor<Seconds>(kube::WallClock::now()); }
@@ -110,8 +110,8 @@ Controller::Controller(kube::Client& client, const Settings& settings, kube::Wor
       children_(client, settings, services_, pods_, allocator_.claims()),
       ports_(settings.host_ports),
       pod_events_(client),
-      late_ranks_(kLateRankPollPeriod, [this](const std::string& key) { queue_.add(key); }),
-      coordinators_(kCoordinatorPollPeriod, [this](const std::string& key) { queue_.add(key); }) {
+      training_(training_question(kTrainingPollPeriod), [this](const std::string& key) { queue_.add(key); }),
+      coordinators_(coordinator_question(kCoordinatorPollPeriod), [this](const std::string& key) { queue_.add(key); }) {
   watchers_.emplace_back(client, kube::kTrainingJobs, "", jobs_, settings.name_space);
   watchers_.emplace_back(client, kube::kServices, render::kJobLabel, services_, settings.name_space);
   watchers_.emplace_back(client, kube::kPods, render::kJobLabel, pods_, settings.name_space);
@@ -299,10 +299,15 @@ void Controller::poll_sidecars(const std::string& key, Observed& observed) {
   const Pod* first = find_listening([&](const Pod& pod) {
     return status.in_place ? pod.name == status.in_place->coordinator : pod.attempt == status.attempt;
   });
+  // Any sidecar knows who is late, but only that of rank 0 knows the progress.
+  const Pod* with_rank_0 = find_listening(
+      [&](const Pod& pod) { return !status.in_place && pod.attempt == status.attempt && pod.worker == 0; });
+  // First, since that pod may have just ended.
+  observed.progress = training_.known(key).progress;
   if (status.phase == Phase::kRunning && first != nullptr) {
-    observed.late_ranks = late_ranks_.watch(*first);
+    observed.late_ranks = training_.watch(with_rank_0 != nullptr ? *with_rank_0 : *first).late_ranks;
   } else {
-    late_ranks_.forget(key);
+    training_.forget(key);
   }
   if (!status.in_place || first == nullptr) return coordinators_.forget(key);
   observed.coordinator = coordinators_.watch(*first, witness_among(observed.pods, *status.in_place, *first));
@@ -313,7 +318,7 @@ void Controller::release(const std::string& key) {
   retry_order_.forget(key);
   ports_.release(key);
   pod_events_.forget(key);
-  late_ranks_.forget(key);
+  training_.forget(key);
   coordinators_.forget(key);
   spec_warnings_.forget(key);
 }

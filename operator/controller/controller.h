@@ -11,11 +11,10 @@
 #include "operator/admission/host_ports.h"
 #include "operator/admission/retry_order.h"
 #include "operator/controller/children.h"
-#include "operator/controller/coordinator_poller.h"
 #include "operator/controller/gpu_allocator.h"
-#include "operator/controller/late_rank_poller.h"
 #include "operator/controller/metrics.h"
 #include "operator/controller/pod_events.h"
+#include "operator/controller/sidecar_questions.h"
 #include "operator/controller/spec_warnings.h"
 #include "operator/kube/events.h"
 #include "operator/kube/watcher.h"
@@ -67,8 +66,8 @@ class Controller {
   RetryOrder retry_order_;
   HostPorts ports_;
   PodEvents pod_events_;
-  LateRankPoller late_ranks_;
-  CoordinatorPoller coordinators_;
+  SidecarPoller<TrainingObservation> training_;
+  SidecarPoller<CoordinatorObservation> coordinators_;
   std::once_flag restored_;
   std::list<kube::Watcher> watchers_;  // the last is the pods'
   std::vector<std::jthread> workers_;

@@ -7,6 +7,7 @@
 #include "operator/decide/in_place_step.h"
 #include "operator/decide/kueue.h"
 #include "operator/decide/other_containers.h"
+#include "operator/decide/progress.h"
 #include "operator/decide/start_errors.h"
 
 namespace gradkeel::control {
@@ -286,6 +287,7 @@ Decision decide(const render::ResolvedJob* resolved, const Observed& observed) {
   }
   clean_up(observed, decision);
   let_other_containers_finish(resolved, observed, decision);
+  follow_progress(observed, decision);
   return decision;
 }
 

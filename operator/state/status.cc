@@ -200,6 +200,7 @@ Status read_status(const Json& status) {
                 .bad_nodes = read_bad_nodes(at(status, {"badNodes"}))};
   result.queue = read_queue_status(at(status, {"queue"}));
   result.kueue = read_kueue_status(at(status, {"kueue"}));
+  result.progress = read_progress_status(at(status, {"progress"}));
   result.requeue_cause = text_at(status, {"requeueCause"});
   read_history(status, result);
   read_spec_state(status, result);
@@ -233,6 +234,7 @@ Json write_status(const Status& status, const Json& previous, const std::string&
   if (status.gpus) result["gpuAssignment"] = write_assignment(*status.gpus);
   if (status.queue != QueueStatus()) result["queue"] = write_queue_status(status.queue);
   if (status.kueue != KueueStatus()) result["kueue"] = write_kueue_status(status.kueue);
+  if (status.progress) result["progress"] = write_progress_status(*status.progress, status.finished());
   if (!status.requeue_cause.empty()) result["requeueCause"] = status.requeue_cause;
   if (status.in_place) result["inPlace"] = write_in_place_status(*status.in_place);
   // It is written on its own, before all else.

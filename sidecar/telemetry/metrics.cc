@@ -14,6 +14,7 @@
 #include "common/ipc/nccl_call_log.h"
 #include "common/text/text.h"
 #include "sidecar/telemetry/gpu_memory.h"
+#include "sidecar/telemetry/progress_metrics.h"
 #include "sidecar/telemetry/restart_metrics.h"
 #include "sidecar/telemetry/snapshot_metrics.h"
 
@@ -200,6 +201,7 @@ struct Metrics::Impl {
   WorkerGpus gpus;  // its first_rank changes under both locks
   RestartMetrics restarts{{{"training_job", training_job}, {"node", node}}};
   SnapshotMetrics snapshots{{{"training_job", training_job}, {"node", node}}};
+  ProgressMetrics progress{{{"training_job", training_job}, {"node", node}}};
   std::optional<GpuMemorySampler> gpu_sampler;
   std::map<Pair, gpu::Link> hardware_links;  // by local ranks
 
@@ -252,6 +254,7 @@ Metrics::~Metrics() = default;
 
 void Metrics::start_attempt(int attempt, int first_rank, int world_size) {
   impl_->restarts.start_attempt(attempt, world_size);
+  if (first_rank != 0) impl_->progress.clear();
   const std::scoped_lock lock(impl_->ranks_mutex, impl_->series_mutex);
   impl_->device_buffers.clear();
   impl_->store_usage.clear();
@@ -269,6 +272,8 @@ void Metrics::set_restarts(const std::map<std::string, int>& by_cause) {
 void Metrics::set_standby_memory(uint64_t bytes) { impl_->restarts.set_standby_memory(bytes); }
 
 SnapshotMetrics& Metrics::snapshots() { return impl_->snapshots; }
+
+ProgressMetrics& Metrics::progress() { return impl_->progress; }
 
 void Metrics::watch_rank(int rank, Fd status_file, uint64_t memory_limit,
                          std::shared_ptr<const Region> region) {
@@ -355,7 +360,7 @@ std::string Metrics::scrape() {
   const std::scoped_lock lock(impl_->ranks_mutex);
   return serializer.Serialize(impl_->collect_gauges(readings)) +
          serializer.Serialize(impl_->registry.Collect()) + serializer.Serialize(impl_->restarts.collect()) +
-         serializer.Serialize(impl_->snapshots.collect());
+         serializer.Serialize(impl_->snapshots.collect()) + serializer.Serialize(impl_->progress.collect());
 }
 
 }  // namespace gradkeel

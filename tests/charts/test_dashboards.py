@@ -14,7 +14,7 @@ from pytest import approx  # noqa: PT013
 
 import prometheus
 from support.chart import CHART, WITH_PROMETHEUS_OPERATOR, render
-from support.dashboards import RESTART_PANELS, RULES, SNAPSHOT_PANELS, WINDOW, Dashboard, measured_by, promtool
+from support.dashboards import PROGRESS_PANELS, RESTART_PANELS, RULES, SNAPSHOT_PANELS, WINDOW, Dashboard, measured_by, promtool
 from support.gpus import Machine
 from support.jobs import ROOT, extra, job, shell, started, wait_for, write
 from support.uneven_job import DELAY, MIB, OWNED_MIB, TRAINER_MIB
@@ -187,7 +187,7 @@ def test_every_panel_and_alert_reads_a_real_job_rightly(scraped, tmp_path):
     assert hung.shows("Longest present wait", "s") == {"": max(waits.values())}
     assert alert("GradkeelJobStalled", hung.time) == {None: max(waits.values())}
     assert board.shows("Restarts by cause", "none") == {}
-    assert board.unseen & hung.unseen <= RESTART_PANELS | SNAPSHOT_PANELS
+    assert board.unseen & hung.unseen <= PROGRESS_PANELS | RESTART_PANELS | SNAPSHOT_PANELS
 
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
         promtool("check", "metrics", stdin=response.read().decode())

@@ -9,6 +9,7 @@
 #include "common/placement/rules.h"
 #include "common/text/text.h"
 #include "common/worker/config.h"
+#include "common/worker/progress.h"
 #include "common/worker/restarts.h"
 #include "fuzz/fuzz.h"
 #include "operator/kube/timestamp.h"
@@ -49,6 +50,8 @@ void as_restart_document(std::string_view text) {
     ensure(read_member_list(to_document(list)) == list);
   accepts([&] { ensure(read_restart_status(text).counts.restarts() >= 0); });
   read_pod_exit(text);
+  read_final_progress(text);
+  if (const auto progress = read_progress(text)) ensure(progress->seconds_left().value_or(0) >= 0);
   ensure(read_pod_exit(termination_message({.text = std::string(text)}, {})) == PodExit());
 }
 

@@ -35,6 +35,8 @@ SNAPSHOT_PANELS = {
     "Snapshot memory",
     "Time in save",
 }
+# Those that only tests/charts/test_progress_panels.py reads.
+PROGRESS_PANELS = {"Done", "Loss", "Step", "Steps", "Time left", "Time per step"}
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 // gradkeel-launcher: the first process of the trainer's container. It runs one pod's ranks.
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/flags/flags.h"
@@ -7,6 +8,7 @@
 #include "common/text/text.h"
 #include "common/worker/run_variables.h"
 #include "trainer/launcher/exit_program.h"
+#include "trainer/launcher/final_progress.h"
 #include "trainer/launcher/job_stacks.h"
 #include "trainer/launcher/restart_loop.h"
 
@@ -16,6 +18,11 @@ namespace {
 void write_termination_log(const std::string& path, const std::string& message) {
   const Fd log(::open(path.c_str(), O_WRONLY | O_TRUNC | O_CLOEXEC));
   if (log) write_all(log.get(), message);
+}
+
+bool is_empty_file(const std::string& path) {
+  struct stat file{};
+  return ::stat(path.c_str(), &file) == 0 && file.st_size == 0;
 }
 
 std::vector<gpu::Device> gpus_of(const WorkerConfig& config) {
@@ -41,7 +48,11 @@ int run_once(Children& children, const WorkerConfig& config, WorkerRuntime runti
   if (config.worker != 0) supervisor.await_dns(config.master.host);
   for (const Child& child : rank_processes(config, runtime, command)) supervisor.start_rank(child);
   const Outcome outcome = supervisor.run();
-  if (outcome.cause) write_termination_log(config.termination_log, outcome.cause->to_string());
+  if (outcome.cause) {
+    write_termination_log(config.termination_log, outcome.cause->to_string());
+  } else if (is_empty_file(config.termination_log)) {  // a message that the script has left there stays
+    write_termination_log(config.termination_log, ask_for_final_progress(config));
+  }
   if (const std::optional<ExitProgram> program = find_exit_program(config, runtime, command, false))
     run_exit_programs(children, {*program}, config.grace);
   children.finish(outcome.code == 0 ? "" : outcome.summary);
@@ -62,7 +73,8 @@ int run_in_place(Children& children, const WorkerConfig& config, const WorkerRun
   const std::optional<ExitProgram> program = find_exit_program(config, runtime, command, !exit.end);
   exit.has_exit_program = program.has_value();
   // The message comes first, since the kubelet kills the container at the end of its grace period.
-  write_termination_log(config.termination_log, termination_message(cause, exit));
+  const std::string progress = exit.end == JobEnd::kSucceeded ? ask_for_final_progress(config) : "";
+  write_termination_log(config.termination_log, termination_message(cause, exit, progress));
   if (program) run_exit_programs(children, {*program}, config.grace);
   children.finish(outcome.code == 0 ? "" : outcome.summary);
   if (exit.end == JobEnd::kSucceeded) return 0;

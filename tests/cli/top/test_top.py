@@ -103,9 +103,16 @@ def test_it_names_the_rank_that_the_others_wait_for_across_workers(tmp_path):
         assert "waiting" in process.stdout.readline()
         found = wait_for(lambda: (now := report(name))["ranks"][0]["waitingSeconds"] > 0 and now, "rank 0 to wait")
         text = top()
+        alone = text[text.index(name) :].split("COLLECTIVE")[0]
     assert (found["stragglerRank"], found["ranks"][2]["waitingSeconds"]) == (2, 0)
     assert (found["collectives"]["allreduce"]["calls"], found["collectives"]["allreduce"]["bytes"]) == (5, 5 * 4096)
     assert re.search(rf"^{name} \(process {process.pid}\): Running\n(.+\n)*Waited for +rank 2 ", text, re.MULTILINE)
+    # A CPU rank's bar is its share of the memory that it may use, and not of the largest rank's.
+    bars = re.findall(r"\[(.{20})\] +(\d+)% ", alone)
+    assert len(bars) == 3
+    for (bar, percent), memory in zip(bars, (rank["memory"] for rank in found["ranks"]), strict=True):
+        share = memory["used"] / memory["total"]
+        assert (len(bar.strip()), int(percent)) == (pytest.approx(20 * share, abs=1), pytest.approx(100 * share, abs=1))
     assert re.search(r"^allreduce +5 +- +4.00 KiB ", text, re.MULTILINE)
 
 

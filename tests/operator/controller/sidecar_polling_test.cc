@@ -6,9 +6,8 @@
 
 #include "common/http/http.h"
 #include "common/text/text.h"
-#include "operator/controller/coordinator_poller.h"
 #include "operator/controller/gpu_discovery.h"
-#include "operator/controller/late_rank_poller.h"
+#include "operator/controller/sidecar_questions.h"
 
 namespace gradkeel::control {
 namespace {
@@ -23,7 +22,7 @@ Pod pod_behind(const http::Server& sidecar) {
   return pod;
 }
 
-TEST(LateRankPoller, KeepsTheFirstMessageOfADelayUntilItEnds) {
+TEST(SidecarPoller, KeepsTheFirstMessageOfADelayUntilItEnds) {
   std::atomic<int> asked = 0;
   std::atomic<bool> late = true;
   std::signal(SIGPIPE, SIG_IGN);
@@ -33,18 +32,36 @@ TEST(LateRankPoller, KeepsTheFirstMessageOfADelayUntilItEnds) {
   };
   const http::Server sidecar("127.0.0.1", 0, {{"/late", answer}});
   std::atomic<int> changes = 0;
-  LateRankPoller poller(4ms, [&](const std::string&) { ++changes; });
+  SidecarPoller poller(training_question(4ms), [&](const std::string&) { ++changes; });
   const Pod pod = pod_behind(sidecar);
   poller.watch(pod);
   while (asked < 3) std::this_thread::sleep_for(1ms);
-  EXPECT_EQ(poller.watch(pod), "rank 1, for 1 s");
+  EXPECT_EQ(poller.watch(pod).late_ranks, "rank 1, for 1 s");
   EXPECT_EQ(changes, 1);
   late = false;
   while (changes < 2) std::this_thread::sleep_for(1ms);
-  EXPECT_EQ(poller.watch(pod), std::nullopt);
+  EXPECT_EQ(poller.watch(pod).late_ranks, std::nullopt);
 }
 
-TEST(CoordinatorPoller, TellsACoordinatorThatIsCutOffFromOneThatMakesNoSense) {
+TEST(SidecarPoller, FollowsEachStepButQueuesTheJobOnlyForTheFirst) {
+  std::atomic<int64_t> step = 0;
+  const auto late = [] { return http::Response{200, ""}; };
+  const auto progress = [&] {
+    const int64_t next = step++;
+    return next < 3 ? http::Response{404, "not yet"} : http::Response{200, to_document(Progress{next})};
+  };
+  const http::Server sidecar("127.0.0.1", 0, {{"/late", late}, {kProgressPath, progress}});
+  std::atomic<int> changes = 0;
+  SidecarPoller poller(training_question(4ms), [&](const std::string&) { ++changes; });
+  const Pod pod = pod_behind(sidecar);
+  while (poller.watch(pod).progress.value_or(Progress()).step < 8) std::this_thread::sleep_for(1ms);
+  EXPECT_EQ(changes, 1);
+  EXPECT_TRUE(poller.known(pod.owner_key).progress);
+  poller.forget(pod.owner_key);
+  EXPECT_EQ(poller.known(pod.owner_key), TrainingObservation());
+}
+
+TEST(SidecarPoller, TellsACoordinatorThatIsCutOffFromOneThatMakesNoSense) {
   const RestartStatus running{RestartStatus::Phase::kRunning, 1, 4, 1};
   std::atomic<bool> garbled = false;
   const auto answer = [&] { return http::Response{200, garbled ? "{" : to_document(running)}; };
@@ -58,7 +75,7 @@ TEST(CoordinatorPoller, TellsACoordinatorThatIsCutOffFromOneThatMakesNoSense) {
   const http::Server second("127.0.0.1", 0, {{kRestartStatusPath, follow}});
   const Pod coordinator = pod_behind(*first);
   const Pod other = pod_behind(second);
-  CoordinatorPoller poller(6ms, [](const std::string&) {});
+  SidecarPoller poller(coordinator_question(6ms), [](const std::string&) {});
   const auto wait_for = [&](const CoordinatorObservation& expected) {
     while (poller.watch(coordinator, &other) != expected) std::this_thread::sleep_for(1ms);
   };

@@ -2,12 +2,14 @@
 
 import json
 import subprocess
+import sys
+import urllib.parse
 
 import pytest
 import yaml
 
 from support.api_server import api_server, process
-from support.jobs import ROOT, TIMEOUT, extra, job, wait_for, write
+from support.jobs import ROOT, TIMEOUT, extra, job, started, wait_for, write
 from support.operator_jobs import Team
 
 ON_NODE = {"nodeName": "node"}
@@ -229,3 +231,38 @@ def test_a_container_that_is_stopped_is_named(team, strategy):
         team.wait(phase="Succeeded", saying=named)
         assert team.event("ContainerStopped").startswith(named)
     assert team.api("GET", team.pod_path(pod))["spec"]["activeDeadlineSeconds"] == 1
+
+
+REPORTING = """
+import itertools, os, time, gradkeel
+for step in itertools.count(500_000):
+    time.monotonic_ns = lambda: step * 10**8
+    gradkeel.report(step=step, total=1_000_000, loss=1 / step)
+    if step == 500_001:
+        print(os.environ["GRADKEEL_METRICS_URL"])
+    time.sleep(0.01)
+"""
+
+
+def test_kubectl_shows_a_real_ranks_progress_and_its_last_step(team):
+    def columns():
+        header, row = team.kubectl("get", "tj").stdout.splitlines()
+        return row[header.index("PROGRESS") :].split()
+
+    with team.operator(), started("--cpu-ranks", 1, "--", sys.executable, "-c", REPORTING) as rank:
+        port = urllib.parse.urlsplit(rank.stdout.readline().split()[-1]).port
+        team.create(one_pod())
+        (pod,) = team.pods(1)
+        team.report(pod, trainer=None)
+        team.wait(phase="Running")
+        team.api("PATCH", team.pod_path(pod), {"metadata": {"annotations": {"gradkeel.io/metrics-port": str(port)}}})
+        team.api("PATCH", f"{team.pod_path(pod)}/status", {"status": {"podIP": "127.0.0.1"}})
+        progress = wait_for(lambda: team.get()["status"].get("progress"), "the progress")
+        assert (progress["total"], progress["secondsPerStep"]) == (1_000_000, 0.1)
+        assert float(progress["loss"]) == pytest.approx(1 / progress["step"], rel=1e-5)
+        done, left = columns()
+        assert (done, left[:3]) == ("50%", "13h")
+
+        team.report(pod, ' gradkeel-progress {"loss":"NaN","step":1000000,"total":1000000}', trainer=0)
+        assert team.wait(phase="Succeeded")["progress"]["loss"] == "NaN"
+        assert columns() == ["100%"]

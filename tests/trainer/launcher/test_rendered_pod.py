@@ -59,6 +59,19 @@ def test_the_ranks_reduce_and_a_failure_reaches_a_log_of_any_name(run_pod, tmp_p
     assert re.match(r"rank 1 exited with code 7 in pod job-\w+-0-0 \(node node-7\)", log.read_text())
 
 
+def test_a_pod_that_succeeds_leaves_the_last_of_its_many_reports_in_its_log(run_pod, tmp_path):
+    log = tmp_path / "log"
+    log.touch()
+    script = "import gradkeel\nfor step in range(3001): gradkeel.report(step=step, total=3000, loss=step / 2)"
+    document = job([sys.executable, "-c", script], [2], trainer={"terminationMessagePath": str(log)}, sidecar={})
+    succeeded(run_pod(document))
+    last = json.loads(log.read_text().removeprefix(" gradkeel-progress "))
+    assert last.items() >= {"step": 3000, "total": 3000, "loss": "1500"}.items()
+    log.write_text("the script's own")
+    succeeded(run_pod(document))
+    assert log.read_text() == "the script's own"
+
+
 @IMAGES
 def test_each_rank_expands_references_but_not_what_the_kubelet_has_put_in(run_pod, sidecar):
     command = [*shell('echo "$@" "$OUT"'), "sh", "$(RANK)/$(WORLD_SIZE)", "$$(RANK)", "$(FROM_A_SECRET)"]

@@ -101,6 +101,9 @@ def test_two_ranks_that_are_killed_end_with_the_same_bits_and_one_rank_can_take_
         assert broken["same"] == unbroken["same"]
         assert broken["same"]["step"] == 10
         assert len((tmp_path / f"steps-{rank}").read_text().split()) <= 10 + 2 * len(kills)
+    progress, result = (json.loads((tmp_path / name).read_text()) for name in ["progress.json", "broken-0.json"])
+    assert (progress["step"], progress["total"]) == (10, 10)
+    assert float(progress["loss"]) == pytest.approx(result["last_loss"], rel=1e-4)
 
     # Two ranks have taken 9 batches each. So one goes on after 18 of 28, with 4 steps of this epoch and 10 of the next.
     (third,) = (tmp_path / "job").glob("step-000000003-*")

@@ -22,6 +22,7 @@ from transformers.trainer_utils import has_length
 
 from ._callbacks.position import Position, can_skip_samples, keep_random_state, random_state
 from ._callbacks.training import Settings, Training, learning_rates_kept, refusal
+from ._progress import report
 from ._snapshots.parts import tell
 
 __all__ = ["CheckpointerCallback"]
@@ -47,7 +48,8 @@ _OWN_CHECKPOINTS = "Use the Trainer's own checkpoints"
 
 
 class CheckpointerCallback(TrainerCallback):
-    """Saves the whole training state after every step, and restores the newest when `train` begins.
+    """Saves the whole training state after every step, restores the newest when `train` begins, and reports
+    the progress as `gradkeel.report` does.
 
     `path`, `persist_every` and `keep` are those of `gradkeel.torch.Checkpointer`. With `replay_data`, a resumed epoch
     loads all its earlier batches again, so that the loader's workers draw the random numbers of an unbroken run.
@@ -77,6 +79,13 @@ class CheckpointerCallback(TrainerCallback):
                 "this Trainer, whose loop does not call _run_epoch and get_batch_samples, or got the callback late",
                 _OWN_CHECKPOINTS,
             )
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        report(state.global_step, state.max_steps)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if logs and "loss" in logs:
+            report(state.global_step, loss=logs["loss"])
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._run = None

@@ -12,13 +12,14 @@ import importlib
 import importlib.util
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ._callbacks.position import Position, can_skip_samples, is_stateful, keep_random_state, random_state
 from ._callbacks.training import Settings, Training, learning_rates_kept, refusal
+from ._progress import report
 from ._snapshots.parts import tell
 
 __all__ = ["CheckpointerCallback"]
@@ -43,7 +44,8 @@ _OWN_CHECKPOINTS = "Use Lightning's own checkpoints"
 
 
 class CheckpointerCallback(Callback):
-    """Saves the whole training state after every step, and restores the newest when `fit` begins.
+    """Saves the whole training state after every step, restores the newest when `fit` begins, and reports the
+    progress as `gradkeel.report` does.
 
     `path`, `persist_every` and `keep` are those of `gradkeel.torch.Checkpointer`. With `replay_data`, a resumed epoch
     loads all its earlier batches again, so that the loader's workers draw the random numbers of an unbroken run.
@@ -74,6 +76,15 @@ class CheckpointerCallback(Callback):
             _Fit(trainer, self._settings).run()
 
         loop.run = run
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
+        total = trainer.max_steps  # a module that steps its optimizers itself does so as often as it likes
+        if pl_module.automatic_optimization:
+            total = trainer.estimated_stepping_batches
+            if loss is not None and trainer.accumulate_grad_batches > 1:
+                loss = loss * trainer.accumulate_grad_batches  # by which Lightning has divided it
+        report(trainer.global_step, total if total > 0 else math.inf, loss)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         vars(trainer.fit_loop).pop("run", None)

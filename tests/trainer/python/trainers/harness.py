@@ -13,6 +13,7 @@ import signal
 import sys
 import time
 import traceback
+import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -121,6 +122,16 @@ def serve(train):
             print(json.dumps({"signal": ended.si_status}), file=replies)
 
 
+def progress_at(step):
+    """What the sidecar has heard, once that is this step or a minute has passed."""
+    opener, deadline = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.monotonic() + 60
+    while True:
+        progress = json.load(opener.open(os.environ["GRADKEEL_METRICS_URL"].replace("/metrics", "/progress")))
+        if progress["step"] == step or time.monotonic() > deadline:
+            return progress
+        time.sleep(0.01)
+
+
 def run_as_rank(train, folder):
     rank, attempt = int(os.environ["RANK"]), int(os.environ["GRADKEEL_ATTEMPT"])
     options = json.loads((folder / "options.json").read_text())
@@ -132,6 +143,8 @@ def run_as_rank(train, folder):
     result = train(
         Faults(kill, log=folder / f"steps-{rank}"), folder=str(folder / "broken"), callback=callback, **options
     )
+    if rank == 0:
+        (folder / "progress.json").write_text(json.dumps(progress_at(result["same"]["step"])))
     (folder / f"broken-{rank}.json").write_text(json.dumps(result))
     torch.distributed.destroy_process_group()
 

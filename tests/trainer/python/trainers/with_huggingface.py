@@ -79,6 +79,7 @@ def train(faults, folder, callback=None, data="noisy", samples=harness.SAMPLES, 
     return {
         "same": {"weights": harness.digest(model), "logs": logs, "step": output.global_step},
         "epochs": events.epochs,
+        "last_loss": next((each["loss"] for each in reversed(logs) if "loss" in each), None),
     }
 
 

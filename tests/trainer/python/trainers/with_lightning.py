@@ -72,6 +72,7 @@ def make_module(package, faults, loader, manual):
         def training_step(self, batch, index):
             self.batches += 1
             loss = self.loss(batch) * self.scale
+            self.last_loss = loss.item()
             self.log("loss", loss, on_step=False, on_epoch=True, batch_size=2)
             if manual:
                 self.manual_backward(loss)
@@ -172,7 +173,7 @@ def train(faults, folder, callback=None, data="noisy", samples=harness.SAMPLES, 
         "rate": trainer.optimizers[0].param_groups[0]["lr"],
     }
     trainer.validate(module, validation, verbose=False)
-    return {"same": same}
+    return {"same": same, "last_loss": getattr(module, "last_loss", None)}
 
 
 if __name__ == "__main__":
