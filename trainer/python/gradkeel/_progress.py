@@ -31,11 +31,12 @@ def report(step: SupportsIndex, total: SupportsIndex | float | None = None, loss
 
     It never waits and never raises: a bad argument gets one warning. Outside gradkeel it does nothing.
     """
-    if (reporter := _reporter()) is not None:
+    if (reporter := _reporter()) is not None and _is_rank_0():
         reporter.report(step, total, loss)
 
 
 def _is_rank_0() -> bool:
+    """It is asked at every call, since a process that mp.spawn has started learns its rank only later."""
     if "RANK" in os.environ:
         return os.environ["RANK"] == "0"
     # The pod's command has started this rank itself, as mp.spawn and Lightning do.
@@ -127,7 +128,7 @@ class _Reporter:
 
     def _repeat_last(self) -> None:
         """No later report makes up for the last one, so at exit it may wait a moment for room."""
-        if os.getpid() != self._pid:
+        if os.getpid() != self._pid or self._step < 0:
             return
         with contextlib.suppress(Exception):
             self._loss.finish_copy()
@@ -143,7 +144,7 @@ class _Reporter:
                 print(f"gradkeel: warning: report() leaves out {what}: {error}\n", end="", file=sys.stderr, flush=True)
 
 
-# By process id, since a forked child may be another rank.
+# By process id, since a forked child's steps are its own.
 _reporters: dict[int, _Reporter | None] = {}
 
 
@@ -153,5 +154,5 @@ def _reporter() -> _Reporter | None:
         path = os.environ.get("GRADKEEL_SOCKET")
         # If the process has no descriptor to spare now, the next call tries again.
         with contextlib.suppress(OSError):
-            _reporters[pid] = _Reporter(path + ".progress") if path and _is_rank_0() else None
+            _reporters[pid] = _Reporter(path + ".progress") if path else None
     return _reporters.get(pid)
