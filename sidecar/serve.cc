@@ -185,9 +185,12 @@ int serve(const std::vector<std::string>& arguments) {
     return has_coordinator ? http::Response{kFollowingStatus, "this sidecar follows the job's coordinator\n"}
                            : http::Response{404, "this sidecar has no coordinator\n"};
   };
-  const http::Server http_server(
-      worker.metrics_host, worker.metrics_port,
-      {{"/metrics", scrape}, {"/gpus", list}, {"/late", late}, {kProgressPath, progress}, {kRestartStatusPath, restarts}});
+  const http::Server http_server(worker.metrics_host, worker.metrics_port,
+                                 {{"/metrics", scrape},
+                                  {"/gpus", list},
+                                  {"/late", late},
+                                  {kProgressPath, progress},
+                                  {kRestartStatusPath, restarts}});
   config.metrics_port = http_server.port();
   const std::jthread nccl_reporter =
       nccl_log ? reduce_on_gpus(gpus, *nccl_log, metrics, config) : std::jthread();

@@ -45,7 +45,7 @@ std::optional<Sample> parse_sample(std::string_view line) {
     line.remove_prefix(1);
   }
   line = trim(line);
-  if (line.starts_with('+')) line.remove_prefix(1);  // as in +Inf
+  if (line.starts_with('+')) line.remove_prefix(1);          // as in +Inf
   const std::string number(line.substr(0, line.find(' ')));  // a timestamp may follow
   const char* end = number.data() + number.size();
   const auto result = std::from_chars(number.data(), end, sample.value);

@@ -164,8 +164,7 @@ std::string memory_bar(const RankMetrics& rank) {
   double sum = 0;
   for (size_t holder = 0; holder < kHolders.size(); ++holder) {
     sum += static_cast<double>(rank.held.at(holder));
-    bar.resize(std::lround(std::min(sum / capacity, 1.0) * kBarWidth),
-               kHolderMarks[holder]);
+    bar.resize(std::lround(std::min(sum / capacity, 1.0) * kBarWidth), kHolderMarks[holder]);
   }
   bar.resize(kBarWidth, ' ');
   const std::string share = percent(static_cast<double>(*rank.used), capacity);
@@ -193,8 +192,7 @@ std::vector<Row> rank_rows(const JobMetrics& job, const std::set<int>& shown) {
                                      !rank.on_gpu       ? "-"
                                      : rank.gpu.empty() ? "?"
                                                         : rank.gpu,
-                                     memory_bar(rank),
-                                     bytes_or_dash(rank.used), bytes_or_dash(rank.free()),
+                                     memory_bar(rank), bytes_or_dash(rank.used), bytes_or_dash(rank.free()),
                                      describe_bytes(rank.peak), describe_bytes(rank.total)});
     for (const uint64_t bytes : rank.held) row.push_back(bytes == 0 ? "-" : describe_bytes(bytes));
     row.push_back(rank.owned == 0 ? "-" : describe_bytes(rank.owned));

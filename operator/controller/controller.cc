@@ -111,7 +111,8 @@ Controller::Controller(kube::Client& client, const Settings& settings, kube::Wor
       ports_(settings.host_ports),
       pod_events_(client),
       training_(training_question(kTrainingPollPeriod), [this](const std::string& key) { queue_.add(key); }),
-      coordinators_(coordinator_question(kCoordinatorPollPeriod), [this](const std::string& key) { queue_.add(key); }) {
+      coordinators_(coordinator_question(kCoordinatorPollPeriod),
+                    [this](const std::string& key) { queue_.add(key); }) {
   watchers_.emplace_back(client, kube::kTrainingJobs, "", jobs_, settings.name_space);
   watchers_.emplace_back(client, kube::kServices, render::kJobLabel, services_, settings.name_space);
   watchers_.emplace_back(client, kube::kPods, render::kJobLabel, pods_, settings.name_space);

@@ -1,6 +1,6 @@
-// Asks one sidecar of each job the same question again and again, and keeps the latest answer. The requests go
-// out on four threads of the poller's own, so a pod that does not answer delays no job. Any thread may call it.
-// sidecar_questions.h has the questions.
+// Asks one sidecar of each job the same question again and again, and keeps the latest answer. The requests
+// go out on four threads of the poller's own, so a pod that does not answer delays no job. Any thread may
+// call it. sidecar_questions.h has the questions.
 #pragma once
 
 #include <functional>
@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "common/os/net.h"
+#include "common/os/thread.h"
 #include "operator/kube/work_queue.h"
 #include "operator/state/child.h"
 
@@ -44,9 +45,9 @@ class SidecarPoller {
   SidecarPoller(Question<Answer> question, std::function<void(const std::string&)> on_news)
       : ask_(std::move(question.ask)), on_news_(std::move(on_news)), queue_(question.backoff) {
     for (int i = 0; i < kThreads; ++i) {
-      threads_.emplace_back([this](const std::stop_token& stop) {
+      threads_.push_back(start_thread("to poll sidecars", [this](const std::stop_token& stop) {
         while (const std::optional<std::string> key = queue_.take(stop)) poll(*key, stop);
-      });
+      }));
     }
   }
 

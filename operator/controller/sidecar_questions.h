@@ -20,8 +20,9 @@ struct TrainingObservation {
 Question<TrainingObservation> training_question(Milliseconds period);
 
 // The restarts that the coordinator of a job that restarts in place has decided. Every change is news. A job
-// that is training is asked once in each `period`, and any other six times as often. The other member is asked
-// only when the coordinator is silent, to tell one that is cut off from one that only the operator cannot reach.
+// that is training is asked once in each `period`, and any other six times as often. The other member is
+// asked only when the coordinator is silent, to tell one that is cut off from one that only the operator
+// cannot reach.
 Question<CoordinatorObservation> coordinator_question(Milliseconds period);
 
 }  // namespace gradkeel::control

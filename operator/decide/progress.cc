@@ -18,7 +18,8 @@ std::optional<Progress> latest_progress(const Observed& observed) {
 // A tenth of the time that the job had run, or had left if that is less. People watch a job's start and end.
 Seconds pause_after(const ProgressStatus& stored, const Status& status) {
   Seconds span = stored.updated - status.start_time.value_or(stored.updated);
-  if (const std::optional<int64_t> left = stored.reported.seconds_left()) span = std::min(span, Seconds(*left));
+  if (const std::optional<int64_t> left = stored.reported.seconds_left())
+    span = std::min(span, Seconds(*left));
   return std::clamp(span / kPausesPerSpan, kShortestProgressPause, kLongestProgressPause);
 }
 

@@ -194,7 +194,8 @@ Pod summarize_pod(const Json& object) {
   pod.succeeded = pod.succeeded || phase == "Succeeded";
   if (!pod.succeeded) pod.failure = find_failure(object, pod);
   if (pod.succeeded)
-    pod.final_progress = read_final_progress(text_at(trainer_status(object), {"state", "terminated", "message"}));
+    pod.final_progress =
+        read_final_progress(text_at(trainer_status(object), {"state", "terminated", "message"}));
   read_restarts(object, pod);
   pod.held = held_gpus(object);
   pod.last_progress = last_progress_of(object, pod.created);

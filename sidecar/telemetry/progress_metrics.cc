@@ -32,7 +32,8 @@ std::optional<Progress> ProgressMetrics::latest_under_lock() const {
 std::vector<prometheus::MetricFamily> ProgressMetrics::collect() {
   prometheus::Registry fresh;
   const auto gauge = [&](const char* name, const char* help, auto value) {
-    prometheus::BuildGauge().Name(name).Help(help).Register(fresh).Add(labels_).Set(static_cast<double>(value));
+    prometheus::BuildGauge().Name(name).Help(help).Register(fresh).Add(labels_).Set(
+        static_cast<double>(value));
   };
 
   const std::scoped_lock lock(mutex_);
@@ -48,7 +49,8 @@ std::vector<prometheus::MetricFamily> ProgressMetrics::collect() {
           progress->seconds_per_step);
   }
   if (const std::optional<int64_t> left = progress->seconds_left())
-    gauge("gradkeel_progress_remaining_seconds", "The time that the remaining steps take at that pace.", *left);
+    gauge("gradkeel_progress_remaining_seconds", "The time that the remaining steps take at that pace.",
+          *left);
   return fresh.Collect();
 }
 

@@ -4,13 +4,15 @@
 #include <sys/un.h>
 
 #include "common/ipc/channel.h"
+#include "common/os/thread.h"
 
 namespace gradkeel {
 
 ProgressSocket::ProgressSocket(const std::string& path, ProgressMetrics& metrics)
     : metrics_(metrics),
       socket_(listen_unix(path, SOCK_DGRAM)),
-      thread_([this](const std::stop_token& stop) { serve(stop); }) {}
+      thread_(start_thread("to read reports of progress",
+                           [this](const std::stop_token& stop) { serve(stop); })) {}
 
 void ProgressSocket::serve(const std::stop_token& stop) const {
   const std::stop_callback wake(stop, [this] { ::shutdown(socket_.get(), SHUT_RDWR); });

@@ -16,9 +16,11 @@ void StepPace::add(uint64_t process, double seconds, int64_t step) {
   latest_ = {seconds, step};
   while (window_.size() > 1 && seconds - window_[1].seconds >= kPaceWindowSeconds) window_.pop_front();
   if (!window_.empty() && seconds > window_.front().seconds) {
-    seconds_per_step_ = (seconds - window_.front().seconds) / static_cast<double>(step - window_.front().step);
+    seconds_per_step_ =
+        (seconds - window_.front().seconds) / static_cast<double>(step - window_.front().step);
   }
-  if (window_.empty() || seconds - window_.back().seconds >= kSecondsBetweenReadings) window_.push_back(latest_);
+  if (window_.empty() || seconds - window_.back().seconds >= kSecondsBetweenReadings)
+    window_.push_back(latest_);
 }
 
 }  // namespace gradkeel

@@ -1,8 +1,8 @@
 // Measures how long a step takes, from the times at which rank 0 reports its steps.
 //
 // ProgressMetrics has one, and calls it under a lock. It reads no clock. The pace is the mean over the last
-// quarter of an hour, so it includes evaluations and checkpoints. A restart is neither slow nor fast training:
-// only two reports of one process are ever compared, and the old pace holds until there are two.
+// quarter of an hour, so it includes evaluations and checkpoints. A restart is neither slow nor fast
+// training: only two reports of one process are ever compared, and the old pace holds until there are two.
 #pragma once
 
 #include <cstdint>

@@ -14,7 +14,16 @@ from pytest import approx  # noqa: PT013
 
 import prometheus
 from support.chart import CHART, WITH_PROMETHEUS_OPERATOR, render
-from support.dashboards import PROGRESS_PANELS, RESTART_PANELS, RULES, SNAPSHOT_PANELS, WINDOW, Dashboard, measured_by, promtool
+from support.dashboards import (
+    PROGRESS_PANELS,
+    RESTART_PANELS,
+    RULES,
+    SNAPSHOT_PANELS,
+    WINDOW,
+    Dashboard,
+    measured_by,
+    promtool,
+)
 from support.gpus import Machine
 from support.jobs import ROOT, extra, job, shell, started, wait_for, write
 from support.uneven_job import DELAY, MIB, OWNED_MIB, TRAINER_MIB

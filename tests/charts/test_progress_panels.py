@@ -53,6 +53,12 @@ def test_the_panels_and_top_show_rank_0s_progress_through_a_restart(tmp_path):
             assert math.isnan(board.shows("Loss", "none")["loss"])
 
         (shown,) = json.loads(gradkeel("top", process.pid, "-o", "json").stdout)["jobs"]
-        assert shown["progress"] == {"step": 400, "total": 1000, "loss": "NaN", "secondsPerStep": 2, "secondsLeft": 1200}
+        assert shown["progress"] == {
+            "step": 400,
+            "total": 1000,
+            "loss": "NaN",
+            "secondsPerStep": 2,
+            "secondsLeft": 1200,
+        }
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(urls["0"]) as response:
             promtool("check", "metrics", stdin=response.read().decode())

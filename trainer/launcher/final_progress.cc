@@ -23,7 +23,8 @@ std::string ask_for_final_progress(const WorkerConfig& config) {
       ::send(socket.get(), "", 0, MSG_NOSIGNAL) != 0 || !wait_ready(socket.get(), POLLIN, deadline))
     return "";
   std::array<char, 1024> answer{};
-  const auto size = static_cast<size_t>(std::max<ssize_t>(::recv(socket.get(), answer.data(), answer.size(), 0), 0));
+  const auto size =
+      static_cast<size_t>(std::max<ssize_t>(::recv(socket.get(), answer.data(), answer.size(), 0), 0));
   const std::optional<Progress> progress = read_progress({answer.data(), size});
   return progress ? final_progress_suffix(*progress) : "";
 }

@@ -9,8 +9,8 @@
 
 namespace gradkeel {
 
-// The end of the termination message. It is empty if this pod's ranks have reported nothing, or if the sidecar
-// does not answer within two seconds.
+// The end of the termination message. It is empty if this pod's ranks have reported nothing, or if the
+// sidecar does not answer within two seconds.
 std::string ask_for_final_progress(const WorkerConfig& config);
 
 }  // namespace gradkeel

@@ -105,7 +105,8 @@ int launch(const std::vector<std::string>& arguments) {
   WorkerRuntime runtime{
       .prefix = install_prefix(),
       .run_id = get_env(kRunIdVariable).value_or(config.job_id),
-      .max_restarts = parse_integer(get_env(kMaxRestartsVariable).value_or("")).value_or(config.backoff_limit)};
+      .max_restarts =
+          parse_integer(get_env(kMaxRestartsVariable).value_or("")).value_or(config.backoff_limit)};
   for (const char* name : {kRunIdVariable, kMaxRestartsVariable}) command.environment.erase(name);
   try {
     runtime.gpus = gpus_of(config);

@@ -43,9 +43,9 @@ TEST(Progress, TimesAndLossesAreShort) {
 
 TEST(Progress, WhatAPodAnswersIsNotTrusted) {
   for (const char* text :
-       {"", "null", "[]", "{}", "3", R"({"step": -1})", R"({"step": 1.5})", R"({"step": 18446744073709551615})",
-        R"({"step": 1, "total": "2"})", R"({"step": 1, "loss": []})", R"({"step": 1, "secondsPerStep": -1})",
-        R"({"step": 1, "secondsPerStep": 1e300})"})
+       {"", "null", "[]", "{}", "3", R"({"step": -1})", R"({"step": 1.5})",
+        R"({"step": 18446744073709551615})", R"({"step": 1, "total": "2"})", R"({"step": 1, "loss": []})",
+        R"({"step": 1, "secondsPerStep": -1})", R"({"step": 1, "secondsPerStep": 1e300})"})
     EXPECT_EQ(read_progress(text), std::nullopt) << text;
   EXPECT_EQ(read_progress(R"({"step": 1, "loss": "\u001b[2J", "later": 1})"), Progress{1});
 }
@@ -62,7 +62,8 @@ TEST(Progress, TheLastFitsInATerminationMessageAndChangesNothingElseInIt) {
     EXPECT_EQ(std::tuple(read.kind, read.time_ms, read.text.empty()),
               std::tuple(cause.kind, cause.time_ms, cause.text.empty()));
   }
-  EXPECT_EQ(read_final_progress(termination_message({.text = final_progress_suffix(last)}, exit)), std::nullopt)
+  EXPECT_EQ(read_final_progress(termination_message({.text = final_progress_suffix(last)}, exit)),
+            std::nullopt)
       << "a rank's output cannot pass for it";
 }
 

@@ -46,7 +46,8 @@ TEST_F(JobProgress, AJobThatAlwaysClaimsToBeAtItsEndGetsTwoWritesAMinute) {
 TEST_F(JobProgress, ANewStepIsStoredWithNoOtherEventAndAnOldOneNeverAgain) {
   observed.progress = {100, 8200, "NaN", 1.0 / 3};
   step();
-  EXPECT_EQ(stored["progress"], yaml(R"({step: 100, total: 8200, done: 1%, loss: "NaN", secondsPerStep: 0.333333,
+  EXPECT_EQ(stored["progress"],
+            yaml(R"({step: 100, total: 8200, done: 1%, loss: "NaN", secondsPerStep: 0.333333,
     secondsLeft: 2700, timeLeft: 45m, updateTime: "2030-01-01T00:00:00Z"})"));
   observed.progress = {200, 8200, "1", 0.25};
   step();

@@ -105,7 +105,9 @@ def test_a_loss_on_a_gpu_is_read_only_once_its_copy_has_ended_and_never_during_a
 
     def record_event():
         position = gpu.queued
-        return types.SimpleNamespace(query=lambda: pytest.fail("capturing") if gpu.capturing else gpu.copied >= position)
+        return types.SimpleNamespace(
+            query=lambda: pytest.fail("capturing") if gpu.capturing else gpu.copied >= position
+        )
 
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: gpu.capturing)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: types.SimpleNamespace(record_event=record_event))
