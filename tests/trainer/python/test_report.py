@@ -133,7 +133,7 @@ def test_a_sidecar_that_reads_nothing_holds_up_no_step_and_gets_the_last_one_at_
     assert len(steps) < 5000
 
 
-@pytest.mark.parametrize("path", [None, "/nowhere/socket", "/" + 200 * "x"])
+@pytest.mark.parametrize("path", [None, "/nowhere/socket", "/" + 200 * "x"], ids=["unset", "absent", "too long"])
 def test_without_a_sidecar_it_does_nothing(sidecar, monkeypatch, path):
     monkeypatch.setenv("GRADKEEL_SOCKET", path) if path else monkeypatch.delenv("GRADKEEL_SOCKET")
     script = "import gradkeel; gradkeel.report(step=1, total=2, loss=3)"
