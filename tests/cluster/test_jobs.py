@@ -33,7 +33,9 @@ def test_the_demo_names_a_stuck_rank_and_trains_through_a_kill_and_shows_what_pr
     assert losses[-1] < losses[0] / 10
     assert float(re.search(r"accuracy (\S+)% on 359 held-out digits, with 3 ranks", output)[1]) >= 95
     assert re.findall(r"^(\d) +digits-\S+ +(\S+)$", output, re.M) == [("0", "node-0"), ("1", "node-1"), ("2", "node-1")]
-    assert re.search(r"NAME +PHASE +WORLD SIZE +RESTARTS +AGE +PROGRESS +TIME LEFT\ndigits +Succeeded +3 +1 +\S+ +100%", output)
+    assert re.search(
+        r"NAME +PHASE +WORLD SIZE +RESTARTS +AGE +PROGRESS +TIME LEFT\ndigits +Succeeded +3 +1 +\S+ +100%", output
+    )
     rows = re.findall(r"^\d +node-\d +(\S+) MiB +\S+ MiB +(\S+) MiB$", output, re.M)
     assert len(rows) == 3
     # The model's gradients are 39 KiB, and an epoch has 30 steps.
