@@ -50,7 +50,8 @@ int install(const std::string& folder, bool with_sidecar) {
 
 void unpack_code(const std::string& parts, const std::string& folder) {
   std::string compressed = read_file(parts + "/0");
-  for (int part = 1; fs::exists(cat(parts, '/', part)); ++part) compressed += read_file(cat(parts, '/', part));
+  for (int part = 1; fs::exists(cat(parts, '/', part)); ++part)
+    compressed += read_file(cat(parts, '/', part));
   ::umask(0);  // the trainer may be another user, and writes beside its code. Only the pod sees the volume
   archive::unpack(compressed, folder);
 }

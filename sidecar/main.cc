@@ -12,7 +12,8 @@ int main(int argc, char** argv) {
     if (command == "serve") return serve(arguments);
     if (command == "probe" && arguments.size() == 1) return probe(arguments[0]);
     if (command == "self-test" && arguments.empty()) return self_test();
-    if (const size_t count = arguments.size(); command == "install" && count > 3 && arguments[count - 3] == "--code") {
+    if (const size_t count = arguments.size();
+        command == "install" && count > 3 && arguments[count - 3] == "--code") {
       unpack_code(arguments[count - 2], arguments[count - 1]);
       arguments.resize(count - 3);
     }

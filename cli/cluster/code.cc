@@ -9,8 +9,8 @@
 #include "cli/cluster/git_files.h"
 #include "common/archive/archive.h"
 #include "common/error/error.h"
-#include "common/text/printable.h"
 #include "common/os/fd.h"
+#include "common/text/printable.h"
 #include "common/text/text.h"
 #include "common/text/units.h"
 #include "operator/api/code.h"
@@ -36,7 +36,8 @@ std::string portable_target(const Code& code, const std::filesystem::path& link)
   const std::filesystem::path target = std::filesystem::read_symlink(place);
   if (!leads_outside((link.parent_path() / target).lexically_normal())) return target;
   std::error_code error;
-  const std::filesystem::path resolved = std::filesystem::weakly_canonical(place.parent_path() / target, error);
+  const std::filesystem::path resolved =
+      std::filesystem::weakly_canonical(place.parent_path() / target, error);
   if (error || leads_outside(resolved.lexically_relative(code.folder))) return target;
   return resolved.lexically_relative(place.parent_path());
 }
@@ -90,8 +91,9 @@ void warn_of_broken_links(Code& code) {
     named += cat(named.empty() ? "" : ", ", printable(name), " (",
                  by_count ? counted(total, "file") : describe_bytes(total), ')');
   }
-  throw InvalidInput(cat("the code in ", printable(code.folder.string()), ' ', excess, ". Its largest parts are ",
-                         named, ". Add what is not code to .gitignore, or name a smaller folder with --code; "
+  throw InvalidInput(cat("the code in ", printable(code.folder.string()), ' ', excess,
+                         ". Its largest parts are ", named,
+                         ". Add what is not code to .gitignore, or name a smaller folder with --code; "
                          "--list-files shows what would be sent"));
 }
 
@@ -106,7 +108,8 @@ void check_listed_sizes(const Code& code) {
   uint64_t total = 0;
   for (const CodeFile& file : code.files) total += file.size;
   if (total > archive::kMaxUnpackedBytes)
-    refuse_code(code, cat("takes ", describe_bytes(total), ", and the limit is ", describe_code_limits()), false);
+    refuse_code(code, cat("takes ", describe_bytes(total), ", and the limit is ", describe_code_limits()),
+                false);
 }
 
 void add_to_archive(const std::filesystem::path& folder, const CodeFile& file, archive::Writer& writer) {
@@ -125,7 +128,7 @@ Code find_code(const std::string& folder) {
     throw InvalidInput(cat("--code: ", printable(folder), " is not a folder"));
   std::set<std::string> links;
   for (const std::string& path : files_git_would_keep(code.folder, code.warnings)) {
-    struct stat status {};
+    struct stat status{};
     if (lies_behind_link(path, links)) continue;
     if (::lstat((code.folder / path).c_str(), &status) != 0) {
       if (errno == ENOENT || errno == ENOTDIR) continue;  // it is tracked, and has been deleted

@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "common/flags/flags.h"
-#include "common/text/printable.h"
 #include "common/os/process.h"
+#include "common/text/printable.h"
 #include "common/text/spelling.h"
 #include "common/text/text.h"
 #include "operator/kube/client.h"

@@ -74,7 +74,7 @@ class JobFollower {
   }
 
   FollowResult run() {
-    take_job(Json(job_));
+    take_job(job_);
     if (!end_ && Clock::now() < options_.deadline) start_watches();
     Deadline look_for_operator = Clock::now() + kWaitForOperator;
     while (!end_) {
@@ -93,10 +93,12 @@ class JobFollower {
     const std::string uid = text_at(job_, {"metadata", "uid"});
     const std::string target = cat(kube::kTrainingJobs.path(connection_.name_space()),
                                    "?fieldSelector=metadata.name%3D", text_at(job_, {"metadata", "name"}));
-    job_watch_ = std::jthread([this, uid, target](const std::stop_token& stop) { watch_job(uid, target, stop); });
+    job_watch_ =
+        std::jthread([this, uid, target](const std::stop_token& stop) { watch_job(uid, target, stop); });
     if (!options_.logs) return;
-    pod_watch_ = std::jthread(
-        [this, pods = connection_.pods_target(job_)](const std::stop_token& stop) { watch_pods(pods, stop); });
+    pod_watch_ = std::jthread([this, pods = connection_.pods_target(job_)](const std::stop_token& stop) {
+      watch_pods(pods, stop);
+    });
   }
 
   // A later job of the same name has another UID.
@@ -119,9 +121,10 @@ class JobFollower {
   }
 
   void watch_pods(const std::string& target, const std::stop_token& stop) {
-    const WatchHandlers handlers{[&](const Json& pod) { tasks_.post([this, pod] { take_pod(pod); }); },
-                                 [&](const std::string& uid) { tasks_.post([this, uid] { complete_log(uid); }); },
-                                 [](const std::string& /*why*/) {}};  // the job's watch tells of an outage
+    const WatchHandlers handlers{
+        [&](const Json& pod) { tasks_.post([this, pod] { take_pod(pod); }); },
+        [&](const std::string& uid) { tasks_.post([this, uid] { complete_log(uid); }); },
+        [](const std::string& /*why*/) {}};  // the job's watch tells of an outage
     try {
       watch(connection_, target, {}, handlers, stop);
     } catch (const std::exception& error) {
@@ -243,8 +246,8 @@ class JobFollower {
   // Only the calling thread uses these.
   Json job_;
   std::optional<End> end_;
-  std::set<std::string> seen_;        // the UIDs of the pods that have had a reader
-  std::deque<std::string> waiting_;   // those whose reader has no thread yet
+  std::set<std::string> seen_;       // the UIDs of the pods that have had a reader
+  std::deque<std::string> waiting_;  // those whose reader has no thread yet
   bool has_told_of_limit_ = false;
 
   // Last, so that their threads end before all else goes.

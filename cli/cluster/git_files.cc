@@ -7,9 +7,9 @@
 #include <cstdlib>
 
 #include "common/error/error.h"
-#include "common/text/printable.h"
 #include "common/os/fd.h"
 #include "common/os/process.h"
+#include "common/text/printable.h"
 #include "common/text/text.h"
 
 namespace gradkeel::cluster {
@@ -100,7 +100,8 @@ std::set<std::string> files_git_would_keep(const fs::path& folder, std::vector<s
   }
   const TemporaryFolder repository;
   run_git(repository.path(), {"init", "--quiet", "--bare", "--template="}, warnings);
-  add_files(folder, "", {"--git-dir=" + repository.path(), "--work-tree=" + folder.string()}, files, warnings);
+  add_files(folder, "", {"--git-dir=" + repository.path(), "--work-tree=" + folder.string()}, files,
+            warnings);
   return files;
 }
 

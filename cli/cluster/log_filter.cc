@@ -40,10 +40,11 @@ void LogFilter::note_new_attempt(std::string_view line) {
   if (!attempt || !line.starts_with(cat(kStart, *attempt, ": this is worker "))) return;
   attempt_ = static_cast<int>(*attempt);
   const std::string_view ranks = text_between(line, "(rank", ')');
-  has_rank_ = std::ranges::any_of(split(ranks.substr(ranks.find(' ') + 1), ','), [&](const std::string& part) {
-    const std::optional<NumberRun> run = parse_run(trim(part));
-    return run && run->first <= selection_.rank && selection_.rank <= run->last;
-  });
+  has_rank_ =
+      std::ranges::any_of(split(ranks.substr(ranks.find(' ') + 1), ','), [&](const std::string& part) {
+        const std::optional<NumberRun> run = parse_run(trim(part));
+        return run && run->first <= selection_.rank && selection_.rank <= run->last;
+      });
 }
 
 std::optional<std::string> LogFilter::take(std::string_view line) {

@@ -56,10 +56,10 @@ std::optional<PodLog> PodLog::find(const Json& job, const Json& pod, const LogSe
 
 bool PodLog::read(const Connection& connection, bool follow, const LineWriter& write,
                   const std::stop_token& stop) {
-  const std::string target =
-      cat(kube::kPods.path(connection.name_space(), pod_), "/log?timestamps=true&container=",
-          http::encode_query_value(container_), follow ? "&follow=true" : "",
-          last_time_.empty() ? "" : "&sinceTime=", http::encode_query_value(last_time_));
+  const std::string target = cat(
+      kube::kPods.path(connection.name_space(), pod_),
+      "/log?timestamps=true&container=", http::encode_query_value(container_), follow ? "&follow=true" : "",
+      last_time_.empty() ? "" : "&sinceTime=", http::encode_query_value(last_time_));
   // The API server rounds sinceTime down to a second, so some lines come again.
   bool repeats = !last_time_.empty();
   const auto on_line = [&](std::string_view line) {

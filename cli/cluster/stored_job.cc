@@ -18,7 +18,8 @@ int attempt_of(const Json& job) { return static_cast<int>(integer_at(job, {"stat
 
 // The strategy may be one of the chart's defaults, and then only the status shows it.
 bool restarts_in_place(const Json& job) {
-  return text_at(job, {"spec", "restartStrategy"}) == "InPlace" || !at(job, {"status", "inPlace"}).is_null() ||
+  return text_at(job, {"spec", "restartStrategy"}) == "InPlace" ||
+         !at(job, {"status", "inPlace"}).is_null() ||
          (at(job, {"spec", "restartStrategy"}).is_null() &&
           text_at(job, {"status", "defaults", "spec", "restartStrategy"}) == "InPlace");
 }
@@ -42,7 +43,8 @@ int exit_code_of(const Json& job, const Json& pods) {
   std::optional<control::Failure> first;
   for (const Json& object : pods) {
     const control::Pod pod = control::summarize_pod(object);
-    const bool is_of_last_attempt = status.in_place ? pod.exit && pod.exit->end : pod.attempt == status.attempt;
+    const bool is_of_last_attempt =
+        status.in_place ? pod.exit && pod.exit->end : pod.attempt == status.attempt;
     if (is_of_last_attempt && pod.failure && (!first || *pod.failure < *first)) first = pod.failure;
   }
   return first && first->exit_code > 0 ? first->exit_code : 1;

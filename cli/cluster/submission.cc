@@ -26,7 +26,7 @@ class DeferredSignals {
   DeferredSignals() {
     sigemptyset(&deferred_);
     for (const int signal : kSignals) {
-      struct sigaction action {};
+      struct sigaction action{};
       ::sigaction(signal, nullptr, &action);
       if (action.sa_handler != SIG_IGN) sigaddset(&deferred_, signal);
     }
@@ -37,7 +37,7 @@ class DeferredSignals {
   ~DeferredSignals() { ::pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
 
   static bool any_is_pending() {
-    sigset_t pending;
+    sigset_t pending{};
     ::sigpending(&pending);
     return std::ranges::any_of(kSignals, [&](int signal) { return sigismember(&pending, signal) == 1; });
   }
@@ -80,7 +80,8 @@ Json post_job(const Connection& connection, const Json& job) {
   } catch (const kube::ApiError& error) {
     const std::string name = text_at(job, {"metadata", "name"});
     if (error.kind == Kind::kAlreadyExists && !name.empty()) {
-      throw InvalidInput(cat("there is already a TrainingJob ", name, " in namespace ", connection.name_space(),
+      throw InvalidInput(cat("there is already a TrainingJob ", name, " in namespace ",
+                             connection.name_space(),
                              "; give another --name, or remove it with gradkeel delete"));
     }
     if (error.kind == Kind::kNotFound) connection.list_jobs();  // which tells if gradkeel is not installed

@@ -9,7 +9,8 @@
 namespace gradkeel::cluster {
 namespace {
 
-constexpr std::chrono::seconds kWatchLength = 240s;  // under the time after which proxies cut idle connections
+constexpr std::chrono::seconds kWatchLength =
+    240s;  // under the time after which proxies cut idle connections
 
 // Returns the list's version.
 std::string report_list(const Json& list, std::set<std::string>& known, const WatchHandlers& handlers) {
@@ -45,7 +46,8 @@ std::string report_event(const Json& event, std::set<std::string>& known, const 
 
 bool is_final_refusal(const std::exception& error) {
   const auto* refusal = dynamic_cast<const kube::ApiError*>(&error);
-  return refusal != nullptr && (refusal->code == 401 || refusal->code == 403 || refusal->code == kube::kNotFound);
+  return refusal != nullptr &&
+         (refusal->code == 401 || refusal->code == 403 || refusal->code == kube::kNotFound);
 }
 
 void watch(const Connection& connection, const std::string& target, std::set<std::string> known,

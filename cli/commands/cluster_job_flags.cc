@@ -33,7 +33,8 @@ std::string name_stem_for(const std::string& folder) {
   return stem.ends_with('-') ? stem : stem + '-';
 }
 
-std::pair<std::string, std::string> split_at_equals(const std::string& word, const char* flag, const char* form) {
+std::pair<std::string, std::string> split_at_equals(const std::string& word, const char* flag,
+                                                    const char* form) {
   const size_t equals = word.find('=');
   if (equals == 0 || equals == std::string::npos)
     throw InvalidInput(cat(flag, ": must be ", form, ", not ", printable(word)));
@@ -128,7 +129,8 @@ std::vector<std::string> ClusterJobFlags::check(bool is_from_file, const Json& j
   std::vector<std::string> warnings;
   for (const std::vector<std::string>& problems : {metadata_problems(job), cluster_problems(job)}) {
     for (const std::string& problem : problems) {
-      if (!is_from_file || !defaults_may_supply(problem)) throw InvalidInput(printable(name_the_flag(problem)));
+      if (!is_from_file || !defaults_may_supply(problem))
+        throw InvalidInput(printable(name_the_flag(problem)));
       warnings.push_back(problem + ", unless the chart's jobDefaults supply it");
     }
   }

@@ -60,7 +60,8 @@ Json JobFlags::make_document(const std::function<void(Json&)>& complete, std::ve
   if (!command_.empty()) {
     trainer.erase("args");
     trainer["command"] = Json::array();
-    for (const std::string& word : command_) trainer["command"].push_back(api::as_literal(word, "the command"));
+    for (const std::string& word : command_)
+      trainer["command"].push_back(api::as_literal(word, "the command"));
   }
   if (pass_local_rank_) {
     trainer["command"] = with_local_rank(api::command_of(trainer), "$(LOCAL_RANK)");

@@ -37,7 +37,8 @@ void tell_on_interruption(std::string message) {
 
 void print_status(const std::string& text) { std::cerr << cat("gradkeel: ", printable(text), '\n'); }
 
-std::string still_runs_message(const std::string& name, cluster::Options cluster, const std::string& name_space) {
+std::string still_runs_message(const std::string& name, cluster::Options cluster,
+                               const std::string& name_space) {
   cluster.name_space = name_space;
   const std::string job = name + cluster.as_flags();
   return cat(name, " goes on. To follow it again, or to stop it:\n  gradkeel wait --logs ", job,
@@ -53,7 +54,8 @@ std::string status_line(const Json& job) {
 }
 
 // Nothing while the job goes on.
-std::optional<int> exit_code_after(const cluster::Connection& connection, const cluster::FollowResult& result) {
+std::optional<int> exit_code_after(const cluster::Connection& connection,
+                                   const cluster::FollowResult& result) {
   if (result.end == End::kDeleted) return 1;
   if (!cluster::has_finished(result.job)) return std::nullopt;
   if (cluster::phase_of(result.job) == "Succeeded") return 0;
@@ -72,7 +74,8 @@ Json result_as_json(const cluster::FollowResult& result, std::optional<int> code
   return {{"name", text_at(job, {"metadata", "name"})},
           {"namespace", text_at(job, {"metadata", "namespace"})},
           {"phase", is_deleted ? "Deleted" : cluster::phase_of(job)},
-          {"message", is_deleted ? "the job was deleted before it had finished" : text_at(job, {"status", "message"})},
+          {"message",
+           is_deleted ? "the job was deleted before it had finished" : text_at(job, {"status", "message"})},
           {"restarts", integer_at(job, {"status", "restarts"})},
           {"exitCode", code ? Json(*code) : Json()}};
 }
@@ -88,7 +91,8 @@ int wait_for_result(const cluster::Options& cluster, const cluster::Connection& 
   std::string last_line;
   const auto on_status = [&](const Json& changed) {
     if (options.as_json || at(changed, {"status", "phase"}).is_null()) return;
-    if (const std::string line = status_line(changed); line != std::exchange(last_line, line)) print_status(line);
+    if (const std::string line = status_line(changed); line != std::exchange(last_line, line))
+      print_status(line);
   };
   cluster::FollowOptions following{.deadline = options.deadline,
                                    .write = print,

@@ -1,5 +1,5 @@
-// Waits for a TrainingJob and tells how it goes, for `gradkeel submit` and `gradkeel wait` on the main thread.
-// The ranks' output goes to standard output, and the job's status to standard error.
+// Waits for a TrainingJob and tells how it goes, for `gradkeel submit` and `gradkeel wait` on the main
+// thread. The ranks' output goes to standard output, and the job's status to standard error.
 #pragma once
 
 #include "cli/cluster/connection.h"

@@ -49,7 +49,9 @@ struct SubmitOptions {
       throw InvalidInput("--output goes with --dry-run or --detach");
   }
 
-  std::string formatted(const Json& job) const { return output == "json" ? to_text(job) + '\n' : to_yaml(job); }
+  std::string formatted(const Json& job) const {
+    return output == "json" ? to_text(job) + '\n' : to_yaml(job);
+  }
 
   std::string folder = ".";
   bool no_code = false;
@@ -71,7 +73,8 @@ void use_namespace_of(const Json& job, cluster::Options& cluster) {
   const std::string own = text_at(job, {"metadata", "namespace"});
   if (own.empty()) return;
   if (!cluster.name_space.empty() && cluster.name_space != own)
-    throw InvalidInput(cat("metadata.namespace: is ", own, ", but --namespace is ", cluster.name_space, "; drop one"));
+    throw InvalidInput(
+        cat("metadata.namespace: is ", own, ", but --namespace is ", cluster.name_space, "; drop one"));
   cluster.name_space = own;
 }
 
@@ -125,7 +128,8 @@ int submit(const std::vector<std::string>& arguments) {
     const cluster::Code code = cluster::find_code(options.folder);
     warn(code.warnings);
     archive = cluster::pack(code);
-    contents = cat(", with ", counted(code.files.size(), "file"), " (", describe_bytes(archive.size()), " compressed)");
+    contents = cat(", with ", counted(code.files.size(), "file"), " (", describe_bytes(archive.size()),
+                   " compressed)");
     cluster::name_code_secrets(archive, job);
     work_in_code_folder(job);
   }

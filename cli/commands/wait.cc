@@ -22,7 +22,8 @@ int wait_for_job(const std::vector<std::string>& arguments) {
   WaitOptions options;
   int seconds = -1;
   std::string output = "text";
-  Flags flags("gradkeel wait", "Waits for a TrainingJob to finish, and exits with its result.", kWaitExamples);
+  Flags flags("gradkeel wait", "Waits for a TrainingJob to finish, and exits with its result.",
+              kWaitExamples);
   flags.required_text("NAME", name, "The TrainingJob");
   flags.toggle("--logs", options.with_logs, "Print the ranks' output too, from its start");
   flags.number("--timeout", seconds, 0, INT32_MAX, "Seconds after which to give up, with exit code 124");

@@ -40,7 +40,8 @@ class Writer {
 };
 
 // Makes the files and links in `folder`, with all permissions that the umask allows, and replaces any that
-// are there. It writes nothing outside the folder. Throws InvalidInput if the archive is damaged or too large.
+// are there. It writes nothing outside the folder. Throws InvalidInput if the archive is damaged or too
+// large.
 void unpack(std::string_view compressed, const std::filesystem::path& folder);
 
 }  // namespace gradkeel::archive

@@ -11,8 +11,8 @@
 #include "common/archive/archive.h"
 #include "common/archive/tar_header.h"
 #include "common/error/error.h"
-#include "common/text/printable.h"
 #include "common/os/fd.h"
+#include "common/text/printable.h"
 
 namespace gradkeel::archive {
 namespace {
@@ -55,7 +55,8 @@ class Decompressor {
     while (stream_.avail_out > 0 && !has_ended_) {
       const int result = inflate(&stream_, Z_NO_FLUSH);
       has_ended_ = result == Z_STREAM_END;
-      if (result != Z_OK && !has_ended_) throw_damaged(stream_.msg == nullptr ? "it ends too soon" : stream_.msg);
+      if (result != Z_OK && !has_ended_)
+        throw_damaged(stream_.msg == nullptr ? "it ends too soon" : stream_.msg);
     }
     bytes.resize(size - stream_.avail_out);
     return bytes;
@@ -125,7 +126,8 @@ fs::path prepare_place(const fs::path& folder, const Entry& entry) {
 void write_file(Decompressor& input, const Entry& entry, const fs::path& place) {
   const std::string what = "cannot write " + printable(place.string());
   const Fd file = Fd::checked(
-      ::open(place.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, entry.is_executable ? 0777 : 0666), what);
+      ::open(place.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, entry.is_executable ? 0777 : 0666),
+      what);
   for (uint64_t left = entry.size; left > 0;) {
     const std::string piece = input.read(std::min<uint64_t>(left, 65536));
     if (!write_all(file.get(), piece)) throw_errno(what);
@@ -141,7 +143,8 @@ void unpack(std::string_view compressed, const fs::path& folder) {
   fs::create_directories(folder);
   uint64_t total = 0;
   while (const std::optional<Entry> entry = read_entry(input)) {
-    if (entry->type != TarHeader::kFile && entry->type != TarHeader::kLink && entry->type != TarHeader::kFolder)
+    if (entry->type != TarHeader::kFile && entry->type != TarHeader::kLink &&
+        entry->type != TarHeader::kFolder)
       throw_damaged(cat(printable(entry->path), " is neither a file, a symbolic link nor a folder"));
     total += entry->size;
     if (total > kMaxUnpackedBytes)

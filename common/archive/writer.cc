@@ -15,7 +15,8 @@ namespace {
 
 template <size_t kWidth>
 void write_octal(std::array<char, kWidth>& field, uint64_t number) {
-  for (size_t digit = kWidth - 1; digit-- > 0; number /= 8) field[digit] = static_cast<char>('0' + number % 8);
+  for (size_t digit = kWidth - 1; digit-- > 0; number /= 8)
+    field[digit] = static_cast<char>('0' + number % 8);
 }
 
 }  // namespace

@@ -17,7 +17,8 @@ void check_code(const Field& spec) {
   const Field volumes = spec["template"]["spec"]["volumes"];
   if (!volumes.value.is_array()) return;
   for (const Field& volume : volumes.items()) {
-    if (const std::string name = text_at(volume.value, {"name"}); one_of(name, {kCodeVolume, kCodeArchiveVolume}))
+    if (const std::string name = text_at(volume.value, {"name"});
+        one_of(name, {kCodeVolume, kCodeArchiveVolume}))
       volume["name"].report("gradkeel adds its own ", name, "; choose another name");
   }
 }
