@@ -208,8 +208,9 @@ def test_submit_follows_a_job_through_outages_and_a_restart_and_exits_with_its_r
         pods = team.pods(2, attempt=1)
     run_pod(team, pods[0], "[rank 0] again")
     run_pod(team, pods[1], "[rank 2] b")
-    end_pod(team, pods[0], 1, kind="WorkerLost")
+    submit.prints("step 8")  # the first attempt's pods go once the second has failed
     end_pod(team, pods[1], 7, "[rank 2] last words")
+    end_pod(team, pods[0], 1, kind="WorkerLost")
 
     assert (submit.code(), one_rank.code()) == (7, 0)
     assert [line for line in submit.out.splitlines() if "step" in line] == first
@@ -306,6 +307,7 @@ def test_a_result_is_seen_although_the_job_is_deleted_at_once_and_an_invalid_job
     (pod,) = team.pods(1)
     run_pod(team, pod, "[rank 0] a")
     submit.prints("Running")
+    submit.prints("[rank 0] a")
     end_pod(team, pod, 0, "[rank 0] b")
     assert (submit.code(), submit.out) == (0, "[rank 0] a\n[rank 0] b\n")
     wait_for(lambda: team.api.request("GET", team.path())[0] == 404, "the job to go")
