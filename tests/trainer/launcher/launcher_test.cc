@@ -1,3 +1,4 @@
+#include "common/text/text.h"
 #include "support/errors.h"
 #include "trainer/launcher/console.h"
 #include "trainer/launcher/ranks.h"
@@ -67,7 +68,7 @@ TEST_F(ConsoleTest, LinesThatAreRedrawnAndAppendedToByTurnsCostLinearOutput) {
     ASSERT_LT(out.size(), 30 * kDots);
   }
   console.end(a);
-  EXPECT_TRUE(out.ends_with("[a] " + std::string(kDots, '.') + '\n'));
+  EXPECT_TRUE(out.ends_with(cat("[a] ", std::string(kDots, '.'), '\n')));
 }
 
 TEST_F(ConsoleTest, ADebuggersPromptIsShownEvenInAPipeAndAheadOfABar) {
