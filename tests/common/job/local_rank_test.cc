@@ -1,5 +1,6 @@
 #include "common/job/local_rank.h"
 
+#include "common/error/error.h"
 #include "common/text/text.h"
 #include "support/errors.h"
 

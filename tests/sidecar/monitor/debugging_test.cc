@@ -36,7 +36,10 @@ GRADKEEL_IN_BOTH_KINDS_OF_ATTEMPT(DebuggingTest);
 
 TEST_P(DebuggingTest, TheGroupsTimeoutStartsAgainAfterwards) {
   debug_for_an_hour({.late = 10s}, true);
-  EXPECT_EQ(expect_failure(29s, 33s).rank, 1);
+  run_for(29s);
+  EXPECT_TRUE(failed_groups.empty());
+  run_for(4s);
+  EXPECT_EQ(failed_groups.size(), 1);
 }
 
 TEST_P(DebuggingTest, TheHangTimeoutStartsAgainAfterwards) {
