@@ -126,7 +126,8 @@ void JobFlags::apply_flags(Json job) {
     throw InvalidInput(name_the_flag(problems.front()));
   job_ = api::parse_job(std::make_shared<const Json>(std::move(job)));
   if (pass_local_rank_ && job_.per_pod)
-    throw InvalidInput("--pass-local-rank needs --launch perRank, since under perPod the command starts the ranks");
+    throw InvalidInput(
+        "--pass-local-rank needs --launch perRank, since under perPod the command starts the ranks");
   // A stored job gets only a warning for this, since such jobs have been accepted.
   for (const char* flag : {"--hang-timeout", "--stall-timeout"}) {
     if (job_.sees_collectives() || !flags_.given(flag)) continue;
@@ -184,8 +185,8 @@ LocalJob JobFlags::job_from_command() {
 }
 
 void JobFlags::refuse_flags_beside_file(bool takes_command) const {
-  if ((!takes_command && !command_.empty()) || !rank_flags().empty() || !launch_.empty() || !gpu_visibility_.empty() ||
-      !aggregation_.empty()) {
+  if ((!takes_command && !command_.empty()) || !rank_flags().empty() || !launch_.empty() ||
+      !gpu_visibility_.empty() || !aggregation_.empty()) {
     throw InvalidInput(
         cat('"', file_,
             "\" is taken for a job file, which has its own ranks, GPUs, launch, aggregation and command; "

@@ -1,6 +1,6 @@
-// The arguments of `gradkeel run` and `submit` that describe the job: a file or a command, and the flags that set its
-// fields. They become a TrainingJob and go through its validation, so a rule is written once. Problems and
-// warnings are reworded to name the flag. Only the main thread uses it.
+// The arguments of `gradkeel run` and `submit` that describe the job: a file or a command, and the flags that
+// set its fields. They become a TrainingJob and go through its validation, so a rule is written once.
+// Problems and warnings are reworded to name the flag. Only the main thread uses it.
 //
 // To add a flag for a field of the spec, add a member here, and a line each to the constructor and to
 // spec_from_flags(). A flag that changes the LocalJob instead needs a line in make_document() too.

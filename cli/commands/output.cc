@@ -18,7 +18,8 @@ bool print(std::string_view text) {
 }
 
 void warn(const std::vector<std::string>& warnings) {
-  for (const std::string& warning : warnings) std::cerr << cat("gradkeel: warning: ", printable(warning), '\n');
+  for (const std::string& warning : warnings)
+    std::cerr << cat("gradkeel: warning: ", printable(warning), '\n');
 }
 
 }  // namespace gradkeel::cli

@@ -162,7 +162,8 @@ Endpoints exchange_endpoints(const LocalJob& job, int worker, const Address& ren
 RankCounts exchange_rank_counts(int workers, int worker, int own_ranks, const Address& rendezvous,
                                 Milliseconds timeout) {
   RankCounts gathered{.reservation = worker == 0 ? reserve_port() : Fd()};
-  std::cerr << cat("gradkeel: counting the ranks of ", workers, " workers at ", printable(rendezvous.to_string()),
+  std::cerr << cat("gradkeel: counting the ranks of ", workers, " workers at ",
+                   printable(rendezvous.to_string()),
                    ", one for each of Slurm's tasks; SLURM_STEP_NUM_TASKS=1 runs this one alone\n");
   AttemptFailure failure;
   Transport transport({"roll call", 0, shared_secret(), RankMap(std::vector(workers, 1)), worker,

@@ -14,8 +14,9 @@
 namespace gradkeel {
 namespace {
 
-// The next file that is opened would take a closed stream's number, and a stream that is open only for reading never
-// becomes ready for a write. Each becomes /dev/null, for reading: input is then empty, and a write fails at once.
+// The next file that is opened would take a closed stream's number, and a stream that is open only for
+// reading never becomes ready for a write. Each becomes /dev/null, for reading: input is then empty, and a
+// write fails at once.
 void replace_unusable_streams() {
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     const int flags = ::fcntl(stream, F_GETFL);
@@ -45,7 +46,8 @@ int run_main(std::string_view program, const std::function<int()>& body) noexcep
   try {
     return body();
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "%.*s: %s\n", static_cast<int>(program.size()), program.data(), printable(error.what()).c_str());
+    std::fprintf(stderr, "%.*s: %s\n", static_cast<int>(program.size()), program.data(),
+                 printable(error.what()).c_str());
     return dynamic_cast<const InvalidInput*>(&error) != nullptr ? 2 : 1;
   }
 }

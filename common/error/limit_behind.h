@@ -5,8 +5,8 @@
 
 namespace gradkeel {
 
-// Text to append to a message, such as "; the limit on open files (ulimit -n) is 64". It is empty if that value of
-// errno has nothing to do with a limit that this process has. errno_text() ends with it.
+// Text to append to a message, such as "; the limit on open files (ulimit -n) is 64". It is empty if that
+// value of errno has nothing to do with a limit that this process has. errno_text() ends with it.
 std::string limit_behind(int error);
 
 }  // namespace gradkeel

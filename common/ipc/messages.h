@@ -57,12 +57,13 @@ enum class MessageType : uint8_t {
   // To the launcher: the numbers of ranks to signal. It answers for each with that number and then its stack.
   kStacks,
 
-  // One byte, 1 or 0. From the launcher: whether one of its ranks is in a debugger. To it: whether any rank is.
+  // One byte, 1 or 0. From the launcher: whether one of its ranks is in a debugger. To it: whether any rank
+  // is.
   kDebugging,
 
   kGroupFailed,  // to a rank: a group's id, then the Cause for which its calls fail. Other groups go on
-  // To the launcher: a rank's number, then the Cause of a group's failure that its program has just been given.
-  // With no Cause, the program has dealt with that and gone on.
+  // To the launcher: a rank's number, then the Cause of a group's failure that its program has just been
+  // given. With no Cause, the program has dealt with that and gone on.
   kGroupError,
 };
 
@@ -123,9 +124,9 @@ struct Request {
     kPodMemory,      // in answer, the size and the descriptor of the pod's PodMemory
     kGrowGpuBuffer,  // from the size in `store` towards `bytes`; in answer, what was added, and its
                      // descriptor
-    kOpenRegion,   // a further Region, with `store` for its number, which rises; in answer, its descriptor
-    kCloseRegion,  // the rank posts no more calls in the one with that number. The first has the number 0
-    kGroupError,   // its program is about to hear that the group `store` has failed; 0: it has gone on
+    kOpenRegion,     // a further Region, with `store` for its number, which rises; in answer, its descriptor
+    kCloseRegion,    // the rank posts no more calls in the one with that number. The first has the number 0
+    kGroupError,     // its program is about to hear that the group `store` has failed; 0: it has gone on
   };
 
   Kind kind{};

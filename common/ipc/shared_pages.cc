@@ -15,7 +15,8 @@ namespace gradkeel {
 Fd sealed_file(size_t bytes) {
   // Asked first, since in a user's program the kernel's refusal would be a fatal SIGXFSZ.
   if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur)
-    throw Error(cat("cannot make ", bytes, " bytes of shared memory, which counts as a file", limit_behind(EFBIG)));
+    throw Error(
+        cat("cannot make ", bytes, " bytes of shared memory, which counts as a file", limit_behind(EFBIG)));
   Fd file =
       Fd::checked(::memfd_create("gradkeel", MFD_CLOEXEC | MFD_ALLOW_SEALING), "cannot make shared memory");
   if (::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||

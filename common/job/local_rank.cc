@@ -29,7 +29,8 @@ size_t after_shell_script(const std::vector<std::string>& argv, size_t next) {
     if (word.starts_with("--")) continue;
     if (word.find('c') != std::string::npos) {
       throw InvalidInput(
-          "--pass-local-rank: a shell's -c line would not get the argument; write --local-rank=$LOCAL_RANK in it");
+          "--pass-local-rank: a shell's -c line would not get the argument; write --local-rank=$LOCAL_RANK "
+          "in it");
     }
     if (word.ends_with('o')) ++next;  // as in -eo pipefail
   }
@@ -42,7 +43,8 @@ size_t first_script_argument(const std::vector<std::string>& argv) {
     if (name.ends_with(".py")) return index + 1;
     if (name.starts_with("python") && name.find_first_not_of("0123456789.t", 6) == std::string::npos)
       return after_python_script(argv, index + 1);
-    if (name == "sh" || name == "bash" || name == "dash" || name == "zsh") return after_shell_script(argv, index + 1);
+    if (name == "sh" || name == "bash" || name == "dash" || name == "zsh")
+      return after_shell_script(argv, index + 1);
   }
   return argv.size();
 }

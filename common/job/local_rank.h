@@ -9,8 +9,8 @@
 
 namespace gradkeel {
 
-// The argument goes ahead of the script's own, or last if the command shows no script. Throws InvalidInput for
-// a shell's -c, whose line would not get it.
+// The argument goes ahead of the script's own, or last if the command shows no script. Throws InvalidInput
+// for a shell's -c, whose line would not get it.
 std::vector<std::string> with_local_rank(std::vector<std::string> argv, std::string_view value);
 
 }  // namespace gradkeel

@@ -1,7 +1,7 @@
 // Raises the soft limit on open files, which is often 1,024 where the hard one is far higher.
 //
-// The launcher, `gradkeel run` and the sidecar call it on their main thread. Children keep the limit that they would
-// have had, since some programs use select(), or close every descriptor up to the limit.
+// The launcher, `gradkeel run` and the sidecar call it on their main thread. Children keep the limit that
+// they would have had, since some programs use select(), or close every descriptor up to the limit.
 #pragma once
 
 namespace gradkeel {

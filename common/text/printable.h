@@ -1,5 +1,5 @@
-// Keeps text that gradkeel quotes from acting on a terminal. Each function that prints gradkeel's own messages
-// calls it on the whole message. It keeps no state, so any thread may call it.
+// Keeps text that gradkeel quotes from acting on a terminal. Each function that prints gradkeel's own
+// messages calls it on the whole message. It keeps no state, so any thread may call it.
 #pragma once
 
 #include <string>

@@ -89,8 +89,8 @@ std::string_view why_unused_by_trainer(const TrainingJob& job, std::string_view 
   if (job.per_pod && one_of(name, {"PET_NNODES", "PET_NPROC_PER_NODE", "PET_NODE_RANK", "PET_MASTER_ADDR",
                                    "PET_MASTER_PORT"}))
     return kReplaced;
-  if (!job.per_pod && one_of(name, {"GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT",
-                                    "TORCHELASTIC_USE_AGENT_STORE"}))
+  if (!job.per_pod && one_of(name, {"GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE",
+                                    "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_USE_AGENT_STORE"}))
     return kReplaced;
   if (name == "GRADKEEL_SECRET") return "gradkeel keeps it from the ranks; remove it";
   if (!one_of(name, {kVisibleDevices, "CUDA_VISIBLE_DEVICES"})) return "";

@@ -38,10 +38,10 @@ int ClientRegistry::add(int rank, ClientConnection& connection, const Region* re
   std::unique_lock lock(mutex_);
   // A process that has just exited may not have been removed yet.
   if (rank != kNoRank && !left_.wait_for(lock, 1s, [&] { return ranks_[rank].connection == nullptr; })) {
-    throw Error(
-        cat("another process is already rank ", rank,
-            ". If the command starts ranks of its own, as torchrun and mp.spawn do, run the script directly or set "
-            "launch: perPod (--launch perPod)"));
+    throw Error(cat("another process is already rank ", rank,
+                    ". If the command starts ranks of its own, as torchrun and mp.spawn do, run the script "
+                    "directly or set "
+                    "launch: perPod (--launch perPod)"));
   }
   connection.channel().send(MessageType::kWelcome, bytes_of(welcome), region != nullptr ? region->fd() : -1);
   if (rank != kNoRank && !std::exchange(has_had_a_rank_, true)) {

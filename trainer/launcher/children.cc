@@ -138,8 +138,8 @@ void Children::end_ranks_and_standbys(Milliseconds timeout) {
   kill_ranks(has_stuck_process_ ? 0ms : timeout);
 }
 
-// A sidecar may still hold data that other workers need, so it gets time to stop. One that has served no rank holds
-// none, and may be slow only because it is still setting up its GPUs.
+// A sidecar may still hold data that other workers need, so it gets time to stop. One that has served no rank
+// holds none, and may be slow only because it is still setting up its GPUs.
 void Children::finish(const std::string& last_line) {
   is_finishing_ = true;
   for (const Sidecar& sidecar : sidecars_) {

@@ -60,7 +60,8 @@ void Console::show_latest_prompt() {
 // A line that has given way is written again from its start, so a long one waits until it has doubled.
 void Console::show_unfinished(Source& source, std::string& out) {
   const size_t size = source.line.size();
-  if (size > 0 && (open_ == &source || size <= kLongestRepeatedLine || size >= 2 * source.shown)) show(source, out);
+  if (size > 0 && (open_ == &source || size <= kLongestRepeatedLine || size >= 2 * source.shown))
+    show(source, out);
 }
 
 void Console::show(Source& source, std::string& out) {

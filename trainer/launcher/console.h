@@ -1,6 +1,7 @@
 // Console: merges the output of many processes. Each line gets its source's prefix and is written whole.
 // A line that is redrawn with carriage returns, such as a progress bar, is shown as it changes, and gives way
-// to other output. What it writes grows no faster than what it is fed. It does no I/O itself. Output owns it, on the Supervisor's thread.
+// to other output. What it writes grows no faster than what it is fed. It does no I/O itself. Output owns it,
+// on the Supervisor's thread.
 #pragma once
 
 #include <deque>
@@ -34,7 +35,8 @@ class Console {
   // Call when output has paused. On a terminal an unfinished line may be a prompt, so it is shown.
   void show_prompt();
 
-  // The same for the line that was last left unfinished, in any kind of stream, and in place of a progress bar.
+  // The same for the line that was last left unfinished, in any kind of stream, and in place of a progress
+  // bar.
   void show_latest_prompt();
 
  private:

@@ -47,7 +47,9 @@ bool Debuggers::any() const {
          std::ranges::any_of(clients_, [](const Client& each) { return each.state != Client::State::kNew; });
 }
 
-void Debuggers::set_job_debugging(bool is_debugging) { debugged_until_ = is_debugging ? kNever : Clock::now(); }
+void Debuggers::set_job_debugging(bool is_debugging) {
+  debugged_until_ = is_debugging ? kNever : Clock::now();
+}
 
 void Debuggers::serve() {
   for (const Fd& listener : listeners_) {
@@ -109,7 +111,8 @@ void Debuggers::pass_input_on() {
 void Debuggers::announce(const Client& client) {
   if (!is_input_null_device())
     return output_.report(client.name + " is in the debugger, and no timeout runs until it goes on");
-  output_.report(cat("warning: ", client.name, " has reached a breakpoint, but has no input to read commands from; ",
+  output_.report(cat("warning: ", client.name,
+                     " has reached a breakpoint, but has no input to read commands from; ",
                      is_on_cluster_ ? "give the trainer stdin: true and tty: true, and use kubectl attach -it"
                                     : "start gradkeel run from a terminal"));
 }

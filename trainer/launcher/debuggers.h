@@ -1,12 +1,13 @@
 // Debuggers: the ranks that are at a debugger's prompt. It lends them the launcher's standard input, one at a
 // time. The Supervisor has one for each attempt, and drives it from its poll loop. No call blocks.
 //
-// A rank connects to the socket at its sidecar's path plus ".debugger", and sends one request, after a byte that
-// is not used. trainer/python/gradkeel/_debugger.py is that side.
+// A rank connects to the socket at its sidecar's path plus ".debugger", and sends one request, after a byte
+// that is not used. trainer/python/gradkeel/_debugger.py is that side.
 //
 //   prompt NAME   In its turn it gets a message with the input's descriptor. It disconnects when it goes on.
 //   pause NAME    The same for a debugger that has its own input, so there is no turn and no answer.
-//   since         The answer is the milliseconds since any rank of the job was in a debugger, or empty for never.
+//   since         The answer is the milliseconds since any rank of the job was in a debugger, or empty for
+//   never.
 #pragma once
 
 #include <termios.h>
@@ -65,9 +66,9 @@ class Debuggers {
   std::vector<Fd> listeners_;
   std::list<Client> clients_;  // in the order of their arrival
   std::string last_holder_;
-  Deadline kept_until_ = kNever;    // for that rank, which may only be stepping to its next line
-  std::optional<termios> modes_;    // the terminal's, when it was lent
-  Deadline debugged_until_ = {};    // zero: never; kNever: a rank of the job still is
+  Deadline kept_until_ = kNever;  // for that rank, which may only be stepping to its next line
+  std::optional<termios> modes_;  // the terminal's, when it was lent
+  Deadline debugged_until_ = {};  // zero: never; kNever: a rank of the job still is
   bool is_stopping_ = false;
 };
 

@@ -72,7 +72,8 @@ bool Output::read_streams() {
     if (size < 0 && (errno == EAGAIN || errno == EINTR)) return false;
     any = true;
     if (observer_ != nullptr)
-      observer_->on_output(stream.name, stream.source->fd, {buffer.data(), static_cast<size_t>(std::max<ssize_t>(size, 0))});
+      observer_->on_output(stream.name, stream.source->fd,
+                           {buffer.data(), static_cast<size_t>(std::max<ssize_t>(size, 0))});
     if (size > 0) {
       const std::string_view text(buffer.data(), size);
       console_.feed(*stream.source, text);

@@ -27,7 +27,8 @@ bool reads_pipe(pid_t process) {
 // A shell does not wait for the child that it forks for `>(tee log)`, which may have yet to set up its input.
 bool is_busy_shell(pid_t process) {
   std::error_code gone;
-  if (!std::filesystem::read_symlink(cat("/proc/", process, "/exe"), gone).native().ends_with("sh")) return false;
+  if (!std::filesystem::read_symlink(cat("/proc/", process, "/exe"), gone).native().ends_with("sh"))
+    return false;
   const std::string stat = try_read_file(cat("/proc/", process, "/stat")).value_or("");
   const std::string state = stat.substr(stat.rfind(')') + 1, 2);
   return state == " R" || state == " D";
@@ -47,8 +48,9 @@ void OutputFilters::signal_all_but_filters(const std::vector<Group>& groups, int
   for (const Group& group : groups) {
     std::vector<pid_t>& others = members[group.id];
     const size_t filters = std::erase_if(others, [&](pid_t process) {
-      const bool is_filter = group.has_rank ? process != group.id && process_name(process) == "tee" && reads_pipe(process)
-                                            : may_be_filter(process);
+      const bool is_filter =
+          group.has_rank ? process != group.id && process_name(process) == "tee" && reads_pipe(process)
+                         : may_be_filter(process);
       if (is_filter) spared_.insert(process);
       return is_filter;
     });
@@ -65,7 +67,9 @@ bool OutputFilters::has_other_member(const std::vector<Group>& groups) const {
 }
 
 void OutputFilters::await_last_lines(pid_t group) {
-  const auto is_its_filter = [&](pid_t process) { return ::getpgid(process) == group && may_be_filter(process); };
+  const auto is_its_filter = [&](pid_t process) {
+    return ::getpgid(process) == group && may_be_filter(process);
+  };
   const Deadline deadline = Clock::now() + kTimeForLastLines;
   while (Clock::now() < deadline && ::kill(-group, 0) == 0 &&
          std::ranges::any_of(children_.rank_descendants(), is_its_filter)) {

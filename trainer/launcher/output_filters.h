@@ -22,18 +22,19 @@ class OutputFilters {
 
   explicit OutputFilters(Children& children) : children_(children) {}
 
-  // While a rank runs, only `tee` is spared, since its trainer may read a pipe too. No process is spared SIGKILL,
-  // SIGSTOP or SIGCONT.
+  // While a rank runs, only `tee` is spared, since its trainer may read a pipe too. No process is spared
+  // SIGKILL, SIGSTOP or SIGCONT.
   void signal_all_but_filters(const std::vector<Group>& groups, int signal);
 
   // Whether any of the groups has a process that was not spared.
   bool has_other_member(const std::vector<Group>& groups) const;
 
-  // For the report of a rank's failure: forwards output until the group's filters have ended, for a moment at most.
+  // For the report of a rank's failure: forwards output until the group's filters have ended, for a moment at
+  // most.
   void await_last_lines(pid_t group);
 
-  // Once all ranks have exited, kills whatever else they have left, which may keep a filter's input open. Returns
-  // a filter, if any is left.
+  // Once all ranks have exited, kills whatever else they have left, which may keep a filter's input open.
+  // Returns a filter, if any is left.
   std::optional<pid_t> kill_all_else();
 
  private:

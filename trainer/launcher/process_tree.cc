@@ -84,7 +84,7 @@ void kill_descendants() {
 }
 
 ChildResult run_in_child(const std::function<int()>& supervise, const std::function<void()>& after_fork,
- const std::function<void()>& clean_up) {
+                         const std::function<void()>& clean_up) {
   const sigset_t before = current_signal_mask();
   const sigset_t signals = become_supervisor();
   const pid_t parent = ::getpid();

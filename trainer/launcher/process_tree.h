@@ -35,9 +35,9 @@ struct ChildResult {
 };
 
 // Runs `supervise` in a child, passes signals on to it, and returns how it ended. Whichever of the two
-// is killed outright, the other ends all their descendants and calls `clean_up`. The parent calls `after_fork`
-// first, to close what only the child is to hold.
+// is killed outright, the other ends all their descendants and calls `clean_up`. The parent calls
+// `after_fork` first, to close what only the child is to hold.
 ChildResult run_in_child(const std::function<int()>& supervise, const std::function<void()>& after_fork,
- const std::function<void()>& clean_up);
+                         const std::function<void()>& clean_up);
 
 }  // namespace gradkeel

@@ -39,8 +39,10 @@ void check_gradient_setting(const Environment& environment) {
   throw InvalidInput(cat(found->first, " must be on or off, not \"", printable(found->second), '"'));
 }
 
-// What torchrun tells a rank besides its place. The user's own value wins where gradkeel does not depend on it.
-void add_torchrun_variables(const WorkerConfig& config, const WorkerRuntime& runtime, Environment& environment) {
+// What torchrun tells a rank besides its place. The user's own value wins where gradkeel does not depend on
+// it.
+void add_torchrun_variables(const WorkerConfig& config, const WorkerRuntime& runtime,
+                            Environment& environment) {
   environment["GROUP_WORLD_SIZE"] = cat(config.ranks.workers());
   environment["ROLE_WORLD_SIZE"] = cat(config.ranks.world_size());
   environment["TORCHELASTIC_RESTART_COUNT"] = cat(config.attempt);
@@ -116,7 +118,8 @@ std::vector<Child> rank_processes(const WorkerConfig& config, const WorkerRuntim
   for (int local = 0; local < local_ranks; ++local) {
     const int rank = config.ranks.first_rank(config.worker) + local;
     environment["RANK"] = environment["ROLE_RANK"] = cat(rank);
-    if (!has_own_error_file) environment["TORCHELASTIC_ERROR_FILE"] = cat(config.socket_path, ".error-", local, ".json");
+    if (!has_own_error_file)
+      environment["TORCHELASTIC_ERROR_FILE"] = cat(config.socket_path, ".error-", local, ".json");
     environment["LOCAL_RANK"] = cat(local);
     if (config.own_gpu_only && !runtime.gpus.empty()) {
       // Scripts take LOCAL_RANK for their device's number.
@@ -125,8 +128,8 @@ std::vector<Child> rank_processes(const WorkerConfig& config, const WorkerRuntim
     }
     Command own = fill_placeholders(command, environment);
     if (runtime.passes_local_rank) own.argv = with_local_rank(own.argv, environment["LOCAL_RANK"]);
-    children.push_back({cat("rank ", rank), std::move(own), rank == 0, config.worker,
-                        rank, 1, location_of(runtime, local), !runtime.gpus.empty()});
+    children.push_back({cat("rank ", rank), std::move(own), rank == 0, config.worker, rank, 1,
+                        location_of(runtime, local), !runtime.gpus.empty()});
   }
   return children;
 }

@@ -159,7 +159,8 @@ void Standbys::add_standby(Place& place) {
   // For a package that reads it at its import. A wrong guess is noticed when the standby becomes the rank.
   std::string& attempt = command.environment["GRADKEEL_ATTEMPT"];
   attempt = cat(parse_integer(attempt).value_or(0) + 1 + std::ssize(place.standbys));
-  if (!command.environment.contains("PET_NPROC_PER_NODE")) command.environment["TORCHELASTIC_RESTART_COUNT"] = attempt;
+  if (!command.environment.contains("PET_NPROC_PER_NODE"))
+    command.environment["TORCHELASTIC_RESTART_COUNT"] = attempt;
   try {
     place.standbys.emplace_back(std::move(command), place.limit, place.streams);
   } catch (const Error& error) {

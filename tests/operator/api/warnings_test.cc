@@ -144,7 +144,8 @@ TEST(Warnings, NameTheTrainersVariablesThatTheLauncherReplaces) {
     EXPECT_THAT(warnings_of(kPerPod + trainer_sets(name)), named(name));
     EXPECT_THAT(warnings_of(trainer_sets(name)), IsEmpty());
   }
-  EXPECT_THAT(warnings_of(trainer_sets("TORCHELASTIC_USE_AGENT_STORE")), named("TORCHELASTIC_USE_AGENT_STORE"));
+  EXPECT_THAT(warnings_of(trainer_sets("TORCHELASTIC_USE_AGENT_STORE")),
+              named("TORCHELASTIC_USE_AGENT_STORE"));
   EXPECT_THAT(warnings_of(trainer_sets("TORCHELASTIC_RUN_ID")), IsEmpty());
   for (const char* name : {"PYTHONPATH", "OMP_NUM_THREADS", "NCCL_DEBUG", "PET_MAX_RESTARTS"})
     EXPECT_THAT(warnings_of(kPerPod + trainer_sets(name)), IsEmpty());

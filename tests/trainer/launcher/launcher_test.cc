@@ -103,11 +103,18 @@ TEST(Ranks, FindTorchrunsVariables) {
                          {"GRADKEEL_SOCKET", "/s"},
                          {"PYTHONUNBUFFERED", "1"},
                          {"GRADKEEL_METRICS_URL", "http://127.0.0.1:7/metrics"},
-                         {"GROUP_WORLD_SIZE", "2"}, {"ROLE_NAME", "default"}, {"ROLE_RANK", "4"}, {"ROLE_WORLD_SIZE", "7"},
-{"TORCHELASTIC_RUN_ID", "id"}, {"TORCHELASTIC_RESTART_COUNT", "2"}, {"TORCHELASTIC_MAX_RESTARTS", "5"},
-{"TORCHELASTIC_USE_AGENT_STORE", "False"}, {"TORCHELASTIC_ERROR_FILE", "/s.error-1.json"},
-{"TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT"}, {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"},
-{"PYTHONPATH", "/p/python/gradkeel/_startup:/p/python:/own"}}));
+                         {"GROUP_WORLD_SIZE", "2"},
+                         {"ROLE_NAME", "default"},
+                         {"ROLE_RANK", "4"},
+                         {"ROLE_WORLD_SIZE", "7"},
+                         {"TORCHELASTIC_RUN_ID", "id"},
+                         {"TORCHELASTIC_RESTART_COUNT", "2"},
+                         {"TORCHELASTIC_MAX_RESTARTS", "5"},
+                         {"TORCHELASTIC_USE_AGENT_STORE", "False"},
+                         {"TORCHELASTIC_ERROR_FILE", "/s.error-1.json"},
+                         {"TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT"},
+                         {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"},
+                         {"PYTHONPATH", "/p/python/gradkeel/_startup:/p/python:/own"}}));
 }
 
 TEST(Ranks, ThreadsAreLimitedOnlyWhereRanksCompeteAndTheUserHasNotChosen) {

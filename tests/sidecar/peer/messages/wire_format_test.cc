@@ -109,17 +109,18 @@ TEST(GoldenBytes, OfAReport) {
                    "0500000000000000 0600000000000000 0700000000000000 0800000000000000 0200000000000000"
                    "01 00 01 00 01" +
                    kCallHex + "3100000000000000 01000000" + kCallHex +
-                   "01000000 02000000 01"                           // its watched wait
-                   "01000000 4100000000000000 4200000000000000" + kCallHex +
+                   "01000000 02000000 01"  // its watched wait
+                   "01000000 4100000000000000 4200000000000000" +
+                   kCallHex +
                    "01000000 03000000 01000000 01000000  0500000000000000"  // its other call, and `blocked`
-                   "01 3100000000000000 ffffffff 0800000000000000"  // the query
+                   "01 3100000000000000 ffffffff 0800000000000000"          // the query
                    "01000000 3200000000000000 03000000 0000000000000000 01000000 03000000" +
                    kCallHex +
                    "01"                                                   // an answer
                    "01000000 3100000000000000 0700000000000000 00100000"  // a long call
                    "01 0200000000000000 01 0300000000000000"              // up to the query for stacks
                    "01000000 01000000 02000000 01000000 01000000 01000000 73 01000000 79"  // a stack
-               "01");
+                   "01");
 }
 
 TEST(GoldenBytes, OfEachControlFrame) {
@@ -140,9 +141,9 @@ TEST(GoldenBytes, OfEachControlFrame) {
 
 TEST(ControlFrame, IsReadAsItWasWritten) {
   const Cause cause{Cause::Kind::kHang, "late", 1, 2, 3, 4};
-  const std::vector<ControlMessage> messages{FailMessage{cause}, StopMessage{cause},
-                                             ReportMessage{5, 6, full_report()}, HeartbeatMessage{},
-                                             GoodbyeMessage{}, GroupFailMessage{5, 6, cause}};
+  const std::vector<ControlMessage> messages{
+      FailMessage{cause}, StopMessage{cause}, ReportMessage{5, 6, full_report()},
+      HeartbeatMessage{}, GoodbyeMessage{},   GroupFailMessage{5, 6, cause}};
   ASSERT_EQ(messages.size(), std::variant_size_v<ControlMessage>) << "pin a new message's bytes too";
   for (const ControlMessage& message : messages) {
     const std::string frame = to_frame(message);
