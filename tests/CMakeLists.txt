@@ -69,12 +69,6 @@ if(NOT GRADKEEL_SANITIZE)
   add_dependencies(plugin_cost nccl-profiler-gradkeel empty_plugin)
 endif()
 
-# Makes a program's threads fail to start.
-if(NOT GRADKEEL_SANITIZE)
-  add_library(thread_limit MODULE support/thread_limit.cc)
-  target_link_libraries(thread_limit PRIVATE ${CMAKE_DL_LIBS})
-endif()
-
 # The tests run it as a rank.
 add_executable(allreduce_in_c ../examples/allreduce.c)
 target_link_libraries(allreduce_in_c PRIVATE libgradkeel)

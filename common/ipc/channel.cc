@@ -8,6 +8,7 @@
 
 #include <array>
 
+#include "common/ipc/refusal.h"
 #include "common/text/text.h"
 
 namespace gradkeel {
@@ -104,7 +105,7 @@ SidecarConnection join_sidecar(const std::string& path, const Hello& hello, int 
   std::optional<Message> answer;
   if (wait_ready(channel.fd(), POLLIN, Clock::now() + kAnswerTimeout)) answer = channel.receive();
   if (!answer) throw Error(cat("the gradkeel sidecar at ", path, " does not answer"));
-  if (answer->type != MessageType::kWelcome) throw Error(answer->body);
+  if (answer->type != MessageType::kWelcome) throw RefusedBySidecar(answer->body);
   return {std::move(channel), decode<Welcome>(answer->body), std::move(answer->attachment)};
 }
 

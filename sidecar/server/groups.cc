@@ -44,7 +44,7 @@ std::shared_ptr<GroupTable::MemberSet> GroupTable::open_set(uint64_t digest,
   if (set && set->for_host->members != members) throw InvalidInput("its group has the digest of another");
   if (set) return set;
   state.open = set = std::make_shared<MemberSet>(state, make_group(members));
-  if (std::exchange(state.has_communicators, false)) state.lost_communicators = true;
+  if (state.has_communicators.exchange(false)) state.lost_communicators = true;
   return set;
 }
 
@@ -89,7 +89,7 @@ void GroupTable::agree_and_start(OpenGroup& open, PendingCall& pending, GroupCal
   MemberSet& set = *open.set;
   const bool on_gpu = call.signature().on_gpu != 0;
   const Agreement agreement = agree(call, *call.exchange(transport_, kAgreementStep), open.last_wait.load(),
-                                    on_gpu && std::exchange(set.state.lost_communicators, false));
+                                    on_gpu && set.state.lost_communicators.exchange(false));
   call.number = call.signature().sequence;
   if (on_gpu) {
     if (!set.for_gpus || agreement.needs_new_communicators) set.for_gpus = make_group(open.members);

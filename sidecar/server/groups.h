@@ -70,8 +70,8 @@ class GroupTable {
   // This little outlives the groups, so that the other pods can be told what this one has freed.
   struct MemberSetState {
     std::weak_ptr<MemberSet> open;
-    bool has_communicators = false;   // the latest MemberSet has had a collective on GPUs
-    bool lost_communicators = false;  // and was destroyed, which the other pods have yet to hear
+    std::atomic<bool> has_communicators = false;   // the latest MemberSet has had a collective on GPUs
+    std::atomic<bool> lost_communicators = false;  // and has gone, which the other pods have yet to hear
   };
   // What groups with the same members share.
   struct MemberSet {

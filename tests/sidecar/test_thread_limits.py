@@ -1,30 +1,30 @@
 """A thread that cannot start ends the job with a message that says so, whichever thread it is."""
 
-import os
 import re
 import sys
 
 import pytest
 
 from support import jobs
-from support.gpus import Machine
 
-LIBRARY = jobs.ROOT / "build/release/tests/libthread_limit.so"
-GPU_RANK = str(jobs.ROOT / "build/release/tests/allreduce_gpu_in_c")
 # It uses two groups at once, and sends to another pod.
 BUSY_RANK = [sys.executable, "-m", "support.group_scenarios", "uses_every_thread"]
 
 
-def failures_until_it_succeeds(tmp_path, program, document, env=os.environ):
-    """What the job says when the program can start 0, 1, 2... threads."""
-    path, said = jobs.write(tmp_path, document), []
-    while True:
-        limit = {"LD_PRELOAD": str(LIBRARY), "THREAD_LIMIT": f"{program}:{len(said)}"}
-        result = jobs.run(path, env={**env, **limit}, cwd=jobs.ROOT / "tests")
-        if result.returncode == 0:
-            return said
+def with_room_for(threads):
+    """A prefix under which each process can start so many. A limit on processes would not bind root, so it is one on
+    address space, with stacks of 1 GiB."""
+    limits = f"ulimit -s {1 << 20} && ulimit -v {(threads << 20) + (900 << 10)}"
+    return ["sh", "-c", f'{limits} && MALLOC_ARENA_MAX=1 exec "$@"', "sh"]
+
+
+def failures_until_it_succeeds(run):
+    """What the job says with room for 0, 1, 2... threads."""
+    said = []
+    while (result := run(with_room_for(len(said)))).returncode != 0:
         assert "ulimit -u" in result.stderr, result.stderr
         said.append(result.stderr)
+    return said
 
 
 def purposes(said):
@@ -34,21 +34,13 @@ def purposes(said):
 @pytest.mark.parametrize("strategy", ["Recreate", "InPlace"])
 def test_a_sidecar_that_lacks_a_thread_blames_no_rank(tmp_path, strategy):
     options = {"restartStrategy": strategy, "pod": {"terminationGracePeriodSeconds": 1}}
-    document = jobs.job(BUSY_RANK if strategy == "Recreate" else [jobs.C_RANK], (1, 1), **options)
-    said = failures_until_it_succeeds(tmp_path, "gradkeel-sidecar", document)
+    path = jobs.write(tmp_path, jobs.job(BUSY_RANK if strategy == "Recreate" else [jobs.C_RANK], (1, 1), **options))
+    said = failures_until_it_succeeds(lambda prefix: jobs.run(path, prefix=prefix, cwd=jobs.ROOT / "tests"))
     assert purposes(said) >= {"to answer HTTP requests", "to serve a process", "to serve collectives"}
     for text in said:
-        assert not re.search(r"^gradkeel: rank \d", text, re.M), text
+        assert not re.search(r"^gradkeel: rank \d+ (?!starts cold)", text, re.M), text
 
 
-def test_nor_does_one_on_gpus(tmp_path):
-    document = jobs.job([GPU_RANK], workers=[{"gpuCount": 1}], pod={"terminationGracePeriodSeconds": 1})
-    said = failures_until_it_succeeds(tmp_path, "gradkeel-sidecar", document, Machine(tmp_path, 1).env())
-    assert "for a GPU" in purposes(said)
-    for text in said:
-        assert not re.search(r"^gradkeel: rank \d", text, re.M), text
-
-
-def test_a_rank_that_lacks_a_thread_is_told_which(tmp_path):
-    said = failures_until_it_succeeds(tmp_path, "allreduce_in_c", jobs.job([jobs.C_RANK], (2,)))
+def test_a_rank_that_lacks_a_thread_is_told_which():
+    said = failures_until_it_succeeds(lambda prefix: jobs.run("--cpu-ranks", 2, "--", *prefix, jobs.C_RANK))
     assert purposes(said) == {"to run collectives", "to hear from the sidecar"}

@@ -37,7 +37,7 @@ class Collectives {
     const Region& region;  // the first
     CallLogWriter& log;    // in it
     const Failure& failure;
-    bool has_gpu;
+    bool has_gpu = false;
     std::function<Message(const Request&)> request;
     std::function<void(const std::string& reason)> fail;  // must set `failure`
   };

@@ -272,7 +272,7 @@ void Transfers::fail_group(uint64_t id) {
   finished_.notify_all();
 }
 
-void Transfers::fail(Work& work) {
+void Transfers::fail(Work& work) const {
   log_.end_wait(work.logged_wait);
   work.state.store(Work::State::kFailed);
 }

@@ -69,7 +69,7 @@ class Transfers {
 
   void match(std::shared_ptr<Work> receive, const TransferMessage& offer);
   void stop_pulling(Transfer& receive);
-  void fail(Work& work);
+  void fail(Work& work) const;
   void pull_pieces(uint64_t on_gpu);
   void answer_pulls(Slots& slots);
   void receive_piece(const TransferMessage& message, Slots& slots);

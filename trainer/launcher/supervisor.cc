@@ -1,6 +1,7 @@
 #include "trainer/launcher/supervisor.h"
 
 #include "common/error/limit_behind.h"
+#include "common/ipc/refusal.h"
 #include "common/job/nested_launcher.h"
 #include "common/os/descriptor_limit.h"
 #include "common/text/text.h"
@@ -43,6 +44,8 @@ std::optional<SidecarConnection> await_sidecar(const std::string& socket_path,
   while (true) {
     try {
       return join_sidecar(socket_path, {});
+    } catch (const RefusedBySidecar&) {
+      throw;
     } catch (const Error&) {
       if (Clock::now() >= deadline) throw;
     }

@@ -80,6 +80,7 @@ TEST(Absence, ALateRankIsAskedWhatItIsDoing) {
       gradkeel_answer_inquiry(late.client.get(), "reading");
   });
   EXPECT_THAT(job.connect(0).group("g", {}, 500).barrier(), HasSubstr("Stack of rank 1:\nreading\n"));
+  gradkeel_abort(late.client.get(), "which ends the thread");
 }
 
 TEST(Absence, AWaitThatTimesOutLeavesTheWorkRunning) {
