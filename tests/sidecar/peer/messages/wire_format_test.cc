@@ -130,9 +130,9 @@ TEST(GoldenBytes, OfEachControlFrame) {
   expect_hex(to_frame(FailMessage{cause}), kNoTagHex + size_hex + "02000000" + to_hex(cause.to_string()));
   expect_hex(to_frame(StopMessage{cause}), kNoTagHex + size_hex + "03000000" + to_hex(cause.to_string()));
   expect_hex(to_frame(ReportMessage{5, 6, {}}),
-             "0500000000000000 0600000000000000 0000000000000000 38000000 04000000"
+             "0500000000000000 0600000000000000 0000000000000000 39000000 04000000"
              "00000000 00 0000000000000000 ffffffff 00000000 00000000 00 00000000 00000000"
-             "00 0000000000000000 00 0000000000000000 00000000");
+             "00 0000000000000000 00 0000000000000000 00000000 00");
   expect_hex(to_frame(HeartbeatMessage{}), kNoTagHex + "00000000 05000000");
   expect_hex(to_frame(GoodbyeMessage{}), kNoTagHex + "00000000 06000000");
   expect_hex(to_frame(GroupFailMessage{5, 6, cause}), "0500000000000000 0600000000000000 0000000000000000" +
