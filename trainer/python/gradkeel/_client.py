@@ -24,6 +24,7 @@ from ._blocked import BlockedThreads
 # Waits block in C without the GIL, and return this often so that signal handlers can run.
 WAIT_SLICE_MS = 100
 STACK_FRAMES = 8
+_TRANSFERS = frozenset([int(_abi.Op.SEND), int(_abi.Op.RECV)])
 
 
 class _ReplaceableBase(RuntimeError):
@@ -135,9 +136,15 @@ class Client:
     def track(self, operation: Operation, group: Group) -> None:
         """Keeps the operation alive until it finishes, and drops earlier ones that finished with nobody waiting."""
         with self._tracking:
-            for key in list(self._collectives):
-                if not _drop_finished(self._collectives[key]):
-                    del self._collectives[key]
+            own = self._collectives.get(id(group))
+            if own is None:
+                own = self._collectives[id(group)] = deque()
+            while own and own[0].finished():
+                own.popleft()
+            if len(self._collectives) > 1:
+                self._collectives = {
+                    key: each for key, each in self._collectives.items() if each is own or _drop_finished(each)
+                }
             # Sends and receives finish in any order, so all are polled each time their number doubles.
             if len(self.unfinished) >= self._sweep_at:
                 for earlier in self.unfinished.copy():
@@ -145,7 +152,7 @@ class Client:
                 self._sweep_at = 2 * len(self.unfinished) + 1
             self.unfinished.add(operation)
             if not operation.is_transfer:
-                self._collectives.setdefault(id(group), deque()).append(operation)
+                own.append(operation)
             elif operation.gpu is not None:
                 _drop_finished(self._gpu_transfers).append(operation)
 
@@ -219,7 +226,7 @@ class Operation:
         self.group: Group | None = group  # until it has finished
         self.gpu = gpu
         self.awaited_by_stream = False
-        self.is_transfer = store is None and call.op in (_abi.Op.SEND, _abi.Op.RECV)
+        self.is_transfer = store is None and call.op in _TRANSFERS
         self._memory = memory
         self._has_ended = self._has_succeeded = False
         self._stream = call.stream or 0
