@@ -333,7 +333,7 @@ void Controller::store_status(const Json& job, const Status& before, const Decis
   if (before.finished()) {
     // The rest of a finished job's status stays as it is, whichever release wrote it.
     const Json fresh = std::exchange(updated["status"], previous);
-    for (const char* field : {"observedGeneration", "conditions", "message"}) {
+    for (const char* field : {"observedGeneration", "conditions", "message", "progress"}) {
       if (fresh.contains(field)) updated["status"][field] = fresh[field];
     }
   }

@@ -12,7 +12,7 @@ std::optional<Progress> latest_progress(const Observed& observed) {
     if (pod.final_progress && (observed.status.in_place || pod.attempt == observed.status.attempt))
       return pod.final_progress;
   }
-  return observed.progress;
+  return observed.status.finished() ? std::nullopt : observed.progress;
 }
 
 // A tenth of the time that the job had run, or had left if that is less. People watch a job's start and end.
@@ -28,13 +28,15 @@ Seconds pause_after(const ProgressStatus& stored, const Status& status) {
 void follow_progress(const Observed& observed, Decision& decision) {
   Status& status = decision.status;
   std::optional<Progress> latest = latest_progress(observed);
-  if (!latest || observed.status.finished()) return;
+  if (!latest || observed.status.phase == Phase::kFailed) return;
   std::optional<ProgressStatus>& stored = status.progress;
   // A new pod's sidecar knows no pace until it has seen two steps.
   if (stored && latest->seconds_per_step <= 0) latest->seconds_per_step = stored->reported.seconds_per_step;
 
   const bool is_written_anyway = status.phase != observed.status.phase;
-  const bool is_due = !stored || observed.now >= stored->updated + pause_after(*stored, status);
+  // A job that restarts in place succeeds with the first pod that ends, and that of rank 0 may follow.
+  const bool is_due =
+      !stored || observed.status.finished() || observed.now >= stored->updated + pause_after(*stored, status);
   if ((is_due || is_written_anyway) && (!stored || stored->reported != *latest))
     stored = {*latest, observed.now};
   if (status.phase != Phase::kRunning) return;

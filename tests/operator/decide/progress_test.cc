@@ -87,5 +87,22 @@ TEST_F(JobProgress, AJobThatHasSucceededHasItsLastStepAndNoTimeLeft) {
     updateTime: "2030-01-01T00:00:00Z"})"));
 }
 
+TEST_F(JobProgress, TheLastReportIsStoredOnceEvenIfItComesAfterTheJobsEnd) {
+  observed.progress = {100, 1000, "2", 2};
+  step();
+  ASSERT_EQ(given({kSucceeded, kSucceeded}).phase, Phase::kSucceeded);
+  observed.status = status;
+  observed.pods.at(0).final_progress = Progress{1000, 1000, "0.1"};
+  Decision late{observed.status};
+  follow_progress(observed, late);
+  EXPECT_EQ(late.status.progress->reported.step, 1000);
+
+  observed.status = late.status;
+  observed.now += 1h;
+  Decision again{observed.status};
+  follow_progress(observed, again);
+  EXPECT_EQ(again.status.progress->updated, late.status.progress->updated);
+}
+
 }  // namespace
 }  // namespace gradkeel::control
