@@ -1,5 +1,6 @@
 // `gradkeel submit`: makes a job from the command line, sends it to a cluster with a folder of code, and
 // follows it.
+#include <filesystem>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
@@ -12,6 +13,7 @@
 #include "cli/commands/output.h"
 #include "common/error/error.h"
 #include "common/flags/flags.h"
+#include "common/os/process.h"
 #include "common/text/printable.h"
 #include "common/text/text.h"
 #include "common/text/units.h"
@@ -28,6 +30,11 @@ constexpr const char* kSubmitExamples = R"(Examples:
   gradkeel submit --list-files
 
 The code is what git would keep of the folder, so .gitignore applies. Its limit is )";
+
+bool is_in_home_folder() {
+  std::error_code ignored;
+  return std::filesystem::equivalent(".", get_env("HOME").value_or(""), ignored);
+}
 
 // The flags that say what to do with the job.
 struct SubmitOptions {
@@ -47,6 +54,11 @@ struct SubmitOptions {
       throw InvalidInput("give just one of --list-files, --dry-run and --detach");
     if (!output.empty() && !is_dry_run && !detaches)
       throw InvalidInput("--output goes with --dry-run or --detach");
+    if (!no_code && !lists_files && !flags.given("--code") && is_in_home_folder()) {
+      throw InvalidInput(
+          "this is your home folder, and keys such as those in .ssh and .kube would be sent as code; "
+          "name the code's folder with --code, or give --no-code");
+    }
   }
 
   std::string formatted(const Json& job) const {

@@ -101,6 +101,14 @@ def test_a_link_to_what_is_not_sent_gets_a_warning(folder, tmp_path):
     assert warning.endswith(f"what 2 links point to is not sent: ignored -> data, out -> {tmp_path}\n")
 
 
+def test_the_home_folder_is_sent_only_if_it_is_named(folder, monkeypatch):
+    make(folder, {".ssh/id_ed25519": "", "train.py": ""})
+    monkeypatch.setenv("HOME", str(folder))
+    assert "this is your home folder" in refusal("submit", *PLAIN, "--dry-run", "--", "true")
+    for flags in (["--code", "."], ["--no-code"]):
+        assert gradkeel("submit", *PLAIN, *flags, "--dry-run", "--", "true").returncode == 0
+
+
 def test_code_over_a_limit_is_refused_with_the_limit_and_its_largest_parts(folder):
     def refused():
         return refusal("submit", *PLAIN, "--dry-run", "--", "true")
