@@ -20,9 +20,9 @@ constexpr size_t kMostBytesOfStacks = size_t{64} << 20;
 
 // Empty unless its trainer is running.
 std::vector<std::string> exec_arguments(const Json& pod) {
-  const Json& containers = at(pod, {"spec", "containers"});
-  if (containers.empty() || !at(pod, {"metadata", "deletionTimestamp"}).is_null()) return {};
-  const std::string trainer = text_at(containers.front(), {"name"});
+  if (!at(pod, {"metadata", "deletionTimestamp"}).is_null()) return {};
+  // By name, since an admission webhook may put a container of its own first.
+  const std::string trainer = text_at(pod, {"metadata", "annotations", api::kTrainerAnnotation});
   for (const Json& status : at(pod, {"status", "containerStatuses"})) {
     if (text_at(status, {"name"}) != trainer || at(status, {"state", "running"}).is_null()) continue;
     return {"exec",

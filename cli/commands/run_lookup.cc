@@ -49,10 +49,11 @@ void try_on_cluster(const std::string& name, const cluster::Options& options,
       cat("you have no run called ", name, "; ", suggestion(name, names, "gradkeel ls lists them"));
   if (!cluster::is_configured(options)) throw InvalidInput(no_run);
   try {
-    use_job();
-  } catch (const InvalidInput& error) {
+    cluster::Connection(options).get_job(name);
+  } catch (const Error& error) {
     throw InvalidInput(cat(no_run, "\nAs for a cluster: ", error.what()));
   }
+  use_job();
 }
 
 }  // namespace gradkeel::cli

@@ -16,8 +16,8 @@ namespace gradkeel::cli {
 // InvalidInput for a name that nothing can have, and for a damaged record.
 std::optional<records::StoredRun> find_recorded_run(const std::string& name, const cluster::Options& options);
 
-// Calls `use_job` if there may be a cluster. If there is none, or it refuses the name, the InvalidInput says
-// that no run has that name either.
+// Calls `use_job` if the flags name a cluster, or the usual one has a job of that name. Otherwise the
+// InvalidInput says that no run has that name either.
 void try_on_cluster(const std::string& name, const cluster::Options& options,
                     const std::function<void()>& use_job);
 

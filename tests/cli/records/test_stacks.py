@@ -154,7 +154,11 @@ def test_a_training_jobs_stacks_come_from_the_launcher_in_a_running_pod(tmp_path
     ):
         monkeypatch.setenv("KUBECONFIG", kubeconfig)
         assert "TrainingJob job has no running pod (Pending)" in refusal("stacks", "job")
+        out_of_range = refusal("logs", "job", "--rank", 3)
+        assert "job has ranks 0 to 2, not 3" in out_of_range
+        assert "no run called" not in out_of_range
         for pod in pods[1:]:
+            pod["spec"]["containers"].insert(0, {"name": "mesh-proxy"})
             pod["status"] = {"containerStatuses": [{"name": "trainer", "state": {"running": {}}}]}
         assert "need kubectl" in refusal("stacks", "job", env={**os.environ, "PATH": str(jobs.DIST / "bin")})
 
