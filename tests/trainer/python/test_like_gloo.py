@@ -117,3 +117,19 @@ def test_an_event_lasts_until_its_call_finishes_or_the_profiler_stops(ranks_on):
             dist.barrier()
             if rank == 1:
                 dist.send(torch.ones(2), 0, tag=2)
+
+
+def test_many_unfinished_calls_all_get_events_from_a_bounded_number_of_threads(ranks_on):
+    @ranks_on(3).run
+    def _(rank, size):
+        count = 400
+        with profile() as profiled:
+            receives = [dist.irecv(torch.empty(1), 1) for _ in range(count if rank == 0 else 0)]
+        threads = sum(each.name == "gradkeel-profiler" for each in threading.enumerate())
+        dist.barrier()
+        for _ in range(count if rank == 1 else 0):
+            dist.send(torch.ones(1), 0)
+        for each in receives:
+            each.wait()
+        assert sum(each.name == "gradkeel:recv" for each in profiled.events()) == len(receives)
+        assert threads <= 256

@@ -26,6 +26,7 @@ is_profiling = compat.profiler_switch()
 
 _NAMES = {Op.ALLREDUCE: "all_reduce", Op.ALLGATHER: "all_gather", Op.ALLTOALL: "all_to_all"}
 _DEFAULT_BACKENDS = "cpu:gloo,cuda:nccl"
+_MOST_OPEN_EVENTS = 256
 
 
 def name_of(op: Op, peer: int) -> str:
@@ -71,7 +72,10 @@ class _OpenEvent:
 
 
 class _EventEnder:
-    """Has a thread for each open event, since they finish in any order. It reuses them: a trace lists every one."""
+    """Has a thread for each open event, since they finish in any order. It reuses them: a trace lists every one.
+
+    A script may start thousands of calls at once. So past a limit, an event ends as soon as its call has started.
+    """
 
     def __init__(self) -> None:
         self._open: set[_OpenEvent] = set()
@@ -79,6 +83,9 @@ class _EventEnder:
         self._idle_threads = threading.Semaphore(0)
 
     def end_when_finished(self, event: Any, operations: Sequence[Operation]) -> None:
+        if len(self._open) >= _MOST_OPEN_EVENTS:
+            compat.end_event(event)
+            return
         if not self._idle_threads.acquire(blocking=False):
             threading.Thread(target=self._serve, name="gradkeel-profiler", daemon=True).start()
         has_finished = all(each.finished() for each in operations)
