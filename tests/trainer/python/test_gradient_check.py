@@ -112,6 +112,17 @@ def test_the_pass_within_a_step_and_a_bad_loss_are_named(checked):
                 (model() * math.inf).backward()
 
 
+def test_an_optimizer_that_steps_within_the_pass_ends_the_step_only_with_it(checked):
+    @checked.run
+    def _(rank, size):
+        model = Net()
+        optimizer = torch.optim.SGD([model.head.bias])
+        model.head.bias.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+        model().backward()
+        with raises("'body.0.weight' .* in step 1: "):
+            model(math.nan).backward()
+
+
 def test_a_scalers_overflows_pass_and_count_as_steps_until_no_scale_can_help(checked):
     @checked.run
     def _(rank, size):

@@ -79,6 +79,7 @@ class _GradientCheck:
         self._step = 0
         self._passes_in_step = 0
         self._losses: list[Tensor] | None = None  # of the outermost backward pass, while it runs
+        self._has_stepped_in_pass = False
         self._has_announced = False
 
     def resume_at(self, step: int) -> None:
@@ -86,7 +87,9 @@ class _GradientCheck:
 
     def end_step(self, *_: object) -> None:
         """An optimizer has stepped, or a GradScaler has had the chance to. Several after one pass count once."""
-        if self._passes_in_step:
+        if self._losses is not None:  # from a parameter's hook, and the rest of the pass belongs to the same step
+            self._has_stepped_in_pass = True
+        elif self._passes_in_step:
             self.resume_at(self._step + 1)
 
     def run_backward(self, run: Callable[..., Any], roots: Sequence[Any], *arguments: Any, **keywords: Any) -> Any:
@@ -107,6 +110,9 @@ class _GradientCheck:
                 hook.remove()
             if is_outermost:
                 self._losses = None
+                if self._has_stepped_in_pass:
+                    self._has_stepped_in_pass = False
+                    self.end_step()
 
     def _check(self, parameter: Tensor, gradients: Sequence[Tensor | None]) -> None:
         values = _readable_values(gradients[0])
