@@ -36,6 +36,7 @@ with torch.profiler.profile(record_shapes=True) as profile:
     dist.broadcast(torch.ones(5), 0)
     dist.reduce(torch.ones(6), 0)
     dist.all_gather([torch.empty(7), torch.empty(7)], torch.ones(7))
+    dist.all_to_all_single(torch.empty(2 + 2 * rank), torch.ones(3), [1 + rank] * 2, [1, 2])
     dist.barrier()
     dist.send(torch.ones(8), 1) if rank == 0 else dist.recv(torch.empty(8))
     model(torch.tensor([0])).sum().backward()

@@ -193,7 +193,9 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_sizes: Sequence[int], input_sizes: Sequence[int], opts: Any = None
     ) -> Work:
-        work = self._run(Op.ALLTOALL, [(self._split(input, input_sizes), self._split(output, output_sizes))], opts)
+        parts = self._split(input, input_sizes), self._split(output, output_sizes)
+        start = functools.partial(self._start, Op.ALLTOALL, [parts], opts, 0, 0)
+        work = record(self.asked_backend, "all_to_all", [input], start) if is_profiling() else start()
         return Work(work.operations, [output])
 
     def barrier(self, opts: Any = None) -> Work:
