@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from gradkeel import GradkeelError, _gradient_check
+from gradkeel import GradkeelError, _client, _gradient_check
 from gradkeel.torch import BalancedOptimizer, Checkpointer
 from support import jobs
 
@@ -178,6 +178,21 @@ def test_a_compiled_step_is_checked(checked):
         step(torch.ones(1))
         with raises("of '0.weight' is not finite .* backward pass 2"):
             step(torch.ones(1) / 0)
+
+
+def test_a_stack_from_within_backward_still_reaches_the_script(checked):
+    @checked.run
+    def _(rank, size):
+        def training_step():
+            loss = Net()()
+            loss.register_hook(lambda _: stacks.append(_client.format_stack(sys._getframe())))
+            loss.backward()
+
+        stacks = []
+        train(model := Net(), torch.optim.SGD(model.parameters()), steps=1)  # which imports the compiler
+        training_step()
+        assert stacks[0].count('  File "') == _client.STACK_FRAMES
+        assert stacks[0].index("in training_step") < stacks[0].index("in <lambda>")
 
 
 def test_steps_count_on_from_a_restored_one(checked):

@@ -16,6 +16,7 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 from . import _abi
@@ -24,6 +25,8 @@ from ._blocked import BlockedThreads
 # Waits block in C without the GIL, and return this often so that signal handlers can run.
 WAIT_SLICE_MS = 100
 STACK_FRAMES = 8
+# Modules that wrap backward() and other functions of PyTorch. Their frames would push the script's out of a stack.
+_WRAPPERS = ("gradkeel/_torch_compat.py", "gradkeel/_gradient_check.py", "gradkeel/torch/_errors.py")
 _TRANSFERS = frozenset([int(_abi.Op.SEND), int(_abi.Op.RECV)])
 
 
@@ -38,6 +41,13 @@ class GradkeelError(_ReplaceableBase):
 def derive_errors_from(base: type[RuntimeError]) -> None:
     """Makes GradkeelError a subclass of a framework's own error, which this package must not import before its user."""
     GradkeelError.__bases__ = (base,)
+
+
+def format_stack(innermost: FrameType) -> str:
+    frames = (each for each in traceback.walk_stack(innermost) if not each[0].f_code.co_filename.endswith(_WRAPPERS))
+    summary = traceback.StackSummary.extract(frames, limit=STACK_FRAMES)
+    summary.reverse()
+    return "".join(summary.format())
 
 
 def check(status: int) -> None:
@@ -79,7 +89,7 @@ class Client:
         while self.library.gradkeel_await_inquiry(self.handle) == _abi.OK:
             frames = sys._current_frames()
             frame = frames.get(self._thread) or frames.get(threading.main_thread().ident or 0)
-            stack = "".join(traceback.format_stack(frame, limit=STACK_FRAMES)) if frame else ""
+            stack = format_stack(frame) if frame else ""
             del frames, frame  # they would keep that thread's tensors alive
             self.library.gradkeel_answer_inquiry(self.handle, stack.rstrip().encode(errors="replace"))
 
