@@ -22,10 +22,14 @@ struct Admission {
 
   // For the pods of one entry of spec.workers.
   struct Pods {
+    bool excludes_any() const { return !reserved_nodes.empty() || !reserved_gpus.empty(); }
+
     int admitted = 0;
-    render::ExcludedNodes reserved_nodes;  // which those must not take from earlier jobs
-    int for_autoscaler = 0;                // further pods, to be left pending
-    render::ExcludedNodes present_nodes;   // all that those could otherwise go to
+    std::set<std::string> counted_nodes;   // where those of them without a node would fit
+    render::ExcludedNodes reserved_nodes;  // which they must not take from earlier jobs
+    std::set<std::string> reserved_gpus;  // likewise: UUIDs on the counted nodes, for their claims to exclude
+    int for_autoscaler = 0;               // further pods, to be left pending
+    render::ExcludedNodes present_nodes;  // all that those could otherwise go to
 
     bool operator==(const Pods&) const = default;
   };

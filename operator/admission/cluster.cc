@@ -113,6 +113,7 @@ Cluster::Cluster(std::vector<NodeTraits> nodes, Inventory inventory)
   std::ranges::sort(nodes_, {}, &NodeTraits::name);
   for (const NodeTraits& node : nodes_) {
     const NodeGpus& gpus = inventory_.at(node.name);
+    if (!gpus.listed.empty()) nodes_by_pool_[gpus.listed.front().pool] = node.name;
     const int direct = gpus.count(GpuAllocation::kDirect);
     // While its driver publishes anew, a node has not lost the GPUs that are still listed.
     const auto whole =
@@ -129,6 +130,16 @@ std::optional<int> Cluster::find(const std::string& node_name) const {
   const auto found = std::ranges::lower_bound(nodes_, node_name, {}, &NodeTraits::name);
   if (found == nodes_.end() || found->name != node_name) return std::nullopt;
   return static_cast<int>(found - nodes_.begin());
+}
+
+std::string Cluster::node_of_pool(const std::string& pool) const {
+  const auto found = nodes_by_pool_.find(pool);
+  return found == nodes_by_pool_.end() ? "" : found->second;
+}
+
+bool Cluster::is_away(int node) const {
+  return !nodes_[node].is_ready ||
+         std::ranges::count(nodes_[node].taints, kCordonTaint, &NodeTraits::Taint::key) > 0;
 }
 
 const std::vector<int>& Cluster::nodes_for(const std::string& filter, GpuAllocation allocation) const {

@@ -49,10 +49,16 @@ class Cluster {
   std::optional<int> find(const std::string& node_name) const;
   const Inventory& inventory() const { return inventory_; }
 
+  // The node whose ResourceSlices form the pool, or "".
+  std::string node_of_pool(const std::string& pool) const;
+
   int capacity(int node, GpuAllocation allocation) const {
     return capacities_[node][static_cast<size_t>(allocation)];
   }
   bool is_karpenters(int node) const { return nodes_[node].label("karpenter.sh/nodepool").has_value(); }
+
+  // Whether it is cordoned, or not ready.
+  bool is_away(int node) const;
 
   // The nodes with GPUs that accept such a pod, in rising order. The answer is kept, at the same address.
   const std::vector<int>& nodes_for(const std::string& filter, GpuAllocation allocation) const;
@@ -64,6 +70,7 @@ class Cluster {
  private:
   std::vector<NodeTraits> nodes_;  // by name
   Inventory inventory_;
+  std::map<std::string, std::string> nodes_by_pool_;
   std::vector<std::array<int, 3>> capacities_;
   mutable std::map<std::string, std::array<std::optional<std::vector<int>>, 3>> matches_;
 };

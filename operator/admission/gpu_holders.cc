@@ -29,15 +29,12 @@ std::string name_for(const Holder& holder, const std::string& name_space) {
   return cat(is_claim ? "ResourceClaim" : kind, ' ', holder.key.substr(name_space.size() + 1));
 }
 
-Holding holding_of(const Claim& claim, const Inventory& inventory) {
+Holding holding_of(const Claim& claim, const Cluster& cluster) {
   Holding holding{{}, {claim.owner_uid.empty() ? claim.key : claim.owner_key, claim.owner_uid}};
-  if (claim.devices.empty()) return holding;
-  for (const auto& [name, node] : inventory) {
-    if (node.listed.empty() || node.listed.front().pool != claim.pool) continue;
-    holding.node = name;
-    for (const ListedGpu& gpu : node.listed) {
-      if (claim.devices.contains(gpu.device)) holding.gpus.push_back({gpu.index, gpu.uuid});
-    }
+  if (!claim.devices.empty()) holding.node = cluster.node_of_pool(claim.pool);
+  if (holding.node.empty()) return holding;
+  for (const ListedGpu& gpu : cluster.inventory().at(holding.node).listed) {
+    if (claim.devices.contains(gpu.device)) holding.gpus.push_back({gpu.index, gpu.uuid});
   }
   return holding;
 }

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "operator/layout/inventory.h"
+#include "operator/admission/cluster.h"
 #include "operator/layout/layout.h"
 #include "operator/state/child.h"
 
@@ -30,7 +30,7 @@ struct Holding : WorkerGpus {
 };
 
 // The GPUs of a claim's allocation, in the order of the node's listing.
-Holding holding_of(const Claim& claim, const Inventory& inventory);
+Holding holding_of(const Claim& claim, const Cluster& cluster);
 
 // The GPUs that a job wants and that others hold, in its own namespace or in any other.
 using GpuConflicts = std::vector<Holding>;

@@ -14,6 +14,8 @@ bool has_gpu(const std::vector<Gpu>& gpus, const Gpu& gpu) {
 
 bool is_going(const PoolUse& use) { return use.kind == UseKind::kLeaving || use.preempting > 0; }
 
+bool is_named(const PoolUse& use) { return !use.job->groups()[use.group].named.empty(); }
+
 bool is_awaited(const GpuPool::Node& node, const Gpu& gpu) {
   return std::ranges::any_of(node.awaited, [&](const Holding& each) { return has_gpu(each.gpus, gpu); });
 }
@@ -86,8 +88,8 @@ void GpuPool::recount(int node) {
     own.used += use->count();
     if (is_going(*use)) own.leaving += use->count();
     if (use->kind == UseKind::kForeign) own.foreign += use->count();
-    if (use->is_unplaced() &&
-        (use->kind == UseKind::kReused || !use->job->is_being_placed || !use->gpus.empty()))
+    if (use->is_unplaced() && !is_named(*use) &&
+        (use->kind == UseKind::kReused || !use->job->is_being_placed))
       own.held_back += use->count();
   }
   for (const Holding& awaited : own.awaited) {
@@ -149,19 +151,28 @@ bool GpuPool::has_named(const PlannedJob& job, int group, int node, View view) c
          (!heeds_line || std::ranges::none_of(named, [&](const Gpu& gpu) { return is_awaited(own, gpu); }));
 }
 
+std::vector<std::string> GpuPool::named_by_others(const PlannedJob& job, int node) const {
+  std::vector<std::string> uuids;
+  if (job.allocation() != GpuAllocation::kDra) return uuids;
+  const auto add_all = [&](const Holding& holding) {
+    if (holding.holder == job.input->holder) return;
+    for (const Gpu& gpu : holding.gpus) uuids.push_back(gpu.uuid);
+  };
+  std::ranges::for_each(nodes_[node].awaited, add_all);
+  for (const PoolUse* use : nodes_[node].uses) {
+    if (use->is_unplaced() && is_named(*use)) add_all(*use);
+  }
+  return uuids;
+}
+
 bool GpuPool::must_keep_off(const PlannedJob& job, int group, int pods, int node) const {
   const Node& own = nodes_[node];
   const PodGroup& wanted = job.groups()[group];
   const int spare = std::max(room(job, group, node, View::kNow), 0) / wanted.gpus;
-  const int open = (room(job, group, node, View::kFree) + own.held_back) / wanted.gpus;
+  const int excluded = job.allocation() == GpuAllocation::kDra ? own.awaited_idle : 0;  // by the claims
+  const int open = (room(job, group, node, View::kFree) + own.held_back - excluded) / wanted.gpus;
   if (spare == 0 && own.first_waiter != nullptr) return true;  // GPUs may come free there at any moment
-  if (std::min({pods, open, wanted.one_per_node ? 1 : INT_MAX}) > spare) return true;
-  // A claim may be given any free GPU, also one that another job names.
-  return job.allocation() == GpuAllocation::kDra && open > 0 &&
-         (own.awaited_idle + own.awaited_leaving > 0 ||
-          std::ranges::any_of(own.uses, [&](const PoolUse* use) {
-            return use->is_unplaced() && use->job != &job && !use->job->groups()[use->group].named.empty();
-          }));
+  return std::min({pods, open, wanted.one_per_node ? 1 : INT_MAX}) > spare;
 }
 
 // Whether an earlier waiting job would still keep it off once the leaving GPUs are free.
@@ -169,10 +180,10 @@ bool GpuPool::will_keep_off(const PlannedJob& job, int group, int pods, int node
   const Node& own = nodes_[node];
   if (own.first_waiter == nullptr) return false;
   const PodGroup& wanted = job.groups()[group];
-  const int open = (room(job, group, node, View::kFree) + own.leaving) / wanted.gpus;
+  const int excluded = job.allocation() == GpuAllocation::kDra ? own.awaited_idle + own.awaited_leaving : 0;
+  const int open = (room(job, group, node, View::kFree) + own.leaving - excluded) / wanted.gpus;
   return std::min({pods, open, wanted.one_per_node ? 1 : INT_MAX}) >
-             room(job, group, node, View::kSoon) / wanted.gpus ||
-         (job.allocation() == GpuAllocation::kDra && own.awaited_idle + own.awaited_leaving > 0);
+         room(job, group, node, View::kSoon) / wanted.gpus;
 }
 
 // The groups with the least choice go first. A job that can start takes the fullest nodes, unless it

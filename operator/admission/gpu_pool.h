@@ -82,7 +82,7 @@ class GpuPool {
     int leaving = 0;
     int foreign = 0;
     int freed = 0;      // by preemption, for a job that has yet to take them
-    int held_back = 0;  // counted for pods that name them, or will not take them in a moment
+    int held_back = 0;  // counted for pods that will not take them in a moment, and do not name them
     int awaited_idle = 0;
     int awaited_leaving = 0;
     int promised = 0;             // to waiting jobs that count their GPUs
@@ -114,6 +114,9 @@ class GpuPool {
   bool has_choice(const PlannedJob& job, const std::vector<int>& pods) const;
   // Whether the scheduler could put more of these pods on the node than other jobs can spare.
   bool must_keep_off(const PlannedJob& job, int group, int pods, int node) const;
+  // The UUIDs of the node's GPUs that other jobs name and have yet to get. A claim may be given any GPU that
+  // is free when the scheduler comes to it, so these count even while they are still held.
+  std::vector<std::string> named_by_others(const PlannedJob& job, int node) const;
   int room(const PlannedJob& job, int group, int node, View view) const;
 
   const Cluster& cluster;

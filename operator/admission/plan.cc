@@ -32,8 +32,7 @@ void add_pending(const PlannedJob& job, const std::vector<Slot>& slots, PendingS
     ++pending.pods;
     pending.allocation = job.allocation();
     const std::map<int, Admission::Pods>& before = job.input->last.admission.entries;
-    if (before.contains(group.entry) && !before.at(group.entry).reserved_nodes.empty())
-      pending.exclude_nodes = true;
+    if (before.contains(group.entry) && before.at(group.entry).excludes_any()) pending.exclude_nodes = true;
     pending.counted[slot.node] += group.gpus;
   }
 }
@@ -43,6 +42,16 @@ bool overlap(const PodShape& one, const PodShape& other) {
     return left->size() < right->size();
   });
   return std::ranges::any_of(*few, [all = many](int node) { return std::ranges::binary_search(*all, node); });
+}
+
+// A pod that has just got a node is in use there before its job reports it. It then looks like one that is
+// ending, and is still counted elsewhere, so victims that were chosen now might not help.
+bool may_have_unreported_pod(const PlannedJob& job) {
+  const auto has = [&](PoolUse::Kind kind) {
+    return std::ranges::any_of(job.uses, [&](const PoolUse* use) { return use->kind == kind; });
+  };
+  return job.is_being_placed && job.admission.surrendered.empty() && has(PoolUse::Kind::kCounted) &&
+         has(PoolUse::Kind::kLeaving);
 }
 
 class Planner {
@@ -76,6 +85,7 @@ class Planner {
     for (PlannedJob* job : line_) find_other_nodes(*job);
     for (PlannedJob* job : line_) {
       if (job->is_being_placed) add_pending(*job, job->unplaced(), being_placed_);
+      is_placement_unclear_ = is_placement_unclear_ || may_have_unreported_pod(*job);
     }
     for (PlannedJob* job : line_) {
       if (job->admission.state != State::kPreempted) consider(*job);
@@ -299,6 +309,11 @@ class Planner {
     return true;
   }
 
+  bool has_reserved_gpus(const PlannedJob& job, int group, size_t pods, int node) const {
+    return pool_.must_keep_off(job, group, static_cast<int>(pods), node) ||
+           !pool_.named_by_others(job, node).empty();
+  }
+
   // The scheduler may put the pods of jobs that were just admitted elsewhere than they were counted.
   bool must_let_others_settle(const PlannedJob& job, const std::vector<Slot>& slots) const {
     PendingShapes own;
@@ -314,10 +329,8 @@ class Planner {
     }
     if (all.empty()) return false;
     // Pods that may go anywhere could take the only nodes that are left to the others.
-    const auto must_keep_off = [&](int node) {
-      return pool_.must_keep_off(job, 0, static_cast<int>(slots.size()), node);
-    };
-    if (job.groups().size() > 1 || std::ranges::any_of(*job.nodes[0], must_keep_off) ||
+    const auto is_reserved = [&](int node) { return has_reserved_gpus(job, 0, slots.size(), node); };
+    if (job.groups().size() > 1 || std::ranges::any_of(*job.nodes[0], is_reserved) ||
         std::ranges::any_of(all, [](const auto& each) { return each.second.exclude_nodes; }))
       return true;
     add_pending(job, slots, all);
@@ -355,7 +368,8 @@ class Planner {
     if (!job.input->request->is_ordered) return;
     job.admission.position = ++positions_;
     if (!slots) slots = pool_.fit(job, missing, View::kSoon);
-    const bool preempts = !slots && job.input->may_preempt && preempt_for(job, missing, line_, pool_);
+    const bool preempts =
+        !slots && job.input->may_preempt && !is_placement_unclear_ && preempt_for(job, missing, line_, pool_);
     if (preempts) slots = pool_.fit(job, missing, View::kSoon);
     if (slots && (preempts || !job.input->last.freed.empty())) {
       for (const Slot& slot : *slots) job.freed[cluster_.name(slot.node)] += job.groups()[slot.group].gpus;
@@ -398,18 +412,23 @@ class Planner {
     std::vector<std::multiset<int>> counted(job.groups().size());
     for (const Slot& slot : slots) counted[slot.group].insert(slot.node);
     for (int group = 0; group < std::ssize(counted); ++group) {
-      if (counted[group].empty() || !job.groups()[group].node.empty()) continue;
+      const PodGroup& wanted = job.groups()[group];
+      if (counted[group].empty() || !wanted.named.empty()) continue;
+      Admission::Pods& entry = job.admission.entries[wanted.entry];
       std::set<std::string> excluded;
       for (const int node : *job.nodes[group]) {
-        if (!counted[group].contains(node) &&
-            (is_confined || pool_.must_keep_off(job, group, static_cast<int>(counted[group].size()), node)))
+        if (counted[group].contains(node)) {
+          entry.counted_nodes.insert(cluster_.name(node));
+          for (std::string& uuid : pool_.named_by_others(job, node))
+            entry.reserved_gpus.insert(std::move(uuid));
+        } else if (is_confined || has_reserved_gpus(job, group, counted[group].size(), node)) {
           excluded.insert(cluster_.name(node));
+        }
       }
-      const auto pending = being_placed_.find({job.nodes[group], job.groups()[group].gpus});
-      if (!excluded.empty() && job.is_being_placed && pending != being_placed_.end())
+      entry.reserved_nodes = render::ExcludedNodes(std::move(excluded));
+      const auto pending = being_placed_.find({job.nodes[group], wanted.gpus});
+      if (entry.excludes_any() && job.is_being_placed && pending != being_placed_.end())
         pending->second.exclude_nodes = true;
-      job.admission.entries[job.groups()[group].entry].reserved_nodes =
-          render::ExcludedNodes(std::move(excluded));
     }
   }
 
@@ -448,6 +467,19 @@ class Planner {
            });
   }
 
+  // Also those that take no pods just now, but where the scheduler could preempt some once they do.
+  render::ExcludedNodes present_nodes_of(const PlannedJob& job, const PodGroup& group,
+                                         const std::vector<int>& accepting) const {
+    std::set<std::string> names;
+    for (const int node : accepting) names.insert(cluster_.name(node));
+    for (int node = 0; node < cluster_.size(); ++node) {
+      if (group.node.empty() && cluster_.is_away(node) && pool_.node(node).used > 0 &&
+          cluster_.capacity(node, job.allocation()) >= group.gpus)
+        names.insert(cluster_.name(node));
+    }
+    return render::ExcludedNodes(std::move(names));
+  }
+
   // Pods that are not admitted stay off every present node. Otherwise they would take GPUs out of turn, and
   // the scheduler would preempt single pods for them.
   void show_to_autoscaler(PlannedJob& job) {
@@ -464,9 +496,7 @@ class Planner {
       Admission::Pods& entry = job.admission.entries[group.entry];
       if (!is_open) {
         const auto [known, is_new] = present_nodes_.try_emplace(shape);
-        std::set<std::string> names;
-        for (size_t each = 0; is_new && each < nodes.size(); ++each) names.insert(cluster_.name(nodes[each]));
-        if (is_new) known->second = render::ExcludedNodes(std::move(names));
+        if (is_new) known->second = present_nodes_of(job, group, nodes);
         entry.present_nodes = known->second;
       }
       // No autoscaler adds a node of a given name.
@@ -520,6 +550,7 @@ class Planner {
   std::set<const PlannedJob*> evicting_;
   std::map<PodShape, render::ExcludedNodes> present_nodes_;
   std::map<PodShape, int> jobs_shown_;
+  bool is_placement_unclear_ = false;
   int positions_ = 0;
   int waiting_ = 0;  // those of them that GPUs are kept for
 };

@@ -206,8 +206,7 @@ void GpuAllocator::ask_for_admission(render::ResolvedJob& resolved, Time created
 std::vector<std::string> GpuAllocator::replan() {
   if (cluster()->filters_kept() > kMostFiltersKept) ++cluster_version_;
   const std::shared_ptr<const Cluster> nodes = cluster();
-  return jobs_.replan(
-      *nodes, priority_classes_.with_prefix(""), [&] { return in_use(nodes->inventory()); }, wall_time());
+  return jobs_.replan(*nodes, priority_classes_.with_prefix(""), [&] { return in_use(*nodes); }, wall_time());
 }
 
 std::optional<std::string> GpuAllocator::explain_unscheduled(const render::ResolvedJob& resolved,
@@ -218,7 +217,7 @@ std::optional<std::string> GpuAllocator::explain_unscheduled(const render::Resol
   std::optional<std::string> why = why_no_node_fits(requested, allocation, nodes->inventory());
   if (why || !requested.uses_gpus()) return why;
   const WorkerGpus* named = resolved.named_gpus(worker);
-  const std::vector<GpuUse> uses = in_use(nodes->inventory());
+  const std::vector<GpuUse> uses = in_use(*nodes);
   const GpuConflicts conflicts = find_conflicts({named == nullptr ? WorkerGpus{requested.node} : *named},
                                                 {uses.begin(), uses.end()}, resolved.job.uid);
   if (conflicts.empty()) return std::nullopt;
@@ -245,7 +244,7 @@ void GpuAllocator::find_gpus(const render::ResolvedJob& resolved, const PodsByWo
       const std::string& name = pod->generated_claim.empty() ? pod->name : pod->generated_claim;
       const Claim claim = claims_.find(cat(resolved.job.name_space, '/', name)).value_or(Claim{});
       // Ranks take them in PCI order, which only a listing with indices is sure to be in.
-      if (std::vector<Gpu> gpus = holding_of(claim, cluster()->inventory()).gpus;
+      if (std::vector<Gpu> gpus = holding_of(claim, *cluster()).gpus;
           std::ssize(gpus) == ranks.ranks_of(worker) && gpus.front().index) {
         observed.gpus.found[worker] = std::move(gpus);
         continue;
@@ -328,7 +327,7 @@ std::shared_ptr<const Cluster> GpuAllocator::cluster() const {
   return cluster_;
 }
 
-std::vector<GpuUse> GpuAllocator::in_use(const Inventory& inventory) const {
+std::vector<GpuUse> GpuAllocator::in_use(const Cluster& nodes) const {
   std::unique_lock lock(mutex_);
   const std::set<std::string> foreign_jobs = foreign_;
   lock.unlock();
@@ -353,7 +352,7 @@ std::vector<GpuUse> GpuAllocator::in_use(const Inventory& inventory) const {
   claims_.for_each("", [&](const Claim& claim) {
     if (claim.devices.empty()) return;
     GpuUse& use =
-        uses.emplace_back(GpuUse{holding_of(claim, inventory), claim.pod.empty() ? claim.name : claim.pod});
+        uses.emplace_back(GpuUse{holding_of(claim, nodes), claim.pod.empty() ? claim.name : claim.pod});
     use.is_foreign = claim.owner_uid.empty() && claim.deletion_deadline.value_or(Time()) < overdue;
     if (const auto user = users.find(cat(namespace_of(use.holder), '/', use.pod)); user != users.end()) {
       use.holder = user->second.holder;

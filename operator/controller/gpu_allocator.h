@@ -55,7 +55,7 @@ class GpuAllocator {
 
   void note_cluster_change();
   std::shared_ptr<const Cluster> cluster() const;
-  std::vector<GpuUse> in_use(const Inventory& inventory) const;
+  std::vector<GpuUse> in_use(const Cluster& nodes) const;
   std::vector<std::string> replan();
   void wake_jobs_on(const std::string& node);
   void wake_waiting_jobs();

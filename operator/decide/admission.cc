@@ -42,6 +42,14 @@ std::vector<PodRole> roles_of(const render::ResolvedJob& resolved, const PodsByW
   return roles;
 }
 
+// Whether the scheduler has refused a pod that need exclude nothing now, or that excludes all the nodes with
+// room for it. Any other change is no reason to replace it, or it would never reach its start timeout.
+bool is_wrongly_kept_off(const Pod& pod, const Admission::Pods& entry) {
+  return !pod.excluded_nodes.empty() && pod.obstacle &&
+         (!entry.excludes_any() ||
+          (!entry.counted_nodes.empty() && std::ranges::includes(pod.reserved_nodes, entry.counted_nodes)));
+}
+
 // The pods without a node that exclude other nodes than they now should. A pod's affinity cannot change.
 std::vector<const Pod*> outdated_pods(const Step& step, const Admission& admission) {
   std::vector<const Pod*> outdated;
@@ -51,9 +59,7 @@ std::vector<const Pod*> outdated_pods(const Step& step, const Admission& admissi
     const Pod* pod = step.pods[worker];
     const Admission::Pods* entry = entry_of(step.resolved, worker, admission);
     if (pod == nullptr || entry == nullptr || pod->ended || !pod->node.empty()) continue;
-    const bool is_needlessly_kept_off =
-        !pod->excluded_nodes.empty() && pod->obstacle && entry->reserved_nodes.empty();
-    if (roles[worker] == PodRole::kAdmitted ? needs_new_node(*pod) || is_needlessly_kept_off
+    if (roles[worker] == PodRole::kAdmitted ? needs_new_node(*pod) || is_wrongly_kept_off(*pod, *entry)
                                             : pod->excluded_nodes != entry->present_nodes.hash())
       outdated.push_back(pod);
   }
@@ -138,7 +144,7 @@ std::map<int, render::PodExclusion> exclusions_of(const render::ResolvedJob& res
     const Admission::Pods* entry = entry_of(resolved, worker, admission);
     if (entry == nullptr || present[worker] != nullptr) continue;
     exclusions[worker] = roles[worker] == PodRole::kAdmitted
-                             ? render::PodExclusion{entry->reserved_nodes}
+                             ? render::PodExclusion{entry->reserved_nodes, false, entry->reserved_gpus}
                              : render::PodExclusion{entry->present_nodes, true};
   }
   return exclusions;

@@ -1,5 +1,5 @@
-// The nodes that admission keeps a pod off, since their GPUs are for other jobs. The operator sets them in a
-// ResolvedJob before it makes pods. These are plain values and a pure function, for any thread.
+// The nodes and GPUs that admission keeps a pod off, since they are for other jobs. The operator sets them in
+// a ResolvedJob before it makes pods. These are plain values and pure functions, for any thread.
 #pragma once
 
 #include <memory>
@@ -12,7 +12,7 @@ namespace gradkeel::render {
 
 // On a pod that may go only to a node which has yet to be added: the hash of the nodes that it is kept off.
 inline constexpr const char* kExcludedNodesAnnotation = "gradkeel.io/excluded-nodes";
-// Its value on an admitted pod that is kept off some nodes.
+// Its value on an admitted pod that is kept off some nodes or GPUs.
 inline constexpr const char* kReservedNodes = "reserved";
 
 // Cheap to copy and to compare, since many jobs may exclude the same thousands of nodes.
@@ -34,8 +34,12 @@ class ExcludedNodes {
 struct PodExclusion {
   ExcludedNodes nodes;
   bool needs_new_node = false;  // the pod has not been admitted, and is there for an autoscaler to see
+  std::set<std::string> gpus;   // by UUID. Its claim excludes them
 };
 
 void exclude_nodes(const PodExclusion& exclusion, Json& pod);
+
+// The nodes that a pod's affinity excludes by name.
+std::set<std::string> nodes_excluded_by(const Json& pod);
 
 }  // namespace gradkeel::render

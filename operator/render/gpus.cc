@@ -1,6 +1,7 @@
 #include "operator/render/gpus.h"
 
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "common/text/text.h"
 #include "operator/api/sidecar_container.h"
@@ -50,6 +51,18 @@ void add_selector(Json& devices, const std::string& expression) {
   devices["selectors"].push_back({{"cel", {{"expression", expression}}}});
 }
 
+// Kubernetes allows a request 32 selectors of 10 KiB.
+void exclude_reserved_gpus(const std::set<std::string>& uuids, Json& devices) {
+  constexpr size_t kPerSelector = 200;
+  constexpr size_t kMost = 24 * kPerSelector;
+  const std::vector<std::string> all(
+      uuids.begin(), std::next(uuids.begin(), static_cast<int64_t>(std::min(uuids.size(), kMost))));
+  for (auto first = all.begin(); first != all.end();) {
+    const auto last = first + std::min<int64_t>(kPerSelector, all.end() - first);
+    add_selector(devices, is_none_of({std::exchange(first, last), last}));
+  }
+}
+
 // A worker that avoids blamed GPUs asks first for others, and failing that for any.
 Json gpu_request(const ResolvedJob& resolved, int worker) {
   Json devices = {{"deviceClassName", kGpuDriver},
@@ -60,6 +73,8 @@ Json gpu_request(const ResolvedJob& resolved, int worker) {
   if (const auto unhealthy = excluded_gpus(resolved, worker, Avoided::Reason::kGpuUnhealthy);
       !unhealthy.empty())
     add_selector(devices, is_none_of(unhealthy));
+  if (const auto found = resolved.exclusions.find(worker); found != resolved.exclusions.end())
+    exclude_reserved_gpus(found->second.gpus, devices);
   const auto blamed = excluded_gpus(resolved, worker, Avoided::Reason::kBlamed);
   // Kueue refuses a request with alternatives.
   if (blamed.empty() || is_queued_by_kueue(resolved.job))

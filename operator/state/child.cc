@@ -199,6 +199,8 @@ Pod summarize_pod(const Json& object) {
   read_queueing(object, pod);
   pod.plugin_gpus = plugin_gpus_of(object);
   pod.excluded_nodes = text_at(object, {"metadata", "annotations", render::kExcludedNodesAnnotation});
+  if (pod.node.empty() && pod.excluded_nodes == render::kReservedNodes)
+    pod.reserved_nodes = render::nodes_excluded_by(object);
   if (!pod.ended && !pod.trainer_ended &&
       (pod.trainer_started || at(sidecar_status(object), {"state"}).contains("running")))
     pod.sidecar_address = text_at(object, {"status", "podIP"});

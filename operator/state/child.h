@@ -82,8 +82,9 @@ struct Pod : WorkersChild {
   std::optional<Failure> failure;
   WorkerGpus held;  // under direct allocation
   int plugin_gpus = 0;
-  std::string excluded_nodes;   // their hash, if it may go only to a new node
-  std::string sidecar_address;  // while it may be listening
+  std::string excluded_nodes;            // their hash, if it may go only to a new node
+  std::set<std::string> reserved_nodes;  // those that it excludes, if it is admitted and has no node
+  std::string sidecar_address;           // while it may be listening
   int metrics_port = 0;
 
   // Only in a job that restarts in place.

@@ -142,8 +142,8 @@ def test_running_jobs_keep_their_pods_and_the_others_follow(cluster, release):
         assert (cluster.status("suspended")["phase"], cluster.children("suspended")) == ("Suspended", set())
         assert cluster.status("finished").items() >= {"phase": "Succeeded", "completionTime": finished}.items()
 
-        for holder, successor in zip(running, line, strict=True):
-            cluster.finish(holder)
+        cluster.finish(*reversed(running))
+        for successor in line:
             cluster.wait(successor, phase="Running")
         cluster.suspend("suspended", False)
         cluster.finish(*line, "suspended")

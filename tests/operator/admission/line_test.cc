@@ -74,9 +74,33 @@ TEST(Line, NamedAndCountedGpusShareOneLine) {
   EXPECT_EQ(line["named"].message, "waiting for GPUs: GPU 1 of a is held by job first");
   EXPECT_EQ(line["other/job"].message, "waiting for GPUs: GPU 0 of a is held by a job in another namespace");
   EXPECT_THAT(line["wanted"].message, HasSubstr("kept for job named"));
-  EXPECT_EQ(line["counted"].state, State::kWaiting) << "its claim could be given GPU 2";
+  EXPECT_EQ(line["spare"].message, "waiting for GPUs: GPU 3 of a is held by job counted");
   line.finish("first");
-  EXPECT_THAT(line.settle(), testing::AllOf(HasSubstr("counted:1"), HasSubstr("named:1")));
+  EXPECT_EQ(line.settle(), "counted:1 named:1 other/job:1");
+}
+
+TEST(Line, ALaterClaimIsNotGivenNamedGpusThatComeFreeBeforeItIsScheduled) {
+  for (int seed = 0; seed < 10; ++seed) {
+    SimulatedLine line(GpuAllocation::kDra, 1, seed);
+    line.submit("holder", "{node: a, gpus: [0, 1]}");
+    line.submit("earlier", "{node: a, gpus: [0, 1]}");
+    line.settle();
+    line.submit("later", "{gpuCount: 2}");
+    line.plan_once();
+    line.finish("holder");
+    line.schedule();
+    EXPECT_EQ(line.settle(), "earlier:1 later:1");
+  }
+}
+
+TEST(Line, ALaterClaimKeepsOffGpusThatAJobAdmittedWithItNames) {
+  SimulatedLine line(GpuAllocation::kDra);
+  line.submit("named", "{node: a, gpus: [0, 1, 2, 3]}, {node: b, gpus: [1]}");
+  line.submit("counted", "{gpuCount: 1}");
+  line.plan_once();
+  const Admission::Pods& pods = line["counted"].entries.at(0);
+  EXPECT_THAT(pods.reserved_nodes.names(), testing::ElementsAre("a"));
+  EXPECT_THAT(pods.reserved_gpus, testing::ElementsAre(line.cluster().inventory().at("b").listed.at(1).uuid));
 }
 
 TEST(Line, CountsOtherPeoplesClaimsButNotAMonitors) {
@@ -85,7 +109,7 @@ TEST(Line, CountsOtherPeoplesClaimsButNotAMonitors) {
     metadata: {name: notebook, namespace: team}
     status: {allocation: {devices: {results: [{driver: gpu.nvidia.com, pool: a, device: gpu-0},
       {driver: gpu.nvidia.com, pool: a, device: gpu-1, adminAccess: true}, {driver: nic, pool: a, device: gpu-2}]}}})"));
-  line.uses.push_back({holding_of(claim, inventory_of()), "", true});
+  line.uses.push_back({holding_of(claim, line.cluster()), "", true});
   line.submit("all", "{node: a, gpus: [0, 1, 2, 3]}");
   line.submit("rest", "{node: a, gpus: [0, 1, 2]}");
   EXPECT_EQ(line.settle(), "rest:1") << "nothing says that the claim ever ends";
@@ -149,6 +173,16 @@ TEST(Line, AJobThatIsTooLargeBlocksNobodyAndShowsOnlyThePodsThatNeedNewNodes) {
   EXPECT_EQ(line.settle(), "huge:3");
 }
 
+TEST(Line, PodsForAnAutoscalerAlsoKeepOffACordonedNodeWhereJobsRun) {
+  SimulatedLine line(GpuAllocation::kDevicePlugin, 3);
+  line.submit("running", "{gpuCount: 4, node: b}", kLow);
+  line.settle();
+  for (const char* node : {"b", "c"}) line.add_node(node, "spec: {unschedulable: true}");
+  line.submit("huge", kWhole, kHigh);
+  line.settle();
+  EXPECT_THAT(line["huge"].entries.at(0).present_nodes.names(), testing::ElementsAre("a", "b"));
+}
+
 TEST(Line, OnKarpentersNodesNoneAreExcludedUntilAnotherJobWaits) {
   SimulatedLine line(GpuAllocation::kDevicePlugin, 0);
   line.add_node("a", "metadata: {labels: {karpenter.sh/nodepool: gpus}}");
@@ -170,6 +204,16 @@ TEST(Line, ForeignPodsCountUnlessTheSchedulerWouldPreemptThem) {
   line.settle();
   EXPECT_EQ(line["urgent"].state, State::kAdmitted);
   EXPECT_FALSE(line["urgent"].delays_pods) << "the scheduler preempts only for pods that exist";
+}
+
+TEST(Line, AJobThatCountsOnForeignVictimsKeepsOffOtherJobsNodes) {
+  SimulatedLine line;
+  line.add_foreign_pod("team/notebook", "a", 4);
+  line.submit("low", "{gpuCount: 4}", kLow);
+  line.settle();
+  line.submit("urgent", "{gpuCount: 4}", kHigh);
+  line.plan_once();
+  EXPECT_THAT(line["urgent"].entries.at(0).reserved_nodes.names(), testing::ElementsAre("b"));
 }
 
 TEST(Line, APodsGpusAreThoseOfItsBusiestMoment) {
@@ -198,6 +242,25 @@ TEST(Line, PreemptsTheFewestJobsOfTheLowestPriorityAndTheyKeepTheirAge) {
   EXPECT_THAT(line.preempted, testing::ElementsAre("one"));
   line.finish("other/urgent");
   EXPECT_EQ(line.settle(), "half-1:1 half-2:1 one:1 usual:1");
+}
+
+TEST(Line, PreemptsNothingWhileAPodHasANodeThatItsJobHasYetToReport) {
+  SimulatedLine line;
+  line.submit("low-a", "{gpuCount: 2, node: a}", kLow);
+  line.submit("low-b", "{gpuCount: 2, node: b}", kLow);
+  line.settle();
+  line.submit("peer", "{gpuCount: 2}", kHigh);
+  line.plan_once();
+  ASSERT_THAT(line["peer"].entries.at(0).counted_nodes, testing::ElementsAre("a"));
+  SimulatedLine::Job& peer = line.jobs.at("peer");
+  line.uses.push_back({{{"b"}, peer.report.job.holder, 2}, "peer-0"});
+  line.submit("urgent", "{gpuCount: 4}", kHigh);
+  line.plan_once();
+  peer.report.job.placed = {{"peer-0", 0, "b"}};
+  line.settle();
+  line.end_pods();
+  EXPECT_EQ(line.settle(), "low-b:1 peer:1 urgent:1");
+  EXPECT_THAT(line.preempted, testing::ElementsAre("low-a"));
 }
 
 TEST(Line, PreemptsNothingUnlessTheJobThenFits) {
@@ -350,6 +413,33 @@ TEST(Line, AJobThatKueueQueuesIsNeitherOrderedNorPreempted) {
   EXPECT_EQ(line.settle(), "queued:1");
 }
 
+TEST(Line, AJobThatKueueHasAdmittedLeavesAPreemptorItsGpus) {
+  SimulatedLine line(GpuAllocation::kDirect);
+  line.submit("victim", "{node: a, gpus: [0, 1]}");
+  line.settle();
+  line.submit("queued", "{node: a, gpus: [0]}");
+  std::shared_ptr<const GpuRequest>& request = line.jobs.at("queued").report.job.request;
+  GpuRequest unordered = *request;
+  unordered.is_ordered = false;
+  request = std::make_shared<const GpuRequest>(unordered);
+  line.submit("urgent", "{node: a, gpus: [0, 1]}", kHigh);
+  line.settle();
+  line.end_pods();
+  EXPECT_EQ(line.settle(), "urgent:1");
+}
+
+TEST(Line, AJobThatMakesNoPodsJustNowHoldsUpNoOther) {
+  SimulatedLine line(GpuAllocation::kDra);
+  line.submit("restarting", "{gpuCount: 1}");
+  line.plan_once();
+  line.submit("named", "{node: b, gpus: [0]}");
+  line.plan_once();
+  EXPECT_EQ(line["named"].state, State::kWaiting) << "the first job's pod could be given that GPU";
+  line.jobs.at("restarting").report.is_refused = true;
+  line.plan_once();
+  EXPECT_EQ(line["named"].state, State::kAdmitted);
+}
+
 TEST(Line, NothingIsAdmittedUntilEveryStoredJobHasBeenSeen) {
   SimulatedLine line;
   line.submit("job", kWhole);
@@ -408,6 +498,7 @@ TEST(RandomLine, EveryAdmittedPodFindsItsGpusAndNoJobStarves) {
         line.restart_operator();
       }
       line.plan_once();
+      if (below(line, 4) == 0) line.end_pods();  // before the scheduler, and unknown to the plan
       ASSERT_EQ(line.schedule(below(line, 4)), 0) << line.describe();
       if (below(line, 2) == 0) line.end_pods();
       for (auto next = line.jobs.begin(); next != line.jobs.end();) {

@@ -16,7 +16,7 @@ class SimulatedLine {
     JobReport report;
     Admission admission;
     int pods_made = 0;
-    std::map<int, std::vector<render::ExcludedNodes>> pending;  // by entry
+    std::map<int, std::vector<render::PodExclusion>> pending;  // by entry
   };
 
   // Nodes a, b and so on, with four GPUs each.
@@ -99,7 +99,7 @@ class SimulatedLine {
       if (!stored.may_make_pods || job.admission.delays_pods) continue;
       for (const auto& [entry, pods] : job.admission.entries) {
         job.pending[entry].resize(pods.admitted - std::ranges::count(stored.placed, entry, &PlacedPod::entry),
-                                  pods.reserved_nodes);
+                                  {pods.reserved_nodes, false, pods.reserved_gpus});
       }
     }
   }
@@ -136,6 +136,8 @@ class SimulatedLine {
     uses.push_back({{{node}, {key, "", true}, gpus}, "", true, priority});
   }
 
+  const Cluster& cluster() const { return *cluster_; }
+
   int free_on(const std::string& node) const {
     int free = 4;
     for (const GpuUse& use : uses) free -= use.node == node ? use.count() : 0;
@@ -152,8 +154,11 @@ class SimulatedLine {
         for (const Gpu& gpu : group.named) text += cat(' ', gpu.name());
       }
       for (const auto& [entry, pods] : job.pending) {
-        for (const render::ExcludedNodes& pod : pods)
-          text += cat(", pending off [", join(std::vector(pod.names().begin(), pod.names().end()), " "), ']');
+        for (const render::PodExclusion& pod : pods) {
+          std::vector excluded(pod.nodes.names().begin(), pod.nodes.names().end());
+          excluded.insert(excluded.end(), pod.gpus.begin(), pod.gpus.end());
+          text += cat(", pending off [", join(excluded, " "), ']');
+        }
       }
       text += cat("; ", job.admission.message, '\n');
     }
@@ -174,7 +179,8 @@ class SimulatedLine {
     std::ranges::shuffle(nodes, random);
     for (const int number : nodes) {
       const std::string& node = cluster_->name(number);
-      if (job.pending[group.entry].back().names().contains(node)) continue;
+      const render::PodExclusion& exclusion = job.pending[group.entry].back();
+      if (exclusion.nodes.names().contains(node)) continue;
       std::vector<Gpu> free;
       for (const Gpu& gpu : cluster_->inventory().at(node).listed) {
         const auto has_it = [&](const std::vector<Gpu>& gpus) {
@@ -182,7 +188,7 @@ class SimulatedLine {
         };
         if (std::ranges::none_of(uses,
                                  [&](const GpuUse& use) { return use.node == node && has_it(use.gpus); }) &&
-            (group.named.empty() || has_it(group.named)))
+            (group.named.empty() ? !exclusion.gpus.contains(gpu.uuid) : has_it(group.named)))
           free.push_back(gpu);
       }
       if (std::min<int64_t>(std::ssize(free), free_on(node)) < group.gpus) continue;

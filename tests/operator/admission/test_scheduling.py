@@ -125,13 +125,15 @@ def test_whole_jobs_run_in_order_and_a_preempted_one_comes_back_first(line):
 
 
 @pytest.mark.parametrize("line", ["dra"], indirect=True)
-def test_a_later_job_runs_only_where_no_earlier_one_waits(line):
+def test_a_later_job_gets_only_gpus_that_no_earlier_one_names(line):
     line.submit("first", workers=[{"node": "node-0", "gpus": [0]}])
     line.submit("named", workers=[{"node": "node-0", "gpus": [0, 1]}])
     line.wait("named", "GPU 0 of node-0 is held by job first", position=1)
-    line.submit("later", gpus=2, pods=3)
-    assert {rank["node"] for rank in line.wait("later", phase="Running")["ranks"]} == {"node-1"}
-    line.submit("last", gpus=7, pods=1)
+    line.submit("later", gpus=6, pods=2)
+    wait_for(lambda: sum("gpu" in rank for rank in line.status("later").get("ranks", [])) == 12, "its GPUs")
+    ranks = line.status("later")["ranks"]
+    assert {rank["gpu"] for rank in ranks if rank["node"] == "node-0"} == {2, 3, 4, 5, 6, 7}
+    line.submit("last", workers=[{"gpuCount": 1, "node": "node-0"}])
     line.wait("last", "kept for job named, which is ahead in line", position=2)
     assert line.pods("last") == []
 

@@ -82,5 +82,17 @@ TEST_F(FollowAdmission, APendingPodIsReplacedOnceItNeedNotKeepOffAnyNode) {
   EXPECT_TRUE(status.has_gpus());
 }
 
+TEST_F(FollowAdmission, APendingPodIsReplacedOnceItExcludesEveryNodeWithRoomForIt) {
+  Admission::Pods& pods = admission().entries[0];
+  pods = {.admitted = 2, .counted_nodes = {"c"}, .reserved_nodes = render::ExcludedNodes({"a", "b"})};
+  Json pod = yaml(kUnscheduled);
+  render::exclude_nodes({pods.reserved_nodes}, pod);
+  EXPECT_EQ(given({to_text(pod), "{}"}).attempt, 0);
+  pods = {.admitted = 2, .counted_nodes = {"b", "c"}, .reserved_nodes = render::ExcludedNodes({"a"})};
+  EXPECT_EQ(step().attempt, 0);
+  pods.counted_nodes = {"b"};
+  EXPECT_EQ(step().attempt, 1);
+}
+
 }  // namespace
 }  // namespace gradkeel::control
