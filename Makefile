@@ -2,7 +2,7 @@
 .NOTPARALLEL:
 .PHONY: help build demo images push generate lint format fuzz soak gpu-bundle bench bench-traffic bench-operator bench-restart bench-plugin
 .PHONY: build-tests build-fuzzers soak-in-place soak-recreate soak-watching soak-checkpoints soak-scheduling
-.PHONY: test test-quick build-sanitizers test-sanitizers test-python test-cluster test-releases test-gpu
+.PHONY: test test-quick build-sanitizers test-sanitizers test-python test-cluster test-releases test-kueue test-gpu
 
 PYTEST := scripts/dev pytest
 
@@ -82,6 +82,10 @@ soak-scheduling: build ## Queue $JOBS (200) random GPU jobs under each allocatio
 test-releases: build-tests ## Test other PyTorch releases, Slurm, a first build, an upgrade and a lost node. It downloads about 4 GB
 	$(PYTEST) tests/cluster -m slow
 	$(PYTEST) tests/releases
+
+test-kueue: build ## Test beside the real Kueue, built from the checkout in $KUEUE_SOURCE
+	$(if $(KUEUE_SOURCE),,$(error set KUEUE_SOURCE to a checkout of kubernetes-sigs/kueue))
+	$(PYTEST) tests/operator/controller/test_operator_kueue.py
 
 test-gpu: ## Run the tests that need a real GPU, with $PYTHON's PyTorch
 	scripts/test-gpu

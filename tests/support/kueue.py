@@ -2,7 +2,7 @@
 
 It follows Kueue's source at commit ff69552e (pkg/controller/jobs/pod, pkg/controller/jobframework and pkg/dra), and
 knows nothing of gradkeel. Its workloads live in memory. The webhook runs on threads of its own; the rest happens
-when a test calls `reconcile` or `evict`.
+when a test calls a Queue. `support.real_kueue` offers the same with Kueue itself.
 """
 
 import base64
@@ -15,10 +15,13 @@ import threading
 import time
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 from support.api_server import ApiServer, pods_in
+from support.kubelets import has_ended
 from support.scripted_api import make_certificate
 
+NAME = "gpus"  # of the queue
 QUEUE = "kueue.x-k8s.io/queue-name"
 GROUP = "kueue.x-k8s.io/pod-group-name"
 MAX_SECONDS = "kueue.x-k8s.io/max-exec-time-seconds"
@@ -56,7 +59,7 @@ class Webhook(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def webhook(api: ApiServer) -> Iterator[None]:
+def installed(api: ApiServer) -> Iterator[None]:
     """Gates every new pod that has the queue label."""
     certificate, key = make_certificate(api.folder, "kueue")
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -90,12 +93,20 @@ def role_of(pod: dict) -> str:
     return json.dumps([shape, *map(spec.get, fields)], sort_keys=True)
 
 
-def has_ended(pod: dict) -> bool:
-    return pod["status"]["phase"] in ("Succeeded", "Failed")
+def group_of(pods: list[dict]) -> str:
+    return pods[0]["metadata"]["labels"][GROUP]
 
 
 def is_gated(pod: dict) -> bool:
     return GATE in pod["spec"].get("schedulingGates", [])
+
+
+class Size(NamedTuple):
+    """What Kueue has counted for an admitted workload."""
+
+    gpus: int
+    roles: int
+    max_seconds: int | None
 
 
 @dataclasses.dataclass
@@ -107,10 +118,28 @@ class Workload:
     is_evicted: bool = False
 
 
-class Kueue:
-    def __init__(self, api: ApiServer, namespace: str, quota: int) -> None:
-        self.api, self.namespace, self.quota = api, namespace, quota
+class Queue:
+    """It admits nothing until it is opened."""
+
+    def __init__(self, api: ApiServer, namespace: str) -> None:
+        self.api, self.namespace, self.quota = api, namespace, -1
         self.workloads: dict[str, Workload] = {}
+
+    def open(self, gpus: int) -> None:
+        self.quota = gpus
+
+    def size_of(self, pods: list[dict]) -> Size:
+        workload = self.workloads[group_of(pods)]
+        return Size(workload.gpus, len(workload.roles), workload.max_seconds)
+
+    def preempt(self, pods: list[dict]) -> None:
+        self.evict(group_of(pods), *PREEMPTED)
+
+    def deactivate(self, pods: list[dict]) -> None:
+        self.evict(group_of(pods), *DEACTIVATED)
+
+    def let_time_pass(self, pods: list[dict], seconds: int) -> None:
+        self.workloads[group_of(pods)].admitted_at -= seconds
 
     def groups(self) -> dict[str, list[dict]]:
         groups = collections.defaultdict(list)
