@@ -72,18 +72,15 @@ void read_containers(const Json& object, Pod& pod) {
     const std::string name = text_at(container, {"name"});
     // A kubelet gives a waiting container a message only if it could not start it. Nothing waits for those.
     if (const Json& waiting = at(container, {"state", "waiting"}); !text_at(waiting, {"message"}).empty()) {
-      if (pod.trainer_ended)
-        pod.late_container_error = cat("container ", name, " did not start: ", reason_and_message(waiting));
+      (pod.trainer_ended ? pod.late_container_error : pod.other_container_error) =
+          cat("container ", name,
+              pod.trainer_ended ? " did not start: " : " cannot start: ", reason_and_message(waiting));
       continue;
     }
     if (!at(container, {"state"}).contains("terminated")) pod.running_others.push_back(name);
     if (const int64_t code = integer_at(container, {"state", "terminated", "exitCode"}); code != 0) {
       (pod.trainer_ended ? pod.late_container_error : pod.other_container_error) =
           cat("container ", name, " exited with code ", code);
-    }
-    if (const Json& waiting = at(container, {"state", "waiting"});
-        waiting.contains("message") && !pod.trainer_ended) {
-      pod.other_container_error = cat("container ", name, " cannot start: ", reason_and_message(waiting));
     }
   }
   if (pod.trainer_ended && pod.others_run && !pod.ended && awaits_exit_code(object))

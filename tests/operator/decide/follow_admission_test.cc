@@ -83,14 +83,14 @@ TEST_F(FollowAdmission, APendingPodIsReplacedOnceItNeedNotKeepOffAnyNode) {
 }
 
 TEST_F(FollowAdmission, APendingPodIsReplacedOnceItExcludesEveryNodeWithRoomForIt) {
-  Admission::Pods& pods = admission().entries[0];
-  pods = {.admitted = 2, .counted_nodes = {"c"}, .reserved_nodes = render::ExcludedNodes({"a", "b"})};
+  Admission::Pods& entry = admission().entries[0];
+  entry = {.admitted = 2, .counted_nodes = {"c"}, .reserved_nodes = render::ExcludedNodes({"a", "b"})};
   Json pod = yaml(kUnscheduled);
-  render::exclude_nodes({pods.reserved_nodes}, pod);
+  render::exclude_nodes({entry.reserved_nodes}, pod);
   EXPECT_EQ(given({to_text(pod), "{}"}).attempt, 0);
-  pods = {.admitted = 2, .counted_nodes = {"b", "c"}, .reserved_nodes = render::ExcludedNodes({"a"})};
+  entry = {.admitted = 2, .counted_nodes = {"b", "c"}, .reserved_nodes = render::ExcludedNodes({"a"})};
   EXPECT_EQ(step().attempt, 0);
-  pods.counted_nodes = {"b"};
+  entry.counted_nodes = {"b"};
   EXPECT_EQ(step().attempt, 1);
 }
 
