@@ -19,7 +19,7 @@ from support.scripted_api import make_certificate
 
 API = "/apis/kueue.x-k8s.io/v1beta2"
 DRA_GPUS = "dra-gpus"  # what its quotas call the devices of NVIDIA's class
-CPUS = 1000
+PODS = 100  # in an open queue's quota
 # Its metrics certificate must lie under /etc, so it gets an /etc of its own.
 WITH_CERTIFICATE = """mount -t tmpfs none /etc && mkdir -p /etc/kueue/metrics && ln -s "$0" /etc/kueue/metrics/certs &&
     exec "$@" """
@@ -66,6 +66,7 @@ def installed(api: ApiServer) -> Iterator[None]:
         "apiVersion": "config.kueue.x-k8s.io/v1beta2",
         "kind": "Configuration",
         "health": {"healthProbeBindAddress": "127.0.0.1:0"},
+        "leaderElection": {"leaderElect": False},
         "metrics": {"bindAddress": "0"},
         "webhook": {"host": "127.0.0.1", "port": port, "certDir": str(folder)},
         "internalCertManagement": {"enable": False},
@@ -90,8 +91,8 @@ def document(kind: str, name: str, spec: dict) -> dict:
     return {"apiVersion": API.removeprefix("/apis/"), "kind": kind, "metadata": {"name": name}, "spec": spec}
 
 
-def quotas(gpus: int, cpus: int) -> list[dict]:
-    amounts = {"cpu": cpus, "memory": "1Ti", "nvidia.com/gpu": gpus, DRA_GPUS: gpus}
+def quotas(gpus: int, pods: int) -> list[dict]:
+    amounts = {"pods": pods, "cpu": 1000, "memory": "1Ti", "nvidia.com/gpu": gpus, DRA_GPUS: gpus}
     resources = [{"name": name, "nominalQuota": amount} for name, amount in amounts.items()]
     return [{"coveredResources": list(amounts), "flavors": [{"name": "any", "resources": resources}]}]
 
@@ -103,14 +104,14 @@ class Queue:
         spec = {
             "namespaceSelector": {},
             "preemption": {"withinClusterQueue": "LowerPriority"},
-            "resourceGroups": quotas(gpus=0, cpus=0),
+            "resourceGroups": quotas(gpus=0, pods=0),
         }
         api("POST", f"{API}/clusterqueues", document("ClusterQueue", namespace, spec))
         local = document("LocalQueue", NAME, {"clusterQueue": namespace})
         api("POST", f"{API}/namespaces/{namespace}/localqueues", local)
 
     def open(self, gpus: int) -> None:
-        self.api("PATCH", f"{API}/clusterqueues/{self.namespace}", {"spec": {"resourceGroups": quotas(gpus, CPUS)}})
+        self.api("PATCH", f"{API}/clusterqueues/{self.namespace}", {"spec": {"resourceGroups": quotas(gpus, PODS)}})
 
     def reconcile(self) -> None:
         """Kueue does that by itself."""
@@ -125,13 +126,13 @@ class Queue:
         return Size(gpus, len(usages), workload["spec"].get("maximumExecutionTimeSeconds"))
 
     def preempt(self, pods: list[dict]) -> None:
-        """For a workload that takes all of the queue's CPUs, and goes once the victim has been evicted."""
-        container = {"name": "main", "image": "any", "resources": {"requests": {"cpu": str(CPUS)}}}
+        """For a workload that takes all of the queue's pods, and goes once the victim has been evicted."""
+        container = {"name": "main", "image": "any", "resources": {"requests": {"cpu": "1"}}}
         spec = {
             "queueName": NAME,
             "priority": 1000,
             "priorityClassRef": {"group": "kueue.x-k8s.io", "kind": "WorkloadPriorityClass", "name": "urgent"},
-            "podSets": [{"name": "main", "count": 1, "template": {"spec": {"containers": [container]}}}],
+            "podSets": [{"name": "main", "count": PODS, "template": {"spec": {"containers": [container]}}}],
         }
         urgent = document("WorkloadPriorityClass", "urgent", {}) | {"value": 1000}
         self.api.request("POST", f"{API}/workloadpriorityclasses", urgent)

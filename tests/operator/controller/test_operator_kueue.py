@@ -111,7 +111,7 @@ def test_named_gpus_are_not_reserved_while_kueue_queues_the_job_nor_taken_from_a
 
 
 @STRATEGIES
-def test_a_queued_job_gets_past_a_failure_and_a_lost_pod_and_gives_its_quota_back_when_it_ends(team, strategy):
+def test_a_queued_job_gets_past_a_failure_and_a_lost_pod_and_gives_its_quota_back_when_it_fails(team, strategy):
     team.add_node("devicePlugin")
     team.queue.open(4)
     with team.operator():
@@ -127,6 +127,6 @@ def test_a_queued_job_gets_past_a_failure_and_a_lost_pod_and_gives_its_quota_bac
 
         team.edit("next", suspend=False)
         team.wait("next", says="waiting for Kueue to admit it")
-        team.report(team.pods(), ended(0))
-        assert team.wait(phase="Succeeded")["failures"] == 1
+        team.edit(activeDeadlineSeconds=1)
+        assert team.wait(phase="Failed")["failures"] == 1
         team.start("next")

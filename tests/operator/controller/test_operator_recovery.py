@@ -399,7 +399,10 @@ def test_the_crd_adds_no_field_that_the_first_releases_operator_would_fail_a_job
     del document["spec"]["backoffLimit"]
     spec = team.api("POST", f"{jobs_in(team.name)}?dryRun=All", document)["spec"]
     assert spec == {
-        "aggregation": {"placement": {"policy": "balanced"}},
+        "aggregation": {"mode": "sidecar", "placement": {"policy": "balanced"}},
+        "gpuVisibility": "pod",
+        "launch": "perRank",
+        "masterPort": 29500,
         "template": document["spec"]["template"],
         "workers": [{"cpuRanks": 1}],
     }
