@@ -135,8 +135,8 @@ def test_running_jobs_keep_their_pods_and_the_others_follow(cluster, release):
             "counted", observedGeneration=cluster.api("PATCH", f"{JOBS}/counted", again)["metadata"]["generation"]
         )
         line = ("waiting", "pending")
-        for place, name in enumerate(line, 1):
-            wait_for(lambda n=name, p=place: cluster.status(n).get("queue", {}).get("position") == p, f"{name} in line")
+        # They may have been created in the same second, and the release stored no finer order.
+        wait_for(lambda: {cluster.status(name).get("queue", {}).get("position") for name in line} == {1, 2}, "the line")
         assert cluster.scheduled() == ["counted", "named", "named"]
         assert {name: (cluster.children(name), cluster.status(name)["ranks"]) for name in running} == running
         assert (cluster.status("suspended")["phase"], cluster.children("suspended")) == ("Suspended", set())
