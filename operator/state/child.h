@@ -83,8 +83,9 @@ struct Pod : WorkersChild {
   std::optional<Failure> failure;
   WorkerGpus held;  // under direct allocation
   int plugin_gpus = 0;
-  std::string excluded_nodes;   // their hash, if it may go only to a new node
-  std::string sidecar_address;  // while it may be listening
+  std::string excluded_nodes;            // their hash, if it may go only to a new node
+  std::set<std::string> reserved_nodes;  // those that it excludes, if it is admitted and has no node
+  std::string sidecar_address;           // while it may be listening
   int metrics_port = 0;
   std::optional<Progress> final_progress;  // as its launcher left it, if it has succeeded
 
