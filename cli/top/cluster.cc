@@ -92,8 +92,8 @@ std::vector<std::string> unfinished_jobs(const cluster::Connection& connection) 
     if (!has_ended(job)) names.push_back(text_at(job, {"metadata", "name"}));
   }
   if (names.empty()) {
-    throw InvalidInput(
-        cat("there is no unfinished TrainingJob in namespace ", connection.name_space(), "; -n names another"));
+    throw InvalidInput(cat("there is no unfinished TrainingJob in namespace ", connection.name_space(),
+                           "; -n names another"));
   }
   return names;
 }

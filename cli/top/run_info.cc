@@ -44,7 +44,11 @@ bool shares_network(const fs::path& process) {
 
 Fd publish_run(const RunInfo& run) {
   Fd file = Fd::checked(::memfd_create(kFileName, MFD_CLOEXEC), "cannot announce the run");
-  const Json text = {{"pid", run.pid}, {"job", run.job}, {"ports", run.metrics_ports}, {"name", run.name}, {"socket", run.socket_path}};
+  const Json text = {{"pid", run.pid},
+                     {"job", run.job},
+                     {"ports", run.metrics_ports},
+                     {"name", run.name},
+                     {"socket", run.socket_path}};
   if (!write_all(file.get(), to_text(text))) throw_errno("cannot announce the run");
   return file;
 }
@@ -61,7 +65,8 @@ std::vector<RunInfo> find_runs() {
       const Json text = Json::parse(try_read_file(file).value_or(""), nullptr, false);
       if (!text.is_object()) continue;  // still being written
       const pid_t pid = text.at("pid");
-      by_pid[pid] = {pid, text.at("job"), text.at("ports").get<std::map<int, int>>(), text_at(text, {"name"}), text_at(text, {"socket"})};
+      by_pid[pid] = {pid, text.at("job"), text.at("ports").get<std::map<int, int>>(), text_at(text, {"name"}),
+                     text_at(text, {"socket"})};
     }
   }
   std::vector<RunInfo> runs;

@@ -17,8 +17,8 @@ struct RunInfo {
   pid_t pid = 0;  // the process that the user started
   std::string job;
   std::map<int, int> metrics_ports;  // by worker
-  std::string name;  // of its record, if it has one
-  std::string socket_path;  // of one of its sidecars
+  std::string name;                  // of its record, if it has one
+  std::string socket_path;           // of one of its sidecars
 
   bool operator==(const RunInfo&) const = default;
 };

@@ -1,8 +1,8 @@
 // A rank's call log: which collectives it has called, how far each has come, and which sends and receives it
 // is waiting for. It is all that the sidecar's monitor knows of a rank's calls.
 //
-// It has a fixed size, and lies in a Region. A rank with several regions has a log in each, for the calls that
-// it posts there, and only the first has its sends and receives. The rank writes a log through a
+// It has a fixed size, and lies in a Region. A rank with several regions has a log in each, for the calls
+// that it posts there, and only the first has its sends and receives. The rank writes a log through a
 // CallLogWriter, which never blocks, allocates or makes a system call. The monitor reads it on its own thread
 // a few times a second, and trusts nothing in it: a rank can write anything there at any time.
 #pragma once

@@ -34,7 +34,7 @@ struct PostedCall {
   double factor = 1;
   int32_t group_size = 0;
   uint32_t staging_is_busy = 0;  // with another group's call, so this one cannot be a fused copy
-  BufferPlace place;  // of an all-reduce that the sidecar may do where the data lies
+  BufferPlace place;             // of an all-reduce that the sidecar may do where the data lies
 };
 
 // Counters in host memory are all that passes between a rank and its sidecar during a collective.

@@ -325,10 +325,10 @@ std::vector<std::string> validate(const Json& job) {
   }
 
   const Field spec = root["spec"];
-  spec.allow_only({"workers", "template", "code", "sidecar", "launch", "gpuVisibility", "aggregation", "masterPort",
-                   "restartStrategy", "warmStandby", "backoffLimit", "fatalExitCodes", "suspend",
-                   "startTimeoutSeconds", "hangTimeoutSeconds", "stallTimeoutSeconds", "finishTimeoutSeconds",
-                   "activeDeadlineSeconds", "ttlSecondsAfterFinished"});
+  spec.allow_only({"workers", "template", "code", "sidecar", "launch", "gpuVisibility", "aggregation",
+                   "masterPort", "restartStrategy", "warmStandby", "backoffLimit", "fatalExitCodes",
+                   "suspend", "startTimeoutSeconds", "hangTimeoutSeconds", "stallTimeoutSeconds",
+                   "finishTimeoutSeconds", "activeDeadlineSeconds", "ttlSecondsAfterFinished"});
   check_lifecycle(spec);
   const std::string launch = spec["launch"].choice("perRank", "perPod");
   if (spec["gpuVisibility"].choice("pod", "own") == "own" && launch == "perPod") {

@@ -35,7 +35,8 @@ std::vector<int> StackCollector::start(const RankTracker& own, Clock::time_point
 std::vector<int> StackCollector::take_ranks_to_signal(Clock::time_point now) {
   std::vector<int> ranks;
   for (const int rank : awaited_) {
-    if ((unconnected_.contains(rank) || now - *began_ >= kPauseBeforeSignal) && signalled_.insert(rank).second)
+    if ((unconnected_.contains(rank) || now - *began_ >= kPauseBeforeSignal) &&
+        signalled_.insert(rank).second)
       ranks.push_back(rank);
   }
   return ranks;
@@ -54,7 +55,10 @@ bool StackCollector::advance(Clock::time_point now) {
   if (now - completed_ > kStacksLifetime) stacks_.clear();
   if (!began_ || (!awaited_.empty() && now - *began_ < kTimeout)) return false;
   for (const int rank : std::exchange(awaited_, {}))
-    gathered_.push_back({{rank}, "", unconnected_.contains(rank) ? kNotConnected : "no answer; native code may hold the GIL"});
+    gathered_.push_back(
+        {{rank},
+         "",
+         unconnected_.contains(rank) ? kNotConnected : "no answer; native code may hold the GIL"});
   for (RanksStack& one : merge_stacks(std::exchange(gathered_, {})))
     stacks_.push_back({RankSet(std::move(one.ranks)), std::move(one.stack), std::move(one.why_none)});
   began_.reset();

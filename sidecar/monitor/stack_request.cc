@@ -27,7 +27,8 @@ void Monitor::advance_stack_request() {
     must_publish_ = true;
     gather_stacks();
   }
-  std::erase_if(others, [&](int worker) { return has_answered(worker, *request.asked) && has_stacks(worker); });
+  std::erase_if(others,
+                [&](int worker) { return has_answered(worker, *request.asked) && has_stacks(worker); });
   const bool is_complete = others.empty() && !stacks_.stacks().empty() && now_ >= request.earliest_answer;
   if (!is_complete && now_ - *request.asked < StackCollector::kTimeout + kTimeForReports + slack_) return;
   analyzer_.take(config_.worker, own_report());

@@ -1,7 +1,7 @@
 // The groups of an attempt that have failed, each with its first cause. The other groups go on.
 //
-// The Transport adds to it, and any thread may read it. A group that has failed stays so for the attempt. Until
-// the first does, asking takes no lock.
+// The Transport adds to it, and any thread may read it. A group that has failed stays so for the attempt.
+// Until the first does, asking takes no lock.
 #pragma once
 
 #include <atomic>

@@ -38,7 +38,8 @@ Fd open_stack_pipe(pid_t process) {
 }
 
 int64_t rank_in_environment(pid_t process) {
-  for (const std::string& entry : split(try_read_file(cat("/proc/", process, "/environ")).value_or(""), '\0')) {
+  for (const std::string& entry :
+       split(try_read_file(cat("/proc/", process, "/environ")).value_or(""), '\0')) {
     if (entry.starts_with("RANK=")) return parse_integer(entry.substr(5)).value_or(-1);
   }
   return -1;
@@ -61,7 +62,8 @@ bool is_in_handler(pid_t process) {
 
 }  // namespace
 
-std::map<int, std::string> signal_for_stacks(const std::vector<int>& ranks, const std::vector<pid_t>& processes) {
+std::map<int, std::string> signal_for_stacks(const std::vector<int>& ranks,
+                                             const std::vector<pid_t>& processes) {
   std::map<int, std::string> stacks;
   for (const int rank : ranks) stacks[rank];
   std::map<int, AskedProcess> asked;
@@ -73,7 +75,8 @@ std::map<int, std::string> signal_for_stacks(const std::vector<int>& ranks, cons
     ::syscall(SYS_tgkill, process, process, SIGURG);
     asked[rank] = {process, std::move(pipe)};
   }
-  for (const Deadline deadline = Clock::now() + kSignalAnswerTimeout; !asked.empty() && Clock::now() < deadline;) {
+  for (const Deadline deadline = Clock::now() + kSignalAnswerTimeout;
+       !asked.empty() && Clock::now() < deadline;) {
     std::this_thread::sleep_for(5ms);
     for (auto each = asked.begin(); each != asked.end();) {
       auto& [rank, process] = *each;
