@@ -23,6 +23,7 @@ dependencies:
   - spdlog
   - yaml # libyaml, which reads YAML
   - yaml-cpp=0.8 # which writes it
+  - zlib
   # CUDA driver API and NVML headers, and NCCL
   - cuda-version=12.9
   - cuda-crt-dev_linux-64
