@@ -3,6 +3,7 @@
 #include <cmath>
 #include <set>
 
+#include "common/text/runs.h"
 #include "common/text/table.h"
 #include "common/text/text.h"
 #include "common/text/units.h"
@@ -116,6 +117,25 @@ std::vector<Row> snapshot_rows(const SnapshotTotals& job) {
   return rows;
 }
 
+// A watched call adds to the ranks' lateness only once it has ended, so a hang shows only here.
+std::optional<std::string> describe_present_wait(const JobMetrics& job) {
+  constexpr double kLongWait = 1;
+  constexpr size_t kMostNamed = 8;
+  double longest = 0;
+  std::vector<int> others;
+  for (const auto& [number, rank] : job.ranks) {
+    longest = std::max(longest, rank.waiting_seconds);
+    if (rank.waiting_seconds == 0) others.push_back(number);
+  }
+  if (longest < kLongWait) return std::nullopt;
+  const std::string who =
+      others.empty() ? "every rank"
+      : others.size() > kMostNamed
+          ? counted(job.ranks.size() - others.size(), "rank")
+          : cat(others.size() == 1 ? "all but rank " : "all but ranks ", write_runs(others, ", "));
+  return cat(who, ", for up to ", describe_seconds(longest));
+}
+
 std::vector<Row> summary_rows(const JobMetrics& job, const Summary& summary) {
   std::vector<Row> rows = job.in_place ? in_place_rows(*job.in_place, summary) : std::vector<Row>();
   if (job.progress) rows.insert(rows.begin(), Row{"Progress", describe_progress(*job.progress)});
@@ -147,6 +167,8 @@ std::vector<Row> summary_rows(const JobMetrics& job, const Summary& summary) {
                                 " of the last ", describe_seconds(summary.recent_seconds));
     }
   }
+  if (const std::optional<std::string> wait = describe_present_wait(job))
+    rows.push_back({"Waiting now", *wait});
   if (const std::string links = describe_links(job); !links.empty()) rows.push_back({"Links", links});
   for (size_t i = 0; i < std::min(job.unreachable.size(), kMaxUnreachable); ++i)
     rows.push_back({"No metrics", job.unreachable[i]});

@@ -15,6 +15,7 @@ def assert_shows_the_hang(output, uuids):
     assert re.search(r'Stack of rank 1:\n.*hang\.py", line \d+, in load_batch', hang, re.S)
     top = hang.split("==> gradkeel top")[1]
     assert re.search(r"^Fullest +rank 0 ", top, re.M)
+    assert re.search(r"^Waiting now +all but rank 1, ", top, re.M)
     rows = re.findall(r"^(\d) +\S+ +(\d) +\[.*  (-|\d\S* \S+)  +(?:-|\d\S* \S+)$", top, re.M)
     waiting = [(rank, gpu, wait != "-") for rank, gpu, wait in rows]
     assert waiting == [("0", "3", True), ("1", "1", False), ("2", "2", True)], top
