@@ -125,6 +125,10 @@ int submit(const std::vector<std::string>& arguments) {
         cluster_job_flags.apply(is_from_file, options.folder, document);
         // So that validation sees a job with code. Its Secrets are named once it is known how many it needs.
         if (!options.no_code) document["spec"]["code"] = {{"secrets", Json::array({"code"})}};
+        if (options.no_code && !at(document, {"spec", "code"}).is_null())
+          throw InvalidInput(
+              "--no-code: the job has spec.code, whose Secrets only sending code makes; remove one of the "
+              "two");
       },
       warnings);
   warn(warnings);

@@ -39,6 +39,7 @@ size_t after_shell_script(const std::vector<std::string>& argv, size_t next) {
 
 size_t first_script_argument(const std::vector<std::string>& argv) {
   for (size_t index = 0; index < argv.size(); ++index) {
+    if (argv[index].find('=') != std::string::npos) continue;  // a variable for env, or a flag
     const std::string name = argv[index].substr(argv[index].rfind('/') + 1);
     if (name.ends_with(".py")) return index + 1;
     if (name.starts_with("python") && name.find_first_not_of("0123456789.t", 6) == std::string::npos)

@@ -199,11 +199,13 @@ def test_a_job_file_keeps_its_fields_but_for_those_that_flags_replace(folder):
         ("job.json --replicas 2", "a job file has its own workers"),
         ("job.json -n other", "is team, but --namespace is other"),
         ("train.py", "put it after --"),
+        ("printed.json --no-code", "the job has spec.code"),
     ],
     ids=ascii,
 )
 def test_bad_input_gets_its_cause(folder, arguments, cause):
     write(folder, job(["true"]) | {"metadata": {"name": "job", "namespace": "team"}})
+    write(folder, job(["true"], code={"secrets": ["absent"]}), "printed.json")
     make(folder, {"train.py": "import torch"})
     assert cause in refusal("submit", "--dry-run", *arguments.replace("PLAIN", " ".join(PLAIN)).split())
 

@@ -11,7 +11,7 @@ TEST(LocalRank, GoesAheadOfTheScriptsOwnArguments) {
   for (const std::string_view expected :
        {"python train.py @ a", "/env/bin/python3.12 -u -W error -Xdev train @ a.py",
         "python -um pkg.train @ -m", "python -mtrain @ a", "python -c code @ a", "./train.py @ python",
-        "uv run train.py @ a", "env A=1 python train @ a", "bash -eo pipefail run.sh @ -c",
+        "uv run train.py @ a", "env A=a.py python train @ a", "bash -eo pipefail run.sh @ -c",
         "program --lr 1 @", "python -m @"}) {
     std::vector<std::string> words = split(expected, ' ');
     std::vector<std::string> command = words;
