@@ -8,19 +8,21 @@
 
 namespace gradkeel {
 
-void ClientConnection::post(MessageType type, std::string_view body) {
+void ClientConnection::post(MessageType type, std::string_view body, Fd attachment) {
   {
     const std::scoped_lock lock(mutex_);
-    queue_.emplace_back(type, body);
+    queue_.push_back({type, std::string(body), std::move(attachment)});
   }
   if (!flush()) wakeup_.signal();
 }
 
 bool ClientConnection::flush() {
   const std::scoped_lock lock(mutex_);
-  while (!queue_.empty() && channel_.send(queue_.front().first, queue_.front().second, -1, false))
-    queue_.pop_front();
-  return queue_.empty();
+  for (; !queue_.empty(); queue_.pop_front()) {
+    const Message& next = queue_.front();
+    if (!channel_.send(next.type, next.body, next.attachment.get(), false)) return false;
+  }
+  return true;
 }
 
 std::optional<Message> ClientConnection::receive() {

@@ -26,7 +26,7 @@ class ClientConnection {
   explicit ClientConnection(Fd socket) : channel_(std::move(socket)) {}
 
   // From any thread. Messages keep their order.
-  void post(MessageType type, std::string_view body);
+  void post(MessageType type, std::string_view body, Fd attachment = {});
 
   // For the connection's own thread, which sends what is queued while it waits. Empty at the end.
   std::optional<Message> receive();
@@ -40,7 +40,7 @@ class ClientConnection {
   Channel channel_;
   Wakeup wakeup_;
   std::mutex mutex_;
-  std::deque<std::pair<MessageType, std::string>> queue_;
+  std::deque<Message> queue_;
 };
 
 class ClientRegistry {

@@ -256,15 +256,17 @@ void Session::take_rank_messages(int rank, const std::shared_ptr<Region>& region
 void Session::open_gpu(int rank) try {
   if (!attempt_.gpu_backend_) throw Error("this worker has no GPU");
   const SharedGpuBuffer& buffer = attempt_.gpu_backend_->open_buffer(rank);
-  connection_.channel().send(MessageType::kOpenGpu, bytes_of(buffer.layout), buffer.file.get());
+  connection_.post(MessageType::kOpenGpu, bytes_of(buffer.layout), duplicate(buffer.file.get()));
 } catch (const ThreadError& error) {
   attempt_.fail_by_own_fault(error);
 } catch (const Error& error) {
   attempt_.failure_.set(error.what());
 }
 
+// The answer is posted, so that this thread goes on reading. The rank may be unable to read until it has sent
+// more.
 void Session::answer(const Request& request, int rank, const Region& region, DispatcherSet& dispatchers,
-                     StoreMemory& store_memory) const try {
+                     StoreMemory& store_memory) try {
   const ServerConfig& config = attempt_.config_;
   SharedBlock block;
   switch (request.kind) {
@@ -316,11 +318,11 @@ void Session::answer(const Request& request, int rank, const Region& region, Dis
     default:
       throw Error("there is no such request");
   }
-  connection_.channel().send(MessageType::kAnswer, bytes_of(block.bytes), block.file.get());
+  connection_.post(MessageType::kAnswer, bytes_of(block.bytes), std::move(block.file));
 } catch (const ThreadError& error) {
   attempt_.fail_by_own_fault(error);
 } catch (const Error& error) {
-  connection_.channel().send(MessageType::kRefusal, error.what());
+  connection_.post(MessageType::kRefusal, error.what());
 }
 
 // The rank waits for the answer, so the launcher has this before the error can end the rank.

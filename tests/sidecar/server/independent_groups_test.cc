@@ -229,6 +229,29 @@ TEST(ManyGroups, ThatTimeOutLeakNoThread) {
   EXPECT_TRUE(eventually([&] { return threads() <= before; }));
 }
 
+// A rank's client reads nothing while one of its threads waits for room to offer a send.
+TEST(AnotherRegion, IsGivenToARankThatMustSendMoreBeforeItReads) {
+  const JobInProcess job("1");
+  const SidecarConnection connection = join_sidecar(job.socket(0), {.rank = 0});
+  const Channel& channel = connection.channel;
+  const auto fill_socket = [&] {
+    const TransferMessage to_itself{.kind = TransferMessage::Kind::kOffer};
+    const auto offer = [&] { return channel.send(MessageType::kTransfer, bytes_of(to_itself), -1, false); };
+    for (int count = 0; count < 2000; ++count) {
+      if (!eventually(offer)) return false;
+    }
+    return true;
+  };
+  ASSERT_TRUE(fill_socket());
+  const Request request{Request::Kind::kOpenRegion, 1};
+  channel.send(MessageType::kRequest, bytes_of(request));
+  ASSERT_TRUE(fill_socket());
+  Message message = channel.receive().value();
+  while (message.type == MessageType::kTransfer) message = channel.receive().value();
+  EXPECT_EQ(message.type, MessageType::kAnswer);
+  EXPECT_GE(message.attachment.get(), 0);
+}
+
 TEST(GroupsOnGpus, AreNotHeldUpByAGroupOnTheHostNorFailedByItsTimeout) {
   JobInProcess("1,1", Ranks::kOnGpus).on_each_rank([](const TestRank& me) {
     const TestGroup on_gpu = independent(me, "gpu");
