@@ -19,7 +19,7 @@ Work::State CallRunner::advance(Work& work, Deadline deadline) {
   if (!is_posted()) {
     if (is_interrupted()) return Work::State::kFailed;
     work.input_copy.fill(work.inputs);
-    has_staging_ = work.pod_memory != nullptr && !staging_is_busy_.exchange(true);
+    has_staging_ = work.pod_memory != nullptr && take_staging(work);
     calls_.post(work, work.pod_memory != nullptr && !has_staging_);
     is_posted_.store(true, std::memory_order_release);
     // The choice of its executor waits for the sidecar, so no executor can be the one to wake that.
@@ -60,6 +60,14 @@ void CallRunner::finish(const Work& work, Work::State state) {
     --calls_.control.in_flight;
     log_.finish_host_call();
   }
+}
+
+// Counters that are not 0 are those of a call that failed in an earlier process of this rank. Other ranks
+// would take them for this call's, so the area then stays busy, as it did in that process.
+bool CallRunner::take_staging(const Work& work) {
+  if (staging_is_busy_.exchange(true)) return false;
+  const StagingArea& own = work.pod_memory->staging_area(work.group->members[work.group->position]);
+  return own.staged.load() == 0 && own.taken.load() == 0;
 }
 
 void CallRunner::release_staging() {

@@ -41,6 +41,7 @@ class CallRunner {
 
  private:
   Executor* choose_executor(const Work& work, Deadline deadline);
+  bool take_staging(const Work& work);
   void release_staging();
 
   const uint64_t region_number_ = 0;
