@@ -155,7 +155,7 @@ void Collectives::run_oldest(Lock& lock, Queue& queue, Deadline deadline) {
   if (!is_posted && !must_fail(*work) && (!queue.runner || queue.runner->is_interrupted()))
     replace_runner(lock, queue);
   Work::State state = Work::State::kFailed;
-  if (is_posted || !must_fail(*work)) {
+  if (queue.runner && (is_posted || !must_fail(*work))) {
     CallRunner& runner = *queue.runner;
     lock.unlock();
     state = runner.advance(*work, deadline);
