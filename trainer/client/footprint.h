@@ -4,7 +4,9 @@
 // It does not change once made, so any thread may use it.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "trainer/client/view.h"
@@ -26,7 +28,13 @@ class Footprint {
     bool is_written;
   };
 
-  std::vector<Range> ranges_;  // by `begin`
+  void add(const Range& range);
+  std::span<const Range> ranges() const;  // by `begin`
+
+  // Most calls have one input and one output, and so allocate nothing.
+  std::array<Range, 2> few_{};
+  size_t few_used_ = 0;
+  std::vector<Range> many_;  // all of them, if they are more
 };
 
 }  // namespace gradkeel::client
