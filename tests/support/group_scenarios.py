@@ -8,7 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from gradkeel import GradkeelError, _abi
+from gradkeel import GradkeelError, _abi, _lingering
 from gradkeel._abi import Op
 from gradkeel._client import Group, Operation, connect
 from support.plain_rank import call
@@ -41,11 +41,14 @@ def stuck_in_a_loader():
 
 
 def times_out(then):
-    """Rank 1 never comes. Rank 0 does not catch the error, or tries for ever, or fails later by its own fault."""
+    """Rank 1 never comes. Rank 0 lets the error end it, or tries for ever, or fails later by its own fault."""
     short = group("short", 300)
     if rank == 1:
         stuck_in_a_loader()
-    while then != "raises":
+    if then == "lingers":
+        _lingering.GRACE_SECONDS = 0.1
+        threading.Thread(target=stuck_in_a_loader).start()
+    while then not in ("raises", "lingers"):
         with contextlib.suppress(GradkeelError):
             barrier(short)
         if then == "crashes":

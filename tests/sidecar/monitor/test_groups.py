@@ -20,10 +20,12 @@ def run_scenario(tmp_path):
     return run
 
 
-@pytest.mark.parametrize(("then", "layout"), [("raises", (2,)), ("raises", (1, 1)), ("retries", (1, 1))])
+@pytest.mark.parametrize(
+    ("then", "layout"), [("raises", (2,)), ("raises", (1, 1)), ("retries", (1, 1)), ("lingers", (2,))]
+)
 def test_a_timeout_that_is_not_dealt_with_ends_the_job_and_names_the_late_rank(run_scenario, then, layout):
     result = run_scenario(f"times_out {then}", layout)
-    assert result.returncode == 1
+    assert result.returncode == (143 if then == "lingers" else 1)
     cause = r"^barrier #0 timed out after 300 ms waiting for rank 1\n.*Stack of rank 1:.*in stuck_in_a_loader"
     assert re.search(cause, result.said, re.M | re.S), result.stderr
     assert "rank 0 exited" not in result.said

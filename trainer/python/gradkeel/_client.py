@@ -21,6 +21,7 @@ from typing import Any
 
 from . import _abi
 from ._blocked import BlockedThreads
+from ._lingering import end_if_uncaught
 
 # Waits block in C without the GIL, and return this often so that signal handlers can run.
 WAIT_SLICE_MS = 100
@@ -53,6 +54,8 @@ def format_stack(innermost: FrameType) -> str:
 def check(status: int) -> None:
     if status in (_abi.INVALID, _abi.FAILED):
         message = _abi.library().gradkeel_last_error().decode(errors="replace")
+        if status == _abi.FAILED:
+            end_if_uncaught()
         raise (ValueError if status == _abi.INVALID else GradkeelError)(f"gradkeel: {message}")
 
 
