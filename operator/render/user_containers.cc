@@ -55,8 +55,8 @@ void inform_user_containers(const ResolvedJob& resolved, int worker, Json& spec)
   Json& containers = spec["containers"];
   // Values that are written out here need nothing of the launcher, which may be of an older release.
   containers[0] = api::resolve_rank_references(job, job.restarts_in_place ? Environment() : variables);
-  prepend_variables({{kRunIdVariable, job.uid}, {kMaxRestartsVariable, cat(job.backoff_limit)}},
-                    containers[0]);
+  containers[0]["env"].push_back({{"name", kRunIdVariable}, {"value", job.uid}});
+  containers[0]["env"].push_back({{"name", kMaxRestartsVariable}, {"value", cat(job.backoff_limit)}});
   // A job that an earlier release began may take these names from envFrom, which env would override.
   if (resolved.refuses_unknown_fields) {
     for (size_t index = 1; index < containers.size(); ++index)

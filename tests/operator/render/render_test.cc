@@ -227,7 +227,7 @@ TEST(Render, InPlaceTheSidecarReadsItsPodsListOfMembers) {
 
 TEST(Render, UnderRecreateAPodHasNothingOfRestartsInPlace) {
   const Json pod = pod_of("{restartStrategy: Recreate, warmStandby: false, backoffLimit: 7}");
-  EXPECT_EQ(pod, pod_of("{}"));
+  EXPECT_EQ(pod, pod_of("backoffLimit: 7"));
   EXPECT_THAT(pod.dump(), Not(HasSubstr("member")));
 }
 
