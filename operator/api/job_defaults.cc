@@ -111,7 +111,7 @@ void erase_field(Json& spec, const char* path) {
 
 void check_job_defaults(const Json& defaults, std::string_view source) {
   if (!defaults.is_object()) throw InvalidInput(cat(source, ": must be a mapping, like a job's spec"));
-  for (const char* field : {"workers", "suspend"}) {
+  for (const char* field : {"workers", "suspend", "code"}) {
     if (defaults.contains(field)) throw InvalidInput(cat(source, ": only a job can set ", field));
   }
   for (const char* path : {"/launch", "/gpuVisibility", "/masterPort", "/aggregation/mode"}) {

@@ -32,7 +32,7 @@ struct PollResult {
 };
 
 template <typename Answer>
-struct Question {
+struct Question {  // NOLINT(*-member-init): a Backoff has no default, so it cannot be left out
   // It blocks, and does not throw. `known` is the same pod's last answer, or else Answer().
   std::function<PollResult<Answer>(const PollTarget&, const Answer& known, const std::stop_token&)> ask;
   kube::Backoff backoff;

@@ -50,7 +50,7 @@ def test_every_field_of_a_spec_may_have_a_default_unless_the_api_server_fills_it
     crd = yaml.safe_load((ROOT / "crds/trainingjobs.yaml").read_text())
     fields = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]
     allowed = json.loads((CHART / "values.schema.json").read_text())["definitions"]["jobDefaults"]["properties"]
-    assert fields.keys() ^ allowed.keys() == {"workers", "suspend"}
+    assert fields.keys() ^ allowed.keys() == {"workers", "suspend", "code"}
     fields, allowed = (each | each["aggregation"]["properties"] for each in (fields, allowed))
     refused = {name for name, field in allowed.items() if field.get("$ref") == "#/definitions/filledIn"}
     assert {name for name, field in fields.items() if field.get("default")} == refused

@@ -31,9 +31,9 @@ void GroupRegistry::end_use(Group& group) {
   channel_.send(MessageType::kReleaseGroup, bytes_of(release));
 }
 
-void GroupRegistry::fail(uint64_t id, Cause cause) {
+void GroupRegistry::fail(uint64_t id, const Cause& cause) {
   const std::scoped_lock lock(mutex_);
-  causes_.try_emplace(id, std::move(cause));
+  causes_.try_emplace(id, cause);
   states_[id].has_failed.store(true);
 }
 

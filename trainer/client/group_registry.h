@@ -27,7 +27,7 @@ class GroupRegistry {
   void end_use(Group& group);
 
   // The group need not have been made yet.
-  void fail(uint64_t id, Cause cause);
+  void fail(uint64_t id, const Cause& cause);
 
   // Only for a group that has failed.
   Cause cause_of(const Group& group);

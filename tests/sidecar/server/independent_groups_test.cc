@@ -155,7 +155,7 @@ TEST_P(IndependentGroups, ATimeoutFailsItsGroupOnEveryRankAndNoOther) {
 // Whichever way they end, a result that is given is right, and the world can be used.
 TEST_P(IndependentGroups, ATimeoutThatRacesWithTheLateRankLeavesNothingBroken) {
   job.on_each_rank([](const TestRank& me) {
-    std::mt19937 random(7);
+    std::mt19937 random(7);  // NOLINT(*-random-generator-seed): a test must repeat
     for (int round = 0; round < 4; ++round) {
       const TestGroup racing = independent(me, cat(round), {}, 1);
       const Milliseconds delay(100 + random() % 250);

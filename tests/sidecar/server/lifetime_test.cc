@@ -40,8 +40,9 @@ TEST_P(Restart, LeavesTheErrorBehindAndServesAtTheSameAddresses) {
   for (int attempt = 1; attempt <= 3; ++attempt) {
     job.on_each_rank([](const TestRank& me) {
       expect_sum(me.world, me.size);
+      // In host memory: a failed call on a GPU leaves its stream blocked, and ranks may share a context here.
       std::vector<int32_t> values(1 + me.rank);
-      EXPECT_THAT(me.world.sum(values), HasSubstr("ranks disagree"));
+      EXPECT_THAT(me.world.as_given().sum(values), HasSubstr("ranks disagree"));
     });
     restart(job, attempt);
   }

@@ -25,7 +25,7 @@ TEST(TransferMatcherTest, PairsTheEarliestThatFit) {
     return offer.group == receive.group->id && offer.tag == receive.tag &&
            (receive.peer == GRADKEEL_ANY_SOURCE || receive.group->members[receive.peer] == offer.from);
   };
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(*-random-generator-seed): a test must repeat
   TransferMatcher matcher;
   std::deque<std::shared_ptr<Work>> receives;
   std::deque<TransferMessage> offers;
@@ -62,7 +62,7 @@ TEST(TransferMatcherTest, FindsEachOfVeryManyReceivesInReverse) {
 
 TEST(FootprintTest, ConflictsExactlyWhereOneWritesWhatTheOtherUses) {
   std::array<std::byte, 64> memory{};
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(*-random-generator-seed): a test must repeat
   // Each mask has a bit for each byte.
   const auto draw = [&](uint64_t& mask) {
     std::vector<View> views;
