@@ -29,7 +29,7 @@ void Transfers::use_gpu(Gpu& gpu) {
 }
 
 // A transfer has one part, so each piece fills a slot.
-Plan Transfers::pieces(uint64_t on_gpu) const {
+gradkeel::Plan Transfers::pieces(uint64_t on_gpu) const {
   return {Op::kSend, 1, on_gpu != 0 ? gpu_->layout.transfer_slot_bytes() : kSlotBytes};
 }
 

@@ -73,7 +73,7 @@ class Transfers {
   void pull_pieces(uint64_t on_gpu);
   void answer_pulls(Slots& slots);
   void receive_piece(const TransferMessage& message, Slots& slots);
-  Plan pieces(uint64_t on_gpu) const;
+  gradkeel::Plan pieces(uint64_t on_gpu) const;
   bool finish_piece(Transfer& transfer, TransferMessage::Kind report);
   void log_wait(Work& work) const;
   void record_progress(Work& work) const;
