@@ -190,6 +190,7 @@ def redirect_set_pg_timeout(c10d: Any, own_class: type) -> None:
     """
     function = c10d._set_pg_timeout
     original = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__  # it has some if it has been redirected before
 
     def set_timeout(timeout: timedelta, group: Any) -> None:
         chosen: Any = c10d.GroupMember.WORLD if group is None else group
