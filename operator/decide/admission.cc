@@ -173,12 +173,6 @@ bool follow_admission(const Step& step) {
   return true;
 }
 
-bool follow_admission_in_place(const InPlaceStep& step) {
-  if (!follow_admission(step)) return false;
-  give_up_all_pods(step);
-  return true;
-}
-
 void drop_unadmitted_pods(const InPlaceStep& step) {
   const std::optional<Admission>& admission = step.observed.gpus.admission;
   if (!admission) return;

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "operator/decide/admission.h"
 #include "operator/decide/bad_nodes.h"
 #include "operator/decide/in_place_step.h"
 #include "operator/decide/kueue.h"
@@ -15,6 +16,13 @@ void note_new_pods(const InPlaceStep& step) {
     planned.uid = pod->uid;
     planned.not_before.reset();
   }
+}
+
+// For a step that both strategies share, and that leaves the job no pods if it applies.
+bool give_up_pods_if(bool (*applies)(const Step&), const InPlaceStep& step) {
+  if (!applies(step)) return false;
+  give_up_all_pods(step);
+  return true;
 }
 
 bool follow_suspend_in_place(const InPlaceStep& step) {
@@ -89,10 +97,11 @@ void advance_in_place(const render::ResolvedJob& resolved, const Observed& obser
   note_new_pods(step);
   record_sidecars_restarts(step);
   forget_stopped_lists(step);
-  const bool settled = finish_if_ended(step) || follow_deactivation_in_place(step) ||
+  const bool settled = finish_if_ended(step) || give_up_pods_if(follow_deactivation, step) ||
                        fail_past_deadline(step) || follow_suspend_in_place(step) ||
-                       follow_admission_in_place(step) || follow_new_allocation_in_place(step) ||
-                       replace_pods_for_secret_in_place(step) || plan_first_pods(step);
+                       give_up_pods_if(follow_admission, step) ||
+                       give_up_pods_if(follow_new_allocation, step) ||
+                       give_up_pods_if(replace_pods_for_secret, step) || plan_first_pods(step);
   if (!settled) run_in_place(step);
   follow_kueue_admission(step);
 

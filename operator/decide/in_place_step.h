@@ -39,7 +39,6 @@ struct InPlaceStep : Step {
 void advance_in_place(const render::ResolvedJob& resolved, const Observed& observed, Decision& decision);
 
 // admission.cc
-bool follow_admission_in_place(const InPlaceStep& step);
 // Those that the job must surrender, and those whose place is to have another pod.
 void drop_unadmitted_pods(const InPlaceStep& step);
 

@@ -41,12 +41,6 @@ bool follow_deactivation(const Step& step) {
   return true;
 }
 
-bool follow_deactivation_in_place(const InPlaceStep& step) {
-  if (!follow_deactivation(step)) return false;
-  give_up_all_pods(step);
-  return true;
-}
-
 void follow_kueue_admission(const Step& step) {
   Status& status = step.status;
   const bool has_given_up_pods =

@@ -3,13 +3,12 @@
 // functions, on decide()'s thread.
 #pragma once
 
-#include "operator/decide/in_place_step.h"
+#include "operator/decide/step.h"
 
 namespace gradkeel::control {
 
 // Suspends a job whose workload has been deactivated, until its spec changes.
 bool follow_deactivation(const Step& step);
-bool follow_deactivation_in_place(const InPlaceStep& step);
 
 // After the other steps: counts the time for which pods were admitted, and lets those that have their GPUs
 // go.

@@ -85,12 +85,6 @@ bool replace_pods_for_secret(const Step& step) {
   return true;
 }
 
-bool replace_pods_for_secret_in_place(const InPlaceStep& step) {
-  if (!replace_pods_for_secret(step)) return false;
-  give_up_all_pods(step);
-  return true;
-}
-
 bool follow_new_allocation(const Step& step) {
   const std::optional<Assignment>& chosen = step.observed.gpus.assignment;
   Status& status = step.status;
@@ -100,12 +94,6 @@ bool follow_new_allocation(const Step& step) {
   status.enter(
       Phase::kPending, Reason::kCreating,
       "the nodes that the job may use offer their GPUs through the device plugin, and not through DRA");
-  return true;
-}
-
-bool follow_new_allocation_in_place(const InPlaceStep& step) {
-  if (!follow_new_allocation(step)) return false;
-  give_up_all_pods(step);
   return true;
 }
 

@@ -3,7 +3,7 @@
 // Pure functions, on decide()'s thread.
 #pragma once
 
-#include "operator/decide/in_place_step.h"
+#include "operator/decide/step.h"
 
 namespace gradkeel::control {
 
@@ -25,10 +25,8 @@ void mention_requeue_cause(Status& status);
 // Pods that read the job's deleted Secret could not talk to pods that read a new one. So a new one is made
 // only for a whole set of pods, and a job that needs it gives up the pods it has. That counts as no failure.
 bool replace_pods_for_secret(const Step& step);
-bool replace_pods_for_secret_in_place(const InPlaceStep& step);
 
 // Gives up the pods, none of which has a node, if `auto` has changed its choice of allocation for the job.
 bool follow_new_allocation(const Step& step);
-bool follow_new_allocation_in_place(const InPlaceStep& step);
 
 }  // namespace gradkeel::control
