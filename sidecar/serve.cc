@@ -62,6 +62,7 @@ Server::Config server_config(const WorkerConfig& worker) {
   membership.attempt = worker.attempt;
   membership.ranks = worker.ranks;
   membership.worker = worker.worker;
+  membership.links = worker.links;
   config.restarts_in_place = worker.restarts_in_place;
   if (worker.ranks.workers() > 1 || worker.restarts_in_place) {
     membership.address_of = parse_peers(worker.peers, worker.ranks.workers());
@@ -90,6 +91,7 @@ snapshot::Config snapshot_config(const WorkerConfig& worker, const Server::Confi
   return {.socket_path = worker.socket_path + snapshot::kSocketSuffix,
           .job_id = worker.job_id,
           .secret = server.membership.secret,
+          .links = worker.links,
           .node = server.node,
           .worker = worker.worker,
           .workers = worker.ranks.workers(),

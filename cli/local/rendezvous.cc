@@ -124,9 +124,10 @@ Endpoints exchange_endpoints(const LocalJob& job, int worker, const Address& ren
   std::cerr << cat("gradkeel: waiting for all ", job.config.ranks.workers(), " workers to meet at ",
                    printable(rendezvous.to_string()), '\n');
   AttemptFailure failure;
-  const auto on_mismatch = [&](int other, const std::string& host) {
+  const auto on_mismatch = [&](int other, const std::string& host, const Refused&) {
     failure.set(cat("worker ", other, " on ", host,
                     " has a job file or placement flags that differ from worker 0's"));
+    return true;
   };
   // This job id and "roll call" below are part of the handshake, so machines on the last release send them
   // too.

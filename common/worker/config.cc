@@ -64,6 +64,18 @@ Codec choice(bool WorkerConfig::* member, const char* if_false, const char* if_t
           }};
 }
 
+// A setting that is `none` unless it has its one other value.
+template <typename Enum>
+Codec link_setting(Enum LinkSettings::* member, Enum other) {
+  return {Codec::Type::kString,
+          [=](const WorkerConfig& config) { return cat(name_of(config.links.*member)); },
+          [=](const std::string& value, WorkerConfig& config) {
+            if (value != name_of(Enum::kNone) && value != name_of(other))
+              throw InvalidInput(cat("must be none or ", name_of(other), ", not ", value));
+            config.links.*member = value == name_of(other) ? other : Enum::kNone;
+          }};
+}
+
 // Its flag takes no value, so the default must be false. Use `choice` for a default of true.
 Codec toggle(bool WorkerConfig::* member) {
   Codec codec = choice(member, "false", "true");
@@ -199,6 +211,11 @@ const std::vector<Setting>& settings() {
        "pod (default): a rank sees the pod's GPUs; own: only its own"},
       {"aggregation", "--aggregation", kSidecar, choice(&C::aggregates, "none", "sidecar"),
        "sidecar (default), or none to leave reduction to the framework"},
+      {"compression", "--compression", kSidecar,
+       link_setting(&LinkSettings::compression, Compression::kBfloat16),
+       "none (default), or bfloat16: float32 sums and means cross between workers at half size"},
+      {"encryption", "--encryption", kSidecar, link_setting(&LinkSettings::encryption, Encryption::kTls),
+       "none (default), or tls between sidecars"},
       {"intercept", "--intercept", kLauncher, toggle(&C::intercepts),
        "Serve NCCL and Gloo groups through the sidecar"},
       {"watch", "--watch", kBoth, choice(&C::watches, "off", "on"),

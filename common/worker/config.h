@@ -16,6 +16,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/job/link_settings.h"
 #include "common/job/rank_map.h"
 #include "common/os/net.h"
 #include "common/placement/rules.h"
@@ -37,6 +38,7 @@ struct WorkerConfig {
   bool intercepts = false;
   bool watches = true;  // the NCCL calls that GPU ranks make themselves
   bool needs_mps = false;
+  LinkSettings links;  // aggregation.compression and encryption
   placement::Rules placement;
   std::chrono::seconds grace{30};  // between asking the ranks to stop and killing them
   std::chrono::seconds start_timeout{600};

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "common/job/link_settings.h"
 #include "common/placement/rules.h"
 #include "common/yaml/json.h"
 
@@ -82,6 +83,7 @@ struct TrainingJob {
   bool intercepts = false;
   bool watches = true;
   bool needs_mps = false;
+  LinkSettings links;  // aggregation.compression and encryption
   placement::Rules placement;
   int master_port = 0;
   int backoff_limit = kDefaultBackoffLimit;

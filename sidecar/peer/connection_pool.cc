@@ -16,7 +16,8 @@ Credentials credentials_of(const Membership& membership) {
           {.job = stable_hash(membership.job_id),
            .layout = stable_hash(cat(membership.ranks.to_string(), ' ', membership.settings)),
            .attempt = membership.attempt,
-           .from = membership.worker},
+           .from = membership.worker,
+           .links = membership.links},
           membership.ranks.workers()};
 }
 
@@ -59,6 +60,11 @@ void ConnectionPool::keep_ring() {
 bool ConnectionPool::reach(int worker) try {
   get(worker, Clock::now() + kRingDialTimeout);
   return true;
+} catch (const Refused&) {
+  // For other LinkSettings, which has failed the attempt. There is no use in dialling again.
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, closing(), [] { return false; });
+  return false;
 } catch (const Error&) {
   return false;
 }
@@ -83,6 +89,10 @@ std::shared_ptr<Connection> ConnectionPool::get(int worker, Deadline deadline, O
         obstacle = error.what();
         refusal = std::current_exception();
         is_notable = error.result != handshake::Result::kOtherAttempt;
+        if (error.result == handshake::Result::kOtherLinks) {
+          handlers_.on_mismatch(worker, membership_.address_of(worker).host, error);
+          on_refusal = OnRefusal::kThrow;
+        }
       } catch (const Error& error) {
         obstacle = error.what();
       }

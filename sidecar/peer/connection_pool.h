@@ -31,6 +31,7 @@ struct Membership {
   int worker = 0;
   std::function<Address(int worker)> address_of;
   std::string settings;  // whatever else all the workers must have alike
+  LinkSettings links;
 };
 
 Credentials credentials_of(const Membership& membership);
@@ -59,6 +60,7 @@ class ConnectionPool {
 
   // Dials if need be, and throws Error at the deadline. A name may resolve late, or for a while to an
   // earlier owner of the address, so it tries again after a refusal too, unless told to throw Refused.
+  // A worker of this attempt that has other LinkSettings goes to on_mismatch, and is never tried again.
   enum class OnRefusal : uint8_t { kRetry, kThrow };
   std::shared_ptr<Connection> get(int worker, Deadline deadline, OnRefusal on_refusal = OnRefusal::kRetry);
 

@@ -17,14 +17,16 @@ std::string sign(std::string_view secret, std::string_view role, std::string_vie
 }
 
 std::string make_reply(std::string_view secret, std::string_view challenge, std::string_view proof,
-                       char result) {
+                       std::string_view text) {
   // The role's word is part of the protocol, so it cannot be changed.
-  return result + sign(secret, "verdict", challenge, cat(proof, result));
+  return cat(text, sign(secret, "verdict", challenge, cat(proof, text)));
 }
 
 Result compare(const HandshakeClaim& claim, const HandshakeClaim& own, int workers) {
   if (claim.job != own.job) return Result::kOtherJob;
   if (claim.attempt != own.attempt) return Result::kOtherAttempt;
+  // Before the layout, whose digest may cover these settings too, but cannot name them.
+  if (claim.links != own.links) return Result::kOtherLinks;
   if (claim.layout != own.layout) return Result::kOtherLayout;
   if (claim.to != own.from || claim.from == own.from || claim.from < 0 || claim.from >= workers) {
     return Result::kOtherWorker;
@@ -34,8 +36,8 @@ Result compare(const HandshakeClaim& claim, const HandshakeClaim& own, int worke
 
 }  // namespace
 
-std::string_view explain(Result result) {
-  switch (result) {
+std::string explain(const Outcome& outcome, const LinkSettings& own) {
+  switch (outcome.result) {
     case Result::kAccepted:
       return "accepted the connection";
     case Result::kWrongSecret:
@@ -46,6 +48,8 @@ std::string_view explain(Result result) {
       return "belongs to a different attempt of this job";
     case Result::kOtherLayout:
       return "has different workers, rank counts or settings in its job";
+    case Result::kOtherLinks:
+      return describe_difference(outcome.links, own);
     default:
       return "is not that worker";
   }
@@ -60,8 +64,10 @@ std::string make_proof(std::string_view secret, std::string_view challenge, cons
   return text + sign(secret, "proof", challenge, text);
 }
 
-int64_t claimed_attempt(std::string_view proof) {
+int64_t claimed_attempt(std::string_view proof) try {
   return from_wire<HandshakeClaim>(proof.substr(kNonceBytes, HandshakeClaim::kBytes)).attempt;
+} catch (const Error&) {
+  return 0;  // no sidecar has made this proof, so it fails for any attempt
 }
 
 CheckedProof check_proof(std::string_view secret, std::string_view challenge, std::string_view proof,
@@ -70,18 +76,27 @@ CheckedProof check_proof(std::string_view secret, std::string_view challenge, st
       !crypto::equal_in_constant_time(proof.substr(kSignedBytes),
                                       sign(secret, "proof", challenge, proof.substr(0, kSignedBytes)))) {
     // Unsigned, so that whoever lacks the secret gets nothing to test guesses against.
-    return {Result::kWrongSecret, -1, std::string(kReplyBytes, static_cast<char>(Result::kWrongSecret))};
+    return {{}, -1, std::string(kReplyBytes, static_cast<char>(Result::kWrongSecret))};
   }
   const auto claim = from_wire<HandshakeClaim>(proof.substr(kNonceBytes, HandshakeClaim::kBytes));
   const Result result = compare(claim, own, workers);
-  return {result, claim.from, make_reply(secret, challenge, proof, static_cast<char>(result))};
+  return {{result, claim.links},
+          claim.from,
+          make_reply(secret, challenge, proof, static_cast<char>(result) + to_wire(own.links))};
 }
 
-Result read_reply(std::string_view secret, std::string_view challenge, std::string_view proof,
-                  std::string_view reply) {
-  const bool proven =
-      !reply.empty() && crypto::equal_in_constant_time(reply, make_reply(secret, challenge, proof, reply[0]));
-  return proven ? static_cast<Result>(reply[0]) : Result::kWrongSecret;
+Outcome read_reply(std::string_view secret, std::string_view challenge, std::string_view proof,
+                   std::string_view reply) {
+  const std::string_view text = reply.substr(0, 1 + kLinkSettingsBytes);
+  if (reply.size() != kReplyBytes ||
+      !crypto::equal_in_constant_time(reply, make_reply(secret, challenge, proof, text))) {
+    return {};
+  }
+  return {static_cast<Result>(text[0]), from_wire<LinkSettings>(text.substr(1))};
+}
+
+std::string session_key(std::string_view secret, std::string_view challenge, std::string_view proof) {
+  return sign(secret, "session key", challenge, proof);
 }
 
 }  // namespace gradkeel::handshake

@@ -2,7 +2,10 @@
 //
 //   listener: challenge   protocol version, nonce
 //   dialler:  proof       nonce, claim, HMAC of both nonces and the claim
-//   listener: reply       result, HMAC of both nonces and the result
+//   listener: reply       result, its own LinkSettings, HMAC of all that came before
+//
+// The claim holds the dialler's LinkSettings. Each side only compares the other's with its own, and never
+// adopts them. Under `encryption: tls` a TLS handshake follows, keyed by session_key().
 //
 // Every message has a fixed size. These functions do no I/O, and any thread may call them; listener.cc
 // sends and receives what they make.
@@ -19,12 +22,26 @@ namespace gradkeel::handshake {
 inline constexpr size_t kNonceBytes = 32;
 inline constexpr size_t kChallengeBytes = kPeerProtocol.size() + kNonceBytes;
 inline constexpr size_t kProofBytes = kNonceBytes + HandshakeClaim::kBytes + 32;
-inline constexpr size_t kReplyBytes = 1 + 32;
+inline constexpr size_t kReplyBytes = 1 + kLinkSettingsBytes + 32;
 
-enum class Result : uint8_t { kAccepted, kWrongSecret, kOtherJob, kOtherAttempt, kOtherLayout, kOtherWorker };
+enum class Result : uint8_t {
+  kAccepted,
+  kWrongSecret,
+  kOtherJob,
+  kOtherAttempt,
+  kOtherLayout,
+  kOtherWorker,
+  kOtherLinks
+};
+
+// How a handshake has ended, as one side sees it.
+struct Outcome {
+  Result result = Result::kWrongSecret;
+  LinkSettings links;  // the other side's, if it has proved the secret
+};
 
 // Completes "the other side ...".
-std::string_view explain(Result result);
+std::string explain(const Outcome& outcome, const LinkSettings& own);
 
 std::string make_challenge();
 
@@ -35,8 +52,8 @@ std::string make_proof(std::string_view secret, std::string_view challenge, cons
 int64_t claimed_attempt(std::string_view proof);
 
 struct CheckedProof {
-  Result result;
-  int worker;  // the dialler, if it has proved the secret
+  Outcome outcome;
+  int worker = -1;  // the dialler, if it has proved the secret
   std::string reply;
 };
 
@@ -45,7 +62,10 @@ CheckedProof check_proof(std::string_view secret, std::string_view challenge, st
                          const HandshakeClaim& own, int workers);
 
 // A reply that does not prove the secret reads as kWrongSecret, whatever it says.
-Result read_reply(std::string_view secret, std::string_view challenge, std::string_view proof,
-                  std::string_view reply);
+Outcome read_reply(std::string_view secret, std::string_view challenge, std::string_view proof,
+                   std::string_view reply);
+
+// A key for this one connection. Only those who hold the secret can make it.
+std::string session_key(std::string_view secret, std::string_view challenge, std::string_view proof);
 
 }  // namespace gradkeel::handshake

@@ -27,10 +27,15 @@ void send_small(ByteStream& stream, std::string_view bytes) try {
 
 }  // namespace
 
-Credentials member_credentials(const std::string& secret, const std::string& job_id,
-                               const std::string& member, int64_t purpose, int side) {
+Credentials member_credentials(const std::string& secret, const LinkSettings& links,
+                               const std::string& job_id, const std::string& member, int64_t purpose,
+                               int side) {
   return {secret,
-          {.job = stable_hash(job_id), .layout = stable_hash(member), .attempt = purpose, .from = side},
+          {.job = stable_hash(job_id),
+           .layout = stable_hash(member),
+           .attempt = purpose,
+           .from = side,
+           .links = links},
           2};
 }
 
@@ -44,9 +49,10 @@ std::unique_ptr<ByteStream> dial(const Credentials& credentials, int worker, con
   const std::string proof = handshake::make_proof(credentials.secret, challenge, claim);
   send_small(*stream, proof);
   const std::string reply = read_exactly(*stream, handshake::kReplyBytes, deadline);
-  const handshake::Result result = handshake::read_reply(credentials.secret, challenge, proof, reply);
-  if (result != handshake::Result::kAccepted) {
-    throw Refused(cat("gradkeel at ", address.to_string(), ' ', handshake::explain(result)), result);
+  const handshake::Outcome outcome = handshake::read_reply(credentials.secret, challenge, proof, reply);
+  if (outcome.result != handshake::Result::kAccepted) {
+    throw Refused(cat("gradkeel at ", address.to_string(), ' ', handshake::explain(outcome, claim.links)),
+                  outcome.result);
   }
   return stream;
 }
@@ -87,17 +93,29 @@ bool PeerListener::advance(PendingHandshake& pending, const OnAccepted& on_accep
   const handshake::CheckedProof checked =
       handshake::check_proof(own.secret, pending.challenge, pending.proof, own.claim, own.workers);
   send_small(stream, checked.reply);
-  if (checked.result == handshake::Result::kAccepted) {
+  if (checked.outcome.result == handshake::Result::kAccepted) {
     on_accepted(std::move(pending.stream), checked.worker, own.claim.attempt);
-  } else if (checked.result == handshake::Result::kOtherLayout && on_mismatch_) {
-    on_mismatch_(checked.worker, stream.remote().host);
-  } else if (checked.result == handshake::Result::kOtherAttempt) {
-    log::debug("refused ", stream.remote().host, ", which ", handshake::explain(checked.result));
-  } else if (Clock::now() >= next_warning_) {
-    next_warning_ = Clock::now() + 10s;
-    log::warning("refused ", stream.remote().host, ", which ", handshake::explain(checked.result));
+  } else {
+    report_refusal(checked, own.claim.links, stream.remote().host);
   }
   return true;
+}
+
+void PeerListener::report_refusal(const handshake::CheckedProof& checked, const LinkSettings& own,
+                                  const std::string& host) {
+  using enum handshake::Result;
+  const handshake::Result result = checked.outcome.result;
+  const std::string reason = handshake::explain(checked.outcome, own);
+  if ((result == kOtherLayout || result == kOtherLinks) && on_mismatch_ &&
+      on_mismatch_(checked.worker, host, Refused(cat("gradkeel on ", host, ' ', reason), result))) {
+    return;
+  }
+  if (result == kOtherAttempt) {
+    log::debug("refused ", host, ", which ", reason);
+  } else if (Clock::now() >= next_warning_) {
+    next_warning_ = Clock::now() + 10s;
+    log::warning("refused ", host, ", which ", reason);
+  }
 }
 
 }  // namespace gradkeel

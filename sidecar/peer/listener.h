@@ -19,6 +19,8 @@
 
 namespace gradkeel {
 
+class TlsStream;
+
 inline constexpr auto kHandshakeTimeout = 10s;
 
 // The other side answered the handshake, and did not accept this one.
@@ -36,8 +38,9 @@ struct Credentials {
 
 // For one `side` of a connection to the member with this name, which outlasts the attempts. `purpose` stands
 // in for the attempt. The name makes sure that a later owner of its address is not taken for it.
-Credentials member_credentials(const std::string& secret, const std::string& job_id,
-                               const std::string& member, int64_t purpose, int side);
+Credentials member_credentials(const std::string& secret, const LinkSettings& links,
+                               const std::string& job_id, const std::string& member, int64_t purpose,
+                               int side);
 
 // One try at connecting to a worker and making the handshake. Throws Refused or Error.
 std::unique_ptr<ByteStream> dial(const Credentials& credentials, int worker, const Address& address,
@@ -45,8 +48,10 @@ std::unique_ptr<ByteStream> dial(const Credentials& credentials, int worker, con
 
 class PeerListener {
  public:
-  // Called for a dialler that has proved the secret, but whose job has the same id and another layout.
-  using OnMismatch = std::function<void(int worker, const std::string& host)>;
+  // Called for a dialler that has proved the secret, and whose job has the same id, but another layout or
+  // other LinkSettings. The refusal's message names the dialler and what differs. Unless it returns true,
+  // the refusal is logged.
+  using OnMismatch = std::function<bool(int worker, const std::string& host, const Refused& refusal)>;
   using OnAccepted = std::function<void(std::unique_ptr<ByteStream>, int worker, int64_t attempt)>;
   // What to check a dialler against, given the attempt that it claims.
   using CredentialsFor = std::function<Credentials(int64_t attempt)>;
@@ -66,10 +71,13 @@ class PeerListener {
     std::string challenge;
     std::string proof = std::string(handshake::kProofBytes, '\0');
     size_t proof_read = 0;
+    TlsStream* tls = nullptr;  // `stream`, once the TLS handshake has begun
   };
 
   // True when the handshake is over, one way or the other.
   bool advance(PendingHandshake& pending, const OnAccepted& on_accepted);
+  void report_refusal(const handshake::CheckedProof& checked, const LinkSettings& own,
+                      const std::string& host);
 
   Fd listener_;
   const CredentialsFor credentials_for_;

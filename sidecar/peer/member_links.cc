@@ -12,9 +12,10 @@ constexpr auto kLongestPause = 250ms;
 
 }  // namespace
 
-MemberLinks::MemberLinks(std::string secret, std::string job_id, std::chrono::seconds longest_silence,
-                         Handlers handlers)
+MemberLinks::MemberLinks(std::string secret, LinkSettings links, std::string job_id,
+                         std::chrono::seconds longest_silence, Handlers handlers)
     : secret_(std::move(secret)),
+      links_(links),
       job_id_(std::move(job_id)),
       longest_silence_(longest_silence),
       handlers_(std::move(handlers)) {}
@@ -66,8 +67,9 @@ void MemberLinks::keep_dialling(const std::stop_token& stop) {
     lock.unlock();
     std::unique_ptr<ByteStream> stream;
     try {
-      stream = dial(RestartLink::credentials(secret_, job_id_, member.name, RestartLink::kCoordinator),
-                    RestartLink::kMember, {member.host, member.port});
+      stream =
+          dial(RestartLink::credentials(secret_, links_, job_id_, member.name, RestartLink::kCoordinator),
+               RestartLink::kMember, {member.host, member.port});
     } catch (const Refused& error) {
       if (std::exchange(next.last_refusal, error.what()) != error.what()) log::warning(error.what());
     } catch (const Error& error) {

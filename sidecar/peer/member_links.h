@@ -21,10 +21,12 @@ class MemberLinks {
     std::function<void(int worker)> on_connected;
     std::function<void(int worker, RestartMessage)> on_message;  // throws Error to end the connection
     std::function<void(int worker, const std::string& why)> on_lost;
+    // A member has other LinkSettings. This one runs on a thread that dials.
+    std::function<void(const Refused&)> on_other_links;
   };
 
-  MemberLinks(std::string secret, std::string job_id, std::chrono::seconds longest_silence,
-              Handlers handlers);
+  MemberLinks(std::string secret, LinkSettings links, std::string job_id,
+              std::chrono::seconds longest_silence, Handlers handlers);
   ~MemberLinks() { stop_dialling(); }  // all at once, since each may be waiting for an answer
 
   // Keeps the connections to members that stay, and calls on_connected for each of those. The others are
@@ -59,6 +61,7 @@ class MemberLinks {
   void with_link(Peer& peer, const std::function<void(RestartLink&)>& use);
 
   const std::string secret_;
+  const LinkSettings links_;
   const std::string job_id_;
   const std::chrono::seconds longest_silence_;
   const Handlers handlers_;

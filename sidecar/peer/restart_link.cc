@@ -4,9 +4,9 @@
 
 namespace gradkeel {
 
-Credentials RestartLink::credentials(const std::string& secret, const std::string& job_id,
-                                     const std::string& member, int side) {
-  return member_credentials(secret, job_id, member, kEveryAttempt, side);
+Credentials RestartLink::credentials(const std::string& secret, const LinkSettings& links,
+                                     const std::string& job_id, const std::string& member, int side) {
+  return member_credentials(secret, links, job_id, member, kEveryAttempt, side);
 }
 
 RestartLink::RestartLink(std::unique_ptr<ByteStream> stream, std::chrono::seconds longest_silence)

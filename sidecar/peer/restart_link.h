@@ -23,8 +23,8 @@ class RestartLink {
   static constexpr int kMember = 1;
 
   // For that `side` of a connection to the member with this name.
-  static Credentials credentials(const std::string& secret, const std::string& job_id,
-                                 const std::string& member, int side);
+  static Credentials credentials(const std::string& secret, const LinkSettings& links,
+                                 const std::string& job_id, const std::string& member, int side);
 
   RestartLink(std::unique_ptr<ByteStream> stream, std::chrono::seconds longest_silence);
 

@@ -37,13 +37,20 @@ ConnectionPool::Handlers Transport::pool_handlers() {
   const auto on_error = [this](const std::string& what) {
     failure_.set(cat("the sidecar of ", membership_.ranks.describe(membership_.worker), " failed: ", what));
   };
+  const auto on_mismatch = [this](int worker, const std::string& host, const Refused& refusal) {
+    if (refusal.result != handshake::Result::kOtherLinks)
+      return handlers_.on_mismatch && handlers_.on_mismatch(worker, host, refusal);
+    failure_.set(
+        cat("cannot work with worker ", worker, ": ", refusal.what(), "; give every worker the same"));
+    return true;
+  };
   return {.on_opened = [this](const std::shared_ptr<Connection>& opened) { broadcaster_.add(opened); },
           .on_frame = [this](const Connection& source, Frame frame) { take(source, std::move(frame)); },
           .on_closed = [this](const Connection& closed) { broadcaster_.remove(&closed); },
           .on_lost = on_lost,
           .on_changed = [this] { mailbox_.wake(); },
           .on_error = on_error,
-          .on_mismatch = handlers_.on_mismatch};
+          .on_mismatch = on_mismatch};
 }
 
 void Transport::connect(int worker, Deadline deadline) {

@@ -40,7 +40,8 @@ RestartThread::RestartThread(Config config, const ServerConfig& server_config, F
       listener_(
           std::move(peer_listener), [this](int64_t attempt) { return credentials_for(attempt); }, nullptr),
       members_(
-          first_membership_.secret, first_membership_.job_id, config_.longest_silence,
+          first_membership_.secret, first_membership_.links, first_membership_.job_id,
+          config_.longest_silence,
           {.on_connected = [this](int worker) { coordinator_.value().on_connected(worker); },
            .on_message = [this](int worker,
                                 RestartMessage message) { on_member_message(worker, std::move(message)); },
@@ -157,8 +158,8 @@ Credentials RestartThread::credentials_for(int64_t attempt) const {
   if (attempt == kSnapshotStream) return snapshots_.credentials(config_.member);
   if (attempt <= INT32_MAX && follower_.expects_attempt(attempt))
     return credentials_of(membership_for(static_cast<int>(attempt)));
-  return RestartLink::credentials(first_membership_.secret, first_membership_.job_id, config_.member,
-                                  RestartLink::kMember);
+  return RestartLink::credentials(first_membership_.secret, first_membership_.links, first_membership_.job_id,
+                                  config_.member, RestartLink::kMember);
 }
 
 Membership RestartThread::membership_for(int attempt) const {
@@ -170,7 +171,8 @@ Membership RestartThread::membership_for(int attempt) const {
           ranks_of(invitation.list),
           invitation.worker,
           [members](int worker) { return Address{members->at(worker).host, members->at(worker).port}; },
-          cat("list ", invitation.list.version)};
+          cat("list ", invitation.list.version),
+          first_membership_.links};
 }
 
 // New callers come first: a coordinator that has been succeeded hangs up only after its successor has called.

@@ -77,7 +77,8 @@ class RestartThread {
   void run_tasks(const std::stop_token& stop);
 
   const Config config_;
-  const Membership first_membership_;  // of which only the job's id, its secret and these ranks' number hold
+  // Of this only the job's id, its secret, its LinkSettings and these ranks' number hold.
+  const Membership first_membership_;
   Server& server_;
   snapshot::Service& snapshots_;
   Metrics& metrics_;

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "common/job/link_settings.h"
 #include "sidecar/snapshot/buffer.h"
 
 namespace gradkeel::snapshot {
@@ -14,6 +15,7 @@ struct Config {
   std::string socket_path;
   std::string job_id;
   std::string secret;
+  LinkSettings links;
   std::string node;
   int worker = 0;  // in a job that restarts in place, each attempt replaces these two
   int workers = 1;

@@ -83,8 +83,8 @@ HandOverOutcome PartSender::hand_over(const HeldPart& part, int worker, bool sen
 
 std::unique_ptr<PartStream> PartSender::connect(const Member& member, Milliseconds longest_stall,
                                                 const std::stop_token& stop) const {
-  const Credentials own =
-      PartStream::credentials(config_.secret, config_.job_id, member.name, PartStream::kSender);
+  const Credentials own = PartStream::credentials(config_.secret, config_.links, config_.job_id, member.name,
+                                                  PartStream::kSender);
   return std::make_unique<PartStream>(dial(own, PartStream::kReceiver, {member.host, member.port},
                                            std::min<Milliseconds>(longest_stall, kHandshakeTimeout)),
                                       longest_stall, stop);

@@ -10,9 +10,9 @@ constexpr size_t kLargestMove = size_t{4} << 20;
 
 }  // namespace
 
-Credentials PartStream::credentials(const std::string& secret, const std::string& job_id,
-                                    const std::string& member, int side) {
-  return member_credentials(secret, job_id, member, kSnapshotStream, side);
+Credentials PartStream::credentials(const std::string& secret, const LinkSettings& links,
+                                    const std::string& job_id, const std::string& member, int side) {
+  return member_credentials(secret, links, job_id, member, kSnapshotStream, side);
 }
 
 PartStream::PartStream(std::unique_ptr<ByteStream> stream, Milliseconds longest_stall, std::stop_token stop)

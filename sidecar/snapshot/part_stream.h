@@ -20,8 +20,8 @@ class PartStream {
   static constexpr int kReceiver = 1;
 
   // For that `side` of a connection to the member with this name.
-  static Credentials credentials(const std::string& secret, const std::string& job_id,
-                                 const std::string& member, int side);
+  static Credentials credentials(const std::string& secret, const LinkSettings& links,
+                                 const std::string& job_id, const std::string& member, int side);
 
   // Called before each read and write, and ten times a second during a wait. It throws to end the call.
   using Check = std::function<void()>;

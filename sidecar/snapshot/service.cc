@@ -13,7 +13,8 @@ Service::Service(Config config, SnapshotMetrics& metrics)
       socket_({config_, store_, sender_, metrics}) {}
 
 Credentials Service::credentials(const std::string& member) const {
-  return PartStream::credentials(config_.secret, config_.job_id, member, PartStream::kReceiver);
+  return PartStream::credentials(config_.secret, config_.links, config_.job_id, member,
+                                 PartStream::kReceiver);
 }
 
 // The pointer is shared only because a std::function must be able to copy what it holds.

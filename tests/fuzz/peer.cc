@@ -16,8 +16,9 @@ void as_handshake(std::string_view input) {
   constexpr std::string_view kSecret = "the job's secret";
   const std::string challenge = handshake::make_challenge();
   const std::string_view proof = input.substr(0, handshake::kProofBytes);
-  ensure(handshake::check_proof(kSecret, challenge, proof, {}, 2).result == handshake::Result::kWrongSecret);
-  ensure(handshake::read_reply(kSecret, challenge, proof, input.substr(0, handshake::kReplyBytes)) ==
+  ensure(handshake::check_proof(kSecret, challenge, proof, {}, 2).outcome.result ==
+         handshake::Result::kWrongSecret);
+  ensure(handshake::read_reply(kSecret, challenge, proof, input.substr(0, handshake::kReplyBytes)).result ==
          handshake::Result::kWrongSecret);
   accepts<Error>([&] { handshake::make_proof(kSecret, input.substr(0, handshake::kChallengeBytes), {}); });
 }

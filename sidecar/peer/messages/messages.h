@@ -15,23 +15,27 @@
 
 #include "common/ipc/messages.h"
 #include "common/job/cause.h"
+#include "common/job/link_settings.h"
 #include "common/os/clock.h"
 #include "sidecar/peer/messages/report.h"
 
 namespace gradkeel {
 
 // Opens every connection. Raise its last four letters with any change that an older sidecar would misread.
-inline constexpr std::string_view kPeerProtocol = "gradkeel0003";
+inline constexpr std::string_view kPeerProtocol = "gradkeel0004";
+
+inline constexpr size_t kLinkSettingsBytes = 2;
 
 // In the handshake: who the dialler is, and whom it expects.
 struct HandshakeClaim {
-  static constexpr size_t kBytes = 32;
+  static constexpr size_t kBytes = 32 + kLinkSettingsBytes;
 
   uint64_t job = 0;  // digests of the job's id, and of its rank layout and settings
   uint64_t layout = 0;
   int64_t attempt = 0;
   int32_t from = 0;  // workers
   int32_t to = 0;
+  LinkSettings links;
 };
 
 // Messages from one worker with one tag arrive in the order sent.

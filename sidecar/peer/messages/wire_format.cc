@@ -115,8 +115,13 @@ class WireReader {
   std::string_view left_;
 };
 
+void fields(auto& io, Is<LinkSettings> auto& links) {
+  io.enumeration(links.compression, Compression::kBfloat16);
+  io.enumeration(links.encryption, Encryption::kTls);
+}
+
 void fields(auto& io, Is<HandshakeClaim> auto& claim) {
-  io(claim.job, claim.layout, claim.attempt, claim.from, claim.to);
+  io(claim.job, claim.layout, claim.attempt, claim.from, claim.to, claim.links);
 }
 
 void fields(auto& io, Is<FrameHeader> auto& header) {
@@ -379,6 +384,7 @@ std::vector<T> list_from_wire(std::string_view bytes) {
   template std::string list_to_wire(const std::vector<T>&); \
   template std::vector<T> list_from_wire<T>(std::string_view)
 
+GRADKEEL_ON_THE_WIRE(LinkSettings);
 GRADKEEL_ON_THE_WIRE(HandshakeClaim);
 GRADKEEL_ON_THE_WIRE(FrameHeader);
 GRADKEEL_ON_THE_WIRE(Signature);

@@ -13,7 +13,8 @@ class Handshake : public testing::Test {
     const std::string proof = handshake::make_proof(secret, challenge, claim);
     EXPECT_THAT(proof, testing::Not(HasSubstr(secret)));
     return handshake::read_reply(secret, challenge, proof,
-                                 handshake::check_proof("the secret", challenge, proof, listener, 2).reply);
+                                 handshake::check_proof("the secret", challenge, proof, listener, 2).reply)
+        .result;
   }
 
   const HandshakeClaim listener{.job = 1, .layout = 2, .attempt = 3, .from = 0};
@@ -33,14 +34,16 @@ TEST_F(Handshake, AdmitsOnlyThisAttemptOfThisJob) {
 
 TEST_F(Handshake, AProofCannotBeUsedTwice) {
   const std::string proof = handshake::make_proof("the secret", challenge, right);
-  EXPECT_EQ(handshake::check_proof("the secret", handshake::make_challenge(), proof, listener, 2).result,
-            Result::kWrongSecret);
+  EXPECT_EQ(
+      handshake::check_proof("the secret", handshake::make_challenge(), proof, listener, 2).outcome.result,
+      Result::kWrongSecret);
 }
 
 TEST_F(Handshake, TheListenerMustProveTheSecretToo) {
   const std::string proof = handshake::make_proof("the secret", challenge, right);
   const std::string says_accepted(handshake::kReplyBytes, static_cast<char>(Result::kAccepted));
-  EXPECT_EQ(handshake::read_reply("the secret", challenge, proof, says_accepted), Result::kWrongSecret);
+  EXPECT_EQ(handshake::read_reply("the secret", challenge, proof, says_accepted).result,
+            Result::kWrongSecret);
 }
 
 TEST_F(Handshake, NamesAnotherProgramOrAnotherVersion) {

@@ -33,7 +33,7 @@ class ScriptedReceiver {
   std::mutex mutex_;
   std::unique_ptr<ByteStream> latest_;
   TestPeerPort port_{"scripted",
-                     PartStream::credentials("secret", "job-id", "scripted", PartStream::kReceiver),
+                     PartStream::credentials("secret", {}, "job-id", "scripted", PartStream::kReceiver),
                      [this](std::unique_ptr<ByteStream> stream) {
                        const std::scoped_lock lock(mutex_);
                        latest_ = std::move(stream);
@@ -42,7 +42,7 @@ class ScriptedReceiver {
 
 PartStream stream_to(const TestPod& pod) {
   const Member& member = pod.port.member;
-  return {dial(PartStream::credentials("secret", "job-id", member.name, PartStream::kSender),
+  return {dial(PartStream::credentials("secret", {}, "job-id", member.name, PartStream::kSender),
                PartStream::kReceiver, {member.host, member.port}),
           120s,
           {}};

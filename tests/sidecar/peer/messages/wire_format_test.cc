@@ -62,11 +62,12 @@ Report full_report() {
           .is_debugging = true};
 }
 
-TEST(GoldenBytes, OfTheProtocolsName) { EXPECT_EQ(kPeerProtocol, "gradkeel0003"); }
+TEST(GoldenBytes, OfTheProtocolsName) { EXPECT_EQ(kPeerProtocol, "gradkeel0004"); }
 
 TEST(GoldenBytes, OfAHandshakeClaim) {
-  expect_bytes(HandshakeClaim{0x0102030405060708, 2, 3, 4, -1},
-               "0807060504030201 0200000000000000 0300000000000000 04000000 ffffffff");
+  expect_bytes(HandshakeClaim{0x0102030405060708, 2, 3, 4, -1, {.encryption = Encryption::kTls}},
+               "0807060504030201 0200000000000000 0300000000000000 04000000 ffffffff 00 01");
+  expect_bytes(LinkSettings{.compression = Compression::kBfloat16}, "01 00");
 }
 
 TEST(GoldenBytes, OfAFrameHeader) {
