@@ -26,6 +26,10 @@ namespace gradkeel {
 // A rank has at most so many regions open.
 inline constexpr size_t kMaxRegions = 64;
 
+// A call between pods that are far apart takes turns in more than kSlots slots, and at most in these. Their
+// number is a multiple of kSlots. Its steps are marked as done in order, so they can share the counters.
+inline constexpr size_t kMaxSlots = 64;
+
 // A rank's call, as it posts it. The group's members and all-to-all's sizes lie beside it in the region.
 struct PostedCall {
   Signature signature;
@@ -54,6 +58,7 @@ struct Control : CallProgress {
 
   // Written by the sidecar.
   alignas(64) std::atomic<uint64_t> agreed_steps;  // of the current call, before its first result
+  std::atomic<uint64_t> agreed_slots;              // likewise
   std::atomic<uint64_t> last_agreed;  // 1 + the first step of the latest call on the host that all agreed on
   std::atomic<uint64_t> last_fused;   // likewise, of those that the ranks carry out among themselves
 
@@ -85,13 +90,14 @@ class Region {
   std::span<uint64_t> recv_bytes() const { return {table<uint64_t>(1), world_size_}; }
   std::span<int32_t> members() const { return {table<int32_t>(2), world_size_}; }
 
-  std::byte* input(uint64_t step) const { return slot(step % kSlots); }
-  std::byte* output(Op op, uint64_t step) const {
-    return works_in_place(op) ? input(step) : slot(kSlots + step % kSlots);
+  // Of a call that takes turns in so many slots. A slot takes no memory until it is first used.
+  std::byte* input(uint64_t step, size_t slots = kSlots) const { return slot(step % slots); }
+  std::byte* output(Op op, uint64_t step, size_t slots = kSlots) const {
+    return works_in_place(op) ? input(step, slots) : slot(kMaxSlots + step % slots);
   }
-  std::byte* send_slot(size_t index) const { return slot(2 * kSlots + index % kTransferSlots); }
+  std::byte* send_slot(size_t index) const { return slot(2 * kMaxSlots + index % kTransferSlots); }
   std::byte* receive_slot(size_t index) const {
-    return slot(2 * kSlots + kTransferSlots + index % kTransferSlots);
+    return slot(2 * kMaxSlots + kTransferSlots + index % kTransferSlots);
   }
 
  private:
@@ -99,7 +105,7 @@ class Region {
 
   Region(int world_size, Fd file, std::shared_ptr<OfRank> of_rank);
 
-  static constexpr size_t kTables = kPage + 2 * (kSlots + kTransferSlots) * kSlotBytes;
+  static constexpr size_t kTables = kPage + 2 * (kMaxSlots + kTransferSlots) * kSlotBytes;
   static_assert(sizeof(Control) <= kPage);
 
   static size_t call_log_offset(size_t world_size) { return kTables + 3 * sizeof(uint64_t) * world_size; }

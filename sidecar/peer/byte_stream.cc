@@ -1,5 +1,7 @@
 #include "sidecar/peer/byte_stream.h"
 
+#include <linux/tcp.h>
+#include <netinet/in.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -58,6 +60,13 @@ void SocketStream::set_low_water_mark(size_t bytes) {
   }
   if (std::exchange(low_water_mark_, mark) != mark)
     ::setsockopt(socket_.get(), SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);
+}
+
+Clock::duration SocketStream::round_trip() const {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  ::getsockopt(socket_.get(), IPPROTO_TCP, TCP_INFO, &info, &size);
+  return std::chrono::microseconds(info.tcpi_min_rtt);
 }
 
 void SocketStream::shut_down_writing() { ::shutdown(socket_.get(), SHUT_WR); }

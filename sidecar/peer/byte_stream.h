@@ -38,6 +38,9 @@ class ByteStream {
 
   virtual Address remote() const = 0;
 
+  // The shortest that a byte and its acknowledgement have lately taken. 0 if that is not known.
+  virtual Clock::duration round_trip() const { return {}; }
+
   // Reads on from `done`, and advances it. True once `into` is full. Throws like read_some().
   bool fill(std::span<std::byte> into, size_t& done);
 };
@@ -55,6 +58,7 @@ class SocketStream final : public ByteStream {
   void shut_down_writing() override;
   void shut_down() override;
   Address remote() const override { return remote_address(socket_.get()); }
+  Clock::duration round_trip() const override;
 
  private:
   const Fd socket_;

@@ -52,24 +52,34 @@ SlotExecutor::SlotExecutor(const Work& work, CallControl& calls)
 bool SlotExecutor::advance(Deadline deadline) {
   const Region& region = calls_.region;
   const auto result_ready = [this] { return drained_ < staged_ && calls_.is_done(drained_); };
+  const auto is_newly_agreed = [this] {
+    return !knows_agreement_ && calls_.control.last_agreed.load() > calls_.first_step();
+  };
   while (drained_ < steps_) {
-    if (result_ready()) {
+    // Read first: whoever sees a result also sees the agreement.
+    const bool has_result = result_ready();
+    if (is_newly_agreed()) {
+      // An all-to-all may take more steps than this rank can know, and a long link more slots.
+      knows_agreement_ = true;
+      steps_ = calls_.control.agreed_steps.load();
+      slots_ = calls_.control.agreed_slots.load();
+    } else if (has_result) {
       for (size_t part = 0; const View& view : work_.outputs) {
         view.write(drained_ * plan_.piece(), plan_.length(view.bytes(), drained_),
-                   region.output(work_.signature.op, drained_) + part++ * plan_.piece());
+                   region.output(work_.signature.op, drained_, slots_) + part++ * plan_.piece());
       }
-      // An all-to-all may take more steps than this rank can know. Their number comes with the first result.
-      if (drained_++ == 0) steps_ = calls_.control.agreed_steps.load();
-    } else if (!calls_.failure.is_set() && staged_ < std::min(steps_, drained_ + kSlots)) {
+      ++drained_;
+    } else if (!calls_.failure.is_set() && staged_ < std::min(steps_, drained_ + slots_)) {
       for (size_t part = 0; const View& view : work_.inputs) {
         view.read(staged_ * plan_.piece(), plan_.length(view.bytes(), staged_),
-                  region.input(staged_) + part++ * plan_.piece());
+                  region.input(staged_, slots_) + part++ * plan_.piece());
       }
       calls_.mark_staged(++staged_);
     } else {
       // While all slots are full the sidecar has work, and a prompt wake-up gains nothing.
       const bool is_urgent = staged_ == steps_;
-      if (!calls_.await(result_ready, deadline, is_urgent)) return false;
+      if (!calls_.await([&] { return result_ready() || is_newly_agreed(); }, deadline, is_urgent))
+        return false;
     }
   }
   calls_.end_call(steps_);

@@ -72,6 +72,8 @@ class SlotExecutor final : public Executor {
   CallControl& calls_;
   const Plan plan_;
   uint64_t steps_;
+  size_t slots_ = kSlots;
+  bool knows_agreement_ = false;
   uint64_t staged_ = 0;
   uint64_t drained_ = 0;
 };

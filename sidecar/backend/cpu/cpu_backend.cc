@@ -72,6 +72,7 @@ class SlotExecutor final : public StepExecutor {
   void announce(const Collective& collective, const Participant& rank) override {
     Control& control = rank.region->control();
     control.agreed_steps.store(collective.steps);
+    control.agreed_slots.store(kSlots);
     mark_agreed(rank);
     // Such a rank stages nothing until it knows that the call is not a fused copy.
     if (may_fuse(rank.call.signature, rank.call.group_size)) control.for_rank.notify();
