@@ -1,12 +1,13 @@
 """Measures gradkeel beside its peers, for docs/performance.md. `make bench` runs it.
 
-python tests/benchmarks/compare.py EXTRAS FOLDER [PART...]
+python tests/benchmarks/compare.py EXTRAS FOLDER [PART...] [OPTION...]
 
 EXTRAS is the folder of the programs of tests/benchmarks/bench.extra.yml. The table, the JSON and the plot go to FOLDER.
 """
 
 import argparse
 import functools
+import itertools
 import os
 import socket
 import sys
@@ -14,34 +15,46 @@ import tempfile
 import time
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+import collective_times
 import goodput
 import operator_scale
 import psutil
 import save_cost
 import shaped_link
+import sweep
+from reports import positive
 
 from gradkeel.bench import launch, results
+from gradkeel.bench.__main__ import parse_sizes
 from gradkeel.bench.results import OURS, Timing
+from support.api_server import api_server
 
 HERE = Path(__file__).resolve().parent
-sys.path.append(str(HERE.parent))
-import cpu_quota  # noqa: E402
-
-from support import jobs  # noqa: E402
-from support.api_server import api_server  # noqa: E402
-
-KIB, MIB = 2**10, 2**20
-ROUNDS = 9
 MAX_STOLEN, TRIES = 0.03, 2
-SIZES = [4 * KIB, MIB, 25 * MIB, 128 * MIB]
 START_UP = "From the command to the first collective"
 PODS = "From applying a job until its 1,000 pods exist"
+COLLECTIVES = {
+    "c": collective_times.from_c,
+    "one-pod": collective_times.one_pod,
+    "collectives": collective_times.collectives,
+    "crowded": collective_times.one_cpu,
+    "quota": collective_times.quota,
+    "two-pods": collective_times.two_pods,
+}
+ADJUSTABLE = [*COLLECTIVES, "sweep"]
 
 
 def goals():
+    """The least ratio that is wanted, by work, gradkeel's variant and peer."""
     wanted = {
+        ("2 ranks from C, 4 KiB", "", "Open MPI"): 0.8,
+        ("2 ranks, 4 KiB", "", "Open MPI"): 1 / 6,
         ("2 pods of 2 ranks, 25 MiB", "", "Gloo"): 2,
         ("2 pods of 2 ranks at 1 Gbit/s, 25 MiB", "", "Line rate"): 0.9,
+        ("2 pods of 2 ranks at 1 Gbit/s with bfloat16, 25 MiB", "", "Uncompressed"): 1.8,
+        ("2 pods of 2 ranks at 1 Gbit/s with tls, 25 MiB", "", "Line rate"): 0.9,
+        ("2 pods of 1 rank at 1 Gbit/s with 10 ms of delay, 128 MiB", "", "Line rate"): 0.9,
         ("DDP step of VGG-11", "", "Gloo"): 1,
         ("DDP step of VGG-11", "share_buckets", "Gloo"): 1,
         ("KVStore.pushpull of GPT-2", "", "Gloo"): 3,
@@ -55,44 +68,12 @@ def goals():
             wanted |= {(work, "", "Gloo"): 3, (work, "shared", "Gloo"): 6}
         for work in (f"{ranks}, {size} MiB" for size in [25, 128]):
             wanted |= {(work, "", "Open MPI"): 1, (work, "shared", "Open MPI"): 2}
-    return wanted
-
-
-def one_pod(extras):
-    timings = []
-    for ranks in [2, 4]:
-        cases = [*(("float32", size) for size in SIZES), ("bfloat16", 25 * MIB)]
-        setting = f"{ranks} ranks"
-        timings += launch.time_one_pod(["--cpu-ranks", str(ranks)], setting, ROUNDS, cases)
-        timings += launch.time_open_mpi(f"{extras}/mpirun", f"{extras}/python", ranks, setting, ROUNDS, SIZES)
-    return timings
-
-
-def four_ranks(prefix, setting):
-    cases = [("float32", 4 * KIB), ("float32", 25 * MIB)]
-    start = [*prefix, "gradkeel", "run", "--cpu-ranks", "4", "--"]
-    return launch.collect(lambda path: [*start, *launch.torch_ranks(path, setting, 5, cases)])
-
-
-def one_cpu():
-    return four_ranks(["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))], "4 ranks on 1 CPU")
-
-
-def quota():
-    try:
-        with cpu_quota.limited(0.5) as prefix:
-            return four_ranks(prefix, "4 ranks limited to 0.5 CPU")
-    except cpu_quota.CannotLimit as error:
-        print(f"This host cannot limit CPU time, so that part is left out: {error}", file=sys.stderr)
-        return []
-
-
-def two_pods():
-    def command(path):
-        rank = launch.torch_ranks(path, "2 pods of 2 ranks", ROUNDS, [("float32", 4 * KIB), ("float32", 25 * MIB)])
-        return ["gradkeel", "run", str(jobs.write(path.parent, jobs.job(rank, [2, 2])))]
-
-    return launch.collect(command)
+        wanted[f"{ranks}, 1 MiB", "", "Open MPI"] = 1
+        for operation, size, peer in itertools.product(
+            collective_times.OTHER_OPERATIONS, [1, 25], ["Gloo", "Open MPI"]
+        ):
+            wanted[f"{ranks}, {operation} of {size} MiB", "", peer] = 1
+    return wanted | {("2 ranks, 25 MiB", "", "Gloo"): 8, ("4 ranks, 25 MiB", "", "Gloo"): 6}
 
 
 def link():
@@ -149,35 +130,63 @@ def with_little_steal_time(part, tries=TRIES):
     return result, stolen
 
 
-def main():
+def rank_counts(text):
+    if not set(text.split(",")) <= {"2", "4", "8", "16"}:
+        raise argparse.ArgumentTypeError(f"must be a list of 2, 4, 8 or 16, not {text}")
+    return [int(word) for word in text.split(",")]
+
+
+def peer_names(text):
+    names = () if text == "none" else tuple(text.split(","))
+    if not set(names) <= set(collective_times.PEERS):
+        raise argparse.ArgumentTypeError(f"must be none, or a list of gloo and mpi, not {text}")
+    return names
+
+
+def make_parser():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("extras")
+    parser.add_argument("extras", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*")
-    options = parser.parse_args()
+    shorter = parser.add_argument_group(f"options for a shorter run of {', '.join(ADJUSTABLE)}")
+    shorter.add_argument("--rounds", type=positive(int), metavar="N")
+    shorter.add_argument("--ranks", type=rank_counts, metavar="LIST", help="in all pods together, such as 2 or 2,4")
+    shorter.add_argument("--sizes", type=parse_sizes, metavar="LIST", help="such as 4Ki,1Mi")
+    shorter.add_argument("--peers", type=peer_names, metavar="LIST", help="of gloo and mpi, or none")
+    return parser
+
+
+def main():
+    parser = make_parser()
+    options = parser.parse_intermixed_args()
+    given = {name: getattr(options, name) for name in ["rounds", "ranks", "sizes", "peers"]}
+    given = {name: value for name, value in given.items() if value is not None}
+    chosen = collective_times.Options(options.extras, **given)
     parts = {
-        "one-pod": functools.partial(one_pod, options.extras),
-        "crowded": one_cpu,
-        "quota": quota,
-        "two-pods": two_pods,
+        **{name: functools.partial(part, chosen) for name, part in COLLECTIVES.items()},
         "link": link,
         **{work: functools.partial(training, work) for work in ["ddp", "store", "optimizer"]},
         "start-up": start_up,
         "operator": pod_creation,
     }
     # These have tables and JSON of their own, and take too long to repeat.
-    reports = {"save": save_cost.report, "goodput": goodput.report}
+    reports = {
+        "sweep": functools.partial(sweep.report, chosen, options.folder),
+        "save": functools.partial(save_cost.report, ["--json", str(options.folder / "save.json")]),
+        "goodput": functools.partial(goodput.report, ["--json", str(options.folder / "goodput.json")]),
+    }
     names = [*parts, *reports]
     if unknown := set(options.parts) - set(names):
         parser.error(f"there is no part {', '.join(unknown)}; choose from {', '.join(names)}")
+    if given and not set(options.parts or names) <= set(ADJUSTABLE):
+        parser.error(f"--{next(iter(given))} is only for these parts, so name some: {', '.join(ADJUSTABLE)}")
 
     machine = launch.describe_machine()
     print(machine)
     everything, tables = [], []
     for name in options.parts or names:
         if name in reports:
-            arguments = ["--json", str(options.folder / f"{name}.json")]
-            table, stolen = with_little_steal_time(functools.partial(reports[name], arguments), tries=1)
+            table, stolen = with_little_steal_time(reports[name], tries=1)
         else:
             timings, stolen = with_little_steal_time(parts[name])
             comparisons = results.compare(timings, goals())

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from . import launch, results
 from .launch import BenchError
+from .plan import Case, Plan
 from .results import Timing
 
 _EXAMPLES = """Examples:
@@ -21,7 +22,7 @@ _EXAMPLES = """Examples:
 _UNITS = {"": 1, "K": 10**3, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 
 
-def _sizes(text: str) -> list[int]:
+def parse_sizes(text: str) -> list[int]:
     sizes = []
     for word in text.split(","):
         match = re.fullmatch(r"([0-9]+)(k|[KMG]i?|)B?", word)
@@ -54,7 +55,9 @@ def _parse() -> argparse.Namespace:
     ranks.add_argument("--cpu-ranks", type=_count, metavar="N", help="So many ranks without a GPU (default: 2)")
     ranks.add_argument("--gpus", metavar="LIST", help="Or a rank on each of these GPUs")
     ranks.add_argument("--gpu-count", type=_count, metavar="N", help="Or on so many idle GPUs")
-    parser.add_argument("--sizes", type=_sizes, default="4Ki,1Mi,25Mi", metavar="LIST", help="(default: %(default)s)")
+    parser.add_argument(
+        "--sizes", type=parse_sizes, default="4Ki,1Mi,25Mi", metavar="LIST", help="(default: %(default)s)"
+    )
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="(default: %(default)s)")
     parser.add_argument("--rounds", type=_count, default=9, metavar="N", help="Timings of each (default: %(default)s)")
     parser.add_argument("-o", "--output", choices=["table", "json"], default="table", help="(default: %(default)s)")
@@ -71,19 +74,20 @@ def _parse() -> argparse.Namespace:
 
 
 def _measure(options: argparse.Namespace) -> list[Timing]:
-    cases = [(options.dtype, size) for size in options.sizes]
-    if options.gpus is not None:
-        return launch.time_one_pod(["--gpus", options.gpus], f"GPUs {options.gpus}", options.rounds, cases)
-    if options.gpu_count is not None:
-        flags = ["--gpu-count", str(options.gpu_count)]
-        return launch.time_one_pod(flags, f"{options.gpu_count} GPUs", options.rounds, cases)
     ranks = options.cpu_ranks or 2
-    setting = "1 rank" if ranks == 1 else f"{ranks} ranks"
-    timings = launch.time_one_pod(["--cpu-ranks", str(ranks)], setting, options.rounds, cases)
+    if options.gpus is not None:
+        flags, setting = ["--gpus", options.gpus], f"GPUs {options.gpus}"
+    elif options.gpu_count is not None:
+        flags, setting = ["--gpu-count", str(options.gpu_count)], f"{options.gpu_count} GPUs"
+    else:
+        flags, setting = ["--cpu-ranks", str(ranks)], "1 rank" if ranks == 1 else f"{ranks} ranks"
+    plan = Plan(setting, [Case(size, options.dtype) for size in options.sizes], options.rounds)
+    timings = launch.time_alone(["gradkeel", "run", *flags, "--", *launch.torch_ranks(plan)])
     mpirun = shutil.which("mpirun")
-    if options.dtype == "float32" and mpirun and _is_installed("mpi4py"):
+    if flags[0] == "--cpu-ranks" and options.dtype == "float32" and mpirun and _is_installed("mpi4py"):
+        job = launch.open_mpi_job(mpirun, ranks, launch.mpi_ranks(sys.executable, plan))
         try:
-            timings += launch.time_open_mpi(mpirun, sys.executable, ranks, setting, options.rounds, options.sizes)
+            timings += launch.time_alone(job.command, job.variables)
         except BenchError as error:
             print(f"gradkeel bench: warning: Open MPI is left out, since {error}", file=sys.stderr)
     return timings

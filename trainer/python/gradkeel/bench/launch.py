@@ -1,11 +1,13 @@
 """Starts the ranks of each implementation, and collects the timings that their first rank writes to a file.
 
-The command and tests/benchmarks call it. It runs one job at a time, and waits for it to end.
+The command and tests/benchmarks call it. Each call returns when its jobs have ended.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import dataclasses
 import importlib.metadata
 import math
 import os
@@ -13,14 +15,30 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from . import results
+from . import results, turns
+from .plan import Plan
 from .results import Timing
 
-# Open MPI's own choice is not always its fastest. The numbers are those of coll_tuned_allreduce_algorithm.
-_MPI_ALGORITHMS = {"its own choice": 0, "ring": 4, "segmented ring": 5, "Rabenseifner": 6}
+# Every implementation gets the same kind of memory.
+MEMORY = {
+    # NumPy asks for huge pages, and PyTorch does not.
+    "NUMPY_MADVISE_HUGEPAGE": "0",
+    # Or the peers' temporary buffers would be faulted in again at each call.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Its command is given two more words: the file that its first rank is to write, and its socket for turns."""
+
+    command: Sequence[str]
+    ranks: int
+    variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 class BenchError(RuntimeError):
@@ -61,44 +79,86 @@ def run(command: Sequence[str], variables: Mapping[str, str]) -> str:
     return done.stdout
 
 
+def job_variables(folder: str) -> dict[str, str]:
+    return {"GLOO_SOCKET_IFNAME": "lo", "XDG_STATE_HOME": folder}
+
+
 def collect(command: Callable[[Path], Sequence[str]], variables: Mapping[str, str] | None = None) -> list[Timing]:
     """`command` is given the file that its first rank is to write, in a folder that also takes the run's record."""
     with tempfile.TemporaryDirectory(prefix="gradkeel-bench-") as folder:
         path = Path(folder, "timings.json")
-        run(command(path), {"GLOO_SOCKET_IFNAME": "lo", "XDG_STATE_HOME": folder, **(variables or {})})
+        run(command(path), {**job_variables(folder), **(variables or {})})
         return results.load(path)
 
 
-def torch_ranks(path: Path, setting: str, rounds: int, cases: Sequence[tuple[str, int]]) -> list[str]:
-    described = [f"{dtype}:{size}" for dtype, size in cases]
-    return [sys.executable, "-m", "gradkeel.bench.torch_ranks", str(path), setting, str(rounds), *described]
+def torch_ranks(plan: Plan) -> list[str]:
+    return [sys.executable, "-m", "gradkeel.bench.torch_ranks", plan.as_json()]
 
 
-def time_one_pod(flags: Sequence[str], setting: str, rounds: int, cases: Sequence[tuple[str, int]]) -> list[Timing]:
-    return collect(lambda path: ["gradkeel", "run", *flags, "--", *torch_ranks(path, setting, rounds, cases)])
+def mpi_ranks(python: str, plan: Plan) -> list[str]:
+    # Under `-m mpi4py`, one rank's exception ends all ranks.
+    return [python, "-m", "mpi4py", "-m", "gradkeel.bench.mpi_ranks", plan.as_json()]
 
 
-def time_open_mpi(
-    mpirun: str, python: str, ranks: int, setting: str, rounds: int, sizes: Sequence[int]
-) -> list[Timing]:
-    """Over shared memory, with each of its algorithms."""
-    is_oversubscribed = ranks > usable_cpus()
-    variables = {
+def open_mpi_job(mpirun: str, ranks: int, program: Sequence[str], variables: Mapping[str, str] | None = None) -> Job:
+    """Over shared memory. Like those of `gradkeel run`, its ranks are not bound to CPUs."""
+    settings = {
         "OMPI_MCA_pml": "ob1",
         "OMPI_MCA_btl": "self,sm",
-        "OMPI_MCA_mpi_yield_when_idle": str(int(is_oversubscribed)),
+        "OMPI_MCA_mpi_yield_when_idle": str(int(ranks > usable_cpus())),
         "OMPI_MCA_coll_tuned_use_dynamic_rules": "1",
-        # Or its temporary buffers would be faulted in again at each call.
-        "MALLOC_MMAP_MAX_": "0",
-        "MALLOC_TRIM_THRESHOLD_": str(2**32),
     }
-    start = [mpirun, "--allow-run-as-root", "--oversubscribe", "-n", str(ranks)]
-    program = [python, "-m", "gradkeel.bench.mpi_ranks"]
+    start = [mpirun, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(ranks)]
+    return Job([*start, *program], ranks, {**settings, **(variables or {})})
 
-    def time_algorithm(name: str, number: int) -> list[Timing]:
-        return collect(
-            lambda path: [*start, *program, str(path), setting, str(rounds), name, *map(str, sizes)],
-            {**variables, "OMPI_MCA_coll_tuned_allreduce_algorithm": str(number)},
+
+def time_alone(command: Sequence[str], variables: Mapping[str, str] | None = None) -> list[Timing]:
+    """The command is as a job's."""
+    return collect(lambda path: [*command, str(path), ""], {**MEMORY, **(variables or {})})
+
+
+@dataclasses.dataclass
+class _StartedJob:
+    program: str
+    process: subprocess.Popen[bytes]
+    ranks: turns.Ranks
+    folder: Path
+
+    def await_success(self) -> None:
+        if self.process.wait() != 0:
+            raise BenchError(self.program, self.process.returncode, (self.folder / "output").read_text())
+
+
+@contextlib.contextmanager
+def _started(job: Job) -> Iterator[_StartedJob]:
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradkeel-bench-")))
+        ranks = stack.enter_context(contextlib.closing(turns.Ranks(str(folder / "turns"), job.ranks)))
+        process = subprocess.Popen(
+            [*job.command, str(folder / "timings.json"), str(folder / "turns")],
+            env={**os.environ, **job_variables(str(folder)), **MEMORY, **job.variables},
+            stdin=subprocess.DEVNULL,
+            stdout=stack.enter_context((folder / "output").open("w")),
+            stderr=subprocess.STDOUT,
         )
+        stack.enter_context(process)
+        stack.callback(process.terminate)
+        yield _StartedJob(job.command[0], process, ranks, folder)
 
-    return [timing for algorithm in _MPI_ALGORITHMS.items() for timing in time_algorithm(*algorithm)]
+
+def time_in_turns(jobs: Sequence[Job]) -> list[list[Timing]]:
+    """Starts all the jobs, and lets each make one round in turn. Returns each job's timings."""
+    with contextlib.ExitStack() as stack:
+        started = [stack.enter_context(_started(job)) for job in jobs]
+        running = collections.deque(started)
+        for each in started:
+            if not each.ranks.await_start(each.process):
+                each.await_success()
+                running.remove(each)
+        while running:
+            each = running.popleft()
+            if each.ranks.give_turn():
+                running.append(each)
+            else:
+                each.await_success()
+        return [results.load(each.folder / "timings.json") for each in started]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 OURS = "gradkeel"
+_UNITS = [(1.0, "s"), (1e3, "ms"), (1e6, "us")]
 
 # The least ratio that is wanted, by work, gradkeel's variant and peer.
 Goals = Mapping[tuple[str, str, str], float]
@@ -97,15 +98,15 @@ def as_json(comparisons: Sequence[Comparison], machine: str) -> str:
     return json.dumps({"machine": machine, "results": results}, indent=2)
 
 
-def _time(timing: Timing) -> str:
-    scale, unit = next(each for each in [(1, "s"), (1e3, "ms"), (1e6, "us")] if timing.median * each[0] >= 0.9995)
+def describe_time(timing: Timing) -> str:
+    scale, unit = next((each for each in _UNITS if timing.median * each[0] >= 0.9995), (1e9, "ns"))
     return f"{timing.median * scale:.3g} {unit} ±{timing.spread:.0%}"
 
 
 def _ratio(comparison: Comparison, peer: str) -> str:
     ratio, goal = comparison.ratio(peer), comparison.goals.get(peer)
     text = f"{ratio:.{2 if ratio < 10 else 1}f}"
-    return text if goal is None else f"{text} ({'goal' if ratio >= goal else 'short of'} {goal:g})"
+    return text if goal is None else f"{text} ({'goal' if ratio >= goal else 'short of'} {goal:.3g})"
 
 
 def as_table(comparisons: Sequence[Comparison]) -> str:
@@ -114,9 +115,9 @@ def as_table(comparisons: Sequence[Comparison]) -> str:
     rows = [["Work", OURS, "GB/s", *(title for peer in peers for title in (peer, "Ratio"))]]
     for each in comparisons:
         speed = f"{each.ours.size / each.ours.median / 1e9:.2f}" if each.ours.size else ""
-        rows.append([each.name, _time(each.ours), speed])
+        rows.append([each.name, describe_time(each.ours), speed])
         for peer in peers:
-            rows[-1] += [_time(each.peers[peer]), _ratio(each, peer)] if peer in each.peers else ["", ""]
+            rows[-1] += [describe_time(each.peers[peer]), _ratio(each, peer)] if peer in each.peers else ["", ""]
     widths = [max(map(len, column)) for column in zip(*rows)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)

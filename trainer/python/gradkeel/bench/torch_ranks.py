@@ -1,10 +1,11 @@
-"""A rank that times torch.distributed.all_reduce on gradkeel and on PyTorch's own backend.
+"""A rank that times torch.distributed's collectives on gradkeel and on PyTorch's own backend.
 
-python -m gradkeel.bench.torch_ranks RESULTS SETTING ROUNDS DTYPE:BYTES...
+python -m gradkeel.bench.torch_ranks PLAN RESULTS TURNS
 """
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Sequence
@@ -15,12 +16,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..torch import empty
-from . import results, timer
+from . import results, turns
+from .plan import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, BROADCAST, REDUCE_SCATTER, Case, Plan
 from .results import OURS, Timing
 from .timer import Implementation, RoundRobinTimer
+from .workload import ROOT, Arrays, Workload
 
 # Smaller tensors stay in a core's own cache, so they do not show the speed of memory.
 _LEAST_SIZE_FOR_MEMORY = 2**20
+_OUT_OF_PLACE = {
+    ALL_GATHER: "all_gather_into_tensor",
+    REDUCE_SCATTER: "reduce_scatter_tensor",
+    ALL_TO_ALL: "all_to_all_single",
+}
 
 
 def gather(value: Any) -> list[Any]:
@@ -30,66 +38,77 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
+def _are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    return torch.allclose(found, expected, tolerance, 0) if tolerance else torch.equal(found, expected)
+
+
+def _arrays(dtype: torch.dtype) -> Arrays:
+    device = "cuda" if _has_gpu() else "cpu"
+    return Arrays(
+        functools.partial(torch.empty, dtype=dtype, device=device),
+        functools.partial(torch.tensor, dtype=dtype, device=device),
+        _are_close,
+        torch.finfo(dtype).eps,
+        torch.cuda.synchronize if _has_gpu() else lambda: None,
+    )
+
+
+def _call_each(operation: str, group: Any, source: Tensor, outputs: Sequence[Tensor]) -> None:
+    if operation == ALL_REDUCE:
+        for output in outputs:
+            dist.all_reduce(output, group=group)
+    elif operation == BROADCAST:
+        for output in outputs:
+            dist.broadcast(output, ROOT, group=group)
+    else:
+        call = getattr(dist, _OUT_OF_PLACE[operation])
+        for output in outputs:
+            call(output, source, group=group)
+
+
+def _memory_bound(start: Tensor) -> Implementation:
+    """The least that any all-reduce must do: every rank's tensor is read and written once."""
+    tensor, calls = torch.empty_like(start), 1
+
+    def set_calls(wanted: int) -> int:
+        nonlocal calls
+        calls = wanted
+        return calls
+
+    def run() -> None:
+        for _ in range(calls):
+            tensor.add_(1)
+
+    return Implementation(
+        "Memory", "", run, lambda: tensor.copy_(start), lambda: torch.equal(tensor.sub_(calls), start), set_calls
+    )
+
+
+def implementations(case: Case, peer_group: Any, is_one_pod: bool) -> list[Implementation]:
+    dtype: torch.dtype = getattr(torch, case.dtype)
+    count = case.size // dtype.itemsize
+    workload = Workload(case.operation, count, dist.get_rank(), dist.get_world_size(), _arrays(dtype))
+    ours, theirs = (functools.partial(_call_each, case.operation, each, workload.input) for each in (None, peer_group))
+    found = [workload.implementation(OURS, "", ours)]
+    if case.with_peer:
+        found.append(workload.implementation("NCCL" if _has_gpu() else "Gloo", "", theirs))
+    if case.with_shared and case.operation == ALL_REDUCE and not _has_gpu():
+        found.append(workload.implementation(OURS, "shared", ours, functools.partial(empty, dtype=dtype)))
+        if is_one_pod and dtype == torch.float32 and case.size >= _LEAST_SIZE_FOR_MEMORY:
+            found.append(_memory_bound(workload.input))
+    return found
+
+
 class AllReduce:
-    """The implementations for one size and type."""
+    """The implementations for one size and type, for a benchmark that adds others with a fixed number of calls."""
+
+    calls = 2
 
     def __init__(self, dtype: str, size: int, peer_group: Any) -> None:
-        self._ranks, self._peer_group = dist.get_world_size(), peer_group
-        self._dtype: torch.dtype = getattr(torch, dtype)
-        self._count = size // self._dtype.itemsize
-        self.calls = timer.calls_per_round(size, self._ranks)
-        self._start = self._repeated([(item + dist.get_rank()) % timer.PERIOD for item in range(timer.PERIOD)])
-        self._sums = self._repeated(timer.sums(self._ranks, self.calls))
+        self._case, self._peer_group = Case(size, dtype), peer_group
 
     def implementations(self, is_one_pod: bool) -> list[Implementation]:
-        tensor = torch.empty_like(self._start)
-        peer = "NCCL" if tensor.is_cuda else "Gloo"
-        found = [self._summing(OURS, "", tensor, None), self._summing(peer, "", tensor, self._peer_group)]
-        if tensor.is_cpu:
-            found.append(self._summing(OURS, "shared", empty(self._count, dtype=self._dtype), None))
-            if is_one_pod and self._dtype == torch.float32 and tensor.nbytes >= _LEAST_SIZE_FOR_MEMORY:
-                found.append(self._memory_bound(tensor))
-        return found
-
-    def _repeated(self, period: Sequence[float]) -> Tensor:
-        values = torch.tensor(period, dtype=self._dtype, device="cuda" if _has_gpu() else "cpu")
-        return values.repeat(self._count // len(period) + 1)[: self._count]
-
-    def _summing(self, name: str, variant: str, tensor: Tensor, group: Any) -> Implementation:
-        tolerance = timer.tolerance(self._ranks, self.calls, torch.finfo(self._dtype).eps)
-
-        def synchronize() -> None:
-            if tensor.is_cuda:
-                torch.cuda.synchronize()
-
-        def prepare() -> None:
-            tensor.copy_(self._start)
-            synchronize()
-
-        def run() -> None:
-            for _ in range(self.calls):
-                dist.all_reduce(tensor, group=group)
-            synchronize()
-
-        def is_right() -> bool:
-            return torch.allclose(tensor, self._sums, tolerance, 0) if tolerance else torch.equal(tensor, self._sums)
-
-        return Implementation(name, variant, run, prepare, is_right)
-
-    def _memory_bound(self, tensor: Tensor) -> Implementation:
-        """The least that any all-reduce must do: every rank's tensor is read and written once."""
-
-        def run() -> None:
-            for _ in range(self.calls):
-                tensor.add_(1)
-
-        return Implementation(
-            "Memory",
-            "",
-            run,
-            lambda: tensor.copy_(self._start),
-            lambda: torch.equal(tensor.sub_(self.calls), self._start),
-        )
+        return implementations(self._case, self._peer_group, is_one_pod)
 
 
 def _has_gpu() -> bool:
@@ -110,18 +129,17 @@ def leave(timings: Sequence[Timing], path: str) -> None:
     dist.destroy_process_group()
 
 
-def main(path: str, setting: str, rounds: str, *cases: str) -> None:
+def main(plan: Plan, path: str, turns_path: str) -> None:
     peer_group = join()
     is_one_pod = os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]
     timings = []
-    for dtype, size in (case.split(":") for case in cases):
-        case = AllReduce(dtype, int(size), peer_group)
-        work = timer.all_reduce_work(setting, int(size), dtype)
-        timings += RoundRobinTimer(dist.barrier, gather, int(rounds)).time(
-            work, case.implementations(is_one_pod), case.calls, int(size)
-        )
+    with turns.waiting(turns_path) as await_turn:
+        timer = RoundRobinTimer(dist.barrier, gather, plan.rounds, 1, plan.round_seconds, await_turn)
+        for case in plan.cases:
+            work = case.work(plan.setting)
+            timings += timer.time(work, implementations(case, peer_group, is_one_pod), size=case.size)
     leave(timings, path)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(Plan.from_json(sys.argv[1]), *sys.argv[2:])
