@@ -61,9 +61,22 @@ void JobQueue::expect(const std::string& key) {
   expected_.insert(key);
 }
 
+void JobQueue::note_arrival(const std::string& key, int64_t version) {
+  const std::scoped_lock lock(mutex_);
+  arrivals_.try_emplace(key, version);
+  unseen_.insert(key);
+}
+
 void JobQueue::note_seen(const std::string& key) {
   const std::scoped_lock lock(mutex_);
   if (expected_.erase(key) > 0 && expected_.empty()) on_change_();
+  if (unseen_.erase(key) > 0 && waits_for_unseen_) on_change_();
+}
+
+std::optional<int64_t> JobQueue::arrival_of(const std::string& key) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = arrivals_.find(key);
+  return found == arrivals_.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::shared_ptr<const GpuRequest> JobQueue::known_request(const std::string& key,
@@ -113,15 +126,26 @@ std::optional<Admission> JobQueue::update(JobReport report) {
 void JobQueue::remove(const std::string& key) {
   const std::scoped_lock lock(mutex_);
   if (entries_.erase(key) + expected_.erase(key) > 0) on_change_();
+  if (unseen_.erase(key) > 0 && waits_for_unseen_) on_change_();
+  arrivals_.erase(key);
 }
 
 std::vector<std::string> JobQueue::replan(const Cluster& cluster, const std::vector<PriorityClass>& classes,
                                           const std::function<std::vector<GpuUse>()>& uses, Time now) {
   const std::scoped_lock lock(mutex_);
-  depends_on_time_ = false;
+  depends_on_time_ = waits_for_unseen_ = false;
   if (!expected_.empty() || entries_.empty()) return {};
+  int64_t first_unseen = INT64_MAX;
+  for (const std::string& key : unseen_) first_unseen = std::min(first_unseen, arrivals_.at(key));
+  const auto is_left_out = [&](const Entry& entry) {
+    return !entry.is_planned && !entry.job.may_make_pods && entry.job.sequence > first_unseen;
+  };
   std::vector<const QueuedJob*> jobs;
   for (auto& [key, entry] : entries_) {
+    if (is_left_out(entry)) {
+      waits_for_unseen_ = true;
+      continue;
+    }
     entry.job.gives_way = entry.job.refused_time && now < *entry.job.refused_time + kGivingWayTime;
     resolve_priority(classes, entry.job);
     const Seconds unplaced_for = now - entry.unplaced_since.value_or(now);
@@ -133,6 +157,7 @@ std::vector<std::string> JobQueue::replan(const Cluster& cluster, const std::vec
 
   std::vector<std::string> due;
   for (auto next = plans.begin(); auto& [key, entry] : entries_) {
+    if (is_left_out(entry)) continue;
     const Admission before = std::exchange(entry.job.last, std::move(*next++)).admission;
     const Admission& after = entry.job.last.admission;
     const bool is_first = !std::exchange(entry.is_planned, true);

@@ -38,7 +38,13 @@ class JobQueue {
 
   // For the jobs that exist at the start. Nothing is planned until each has been seen.
   void expect(const std::string& key);
+  // For each new job, in the order of the watch. Several threads report jobs, so one could overtake another.
+  // Therefore no job with a later sequence is planned until this one has been seen.
+  void note_arrival(const std::string& key, int64_t version);
   void note_seen(const std::string& key);
+
+  // The version that the job arrived with, which the operator's own writes do not change.
+  std::optional<int64_t> arrival_of(const std::string& key) const;
 
   // The last that was reported with this `source`, or null.
   std::shared_ptr<const GpuRequest> known_request(const std::string& key, const std::string& source) const;
@@ -75,6 +81,9 @@ class JobQueue {
   mutable std::mutex mutex_;
   std::map<std::string, Entry> entries_;
   std::set<std::string> expected_;
+  std::map<std::string, int64_t> arrivals_;
+  std::set<std::string> unseen_;   // among the arrivals
+  bool waits_for_unseen_ = false;  // the last plan left out a job because of them
   std::deque<std::string> prompt_;
   std::deque<std::string> outdated_;
   bool depends_on_time_ = false;

@@ -99,7 +99,11 @@ Controller::Controller(kube::Client& client, const Settings& settings, kube::Wor
       metrics_(metrics),
       events_(client, "gradkeel"),
       spec_warnings_(events_),
-      jobs_(summarize_job, [this](const StoredJob& job) { queue_.add(job.key); }),
+      jobs_(summarize_job,
+            [this](const StoredJob& job) {
+              if (job.is_new) allocator_.note_arrival(job.key, job.version);
+              queue_.add(job.key);
+            }),
       services_(summarize_child, [this](const Child& service) { queue_.add(service.owner_key); }),
       pods_(summarize_pod,
             [this](const Pod& pod) {
@@ -130,7 +134,8 @@ Controller::StoredJob Controller::summarize_job(const Json& object) {
   for (const char* field : {"name", "namespace", "uid", "generation", "resourceVersion", "creationTimestamp",
                             "deletionTimestamp", "labels"})
     job["metadata"][field] = at(object, {"metadata", field});
-  StoredJob stored{kube::key_of(object), to_text(job)};
+  StoredJob stored{kube::key_of(object), to_text(job), static_cast<int64_t>(kube::version_of(object)),
+                   at(object, {"status", "phase"}).is_null()};
   stored.text.shrink_to_fit();
   return stored;
 }

@@ -33,6 +33,8 @@ class Controller {
   struct StoredJob {
     std::string key;
     std::string text;
+    int64_t version = 0;
+    bool is_new = false;  // no operator has given it a phase yet
   };
 
   struct Outcome {

@@ -166,7 +166,8 @@ void GpuAllocator::find_assignment(const render::ResolvedJob& resolved, Observed
 void GpuAllocator::ask_for_admission(render::ResolvedJob& resolved, Time created, Observed& observed) {
   const Json& source = *resolved.job.source;
   GpuObservation& gpus = observed.gpus;
-  gpus.sequence = static_cast<int64_t>(kube::version_of(source));
+  gpus.sequence =
+      jobs_.arrival_of(key_of(resolved.job)).value_or(static_cast<int64_t>(kube::version_of(source)));
   JobReport report = report_of(resolved, created, observed);
   // Rendering a pod for each entry costs more than the rest of a reconcile.
   gpus.assignment->reserved = false;

@@ -456,6 +456,34 @@ TEST(Line, NothingIsAdmittedUntilEveryStoredJobHasBeenSeen) {
   EXPECT_TRUE(queue.update(report));
 }
 
+TEST(Line, ANewJobThatIsReportedFirstWaitsOnlyForThoseThatArrivedBeforeIt) {
+  SimulatedLine line;
+  int changes = 0;
+  JobQueue queue([&] { ++changes; });
+  for (const char* name : {"z", "y", "x"}) {
+    line.submit(name, kWhole);
+    const QueuedJob& job = line.jobs.at(name).report.job;
+    queue.note_arrival(job.holder.key, job.sequence);
+  }
+  const auto report = [&](const std::string& name) { return queue.update(line.jobs.at(name).report); };
+  const auto replan = [&] { queue.replan(line.cluster(), {}, [&] { return line.uses; }, line.now); };
+  report("y");
+  queue.note_seen("team/y");
+  replan();
+  EXPECT_FALSE(report("y"));
+
+  report("z");
+  changes = 0;
+  queue.note_seen("team/z");
+  EXPECT_EQ(changes, 1);
+  replan();
+  EXPECT_EQ(report("z").value().state, State::kAdmitted);
+  EXPECT_EQ(report("y").value().position, 1);
+
+  queue.note_arrival("team/z", 9);
+  EXPECT_EQ(queue.arrival_of("team/z"), 1) << "storing its defaults does not send it to the back";
+}
+
 int below(SimulatedLine& line, int bound) { return static_cast<int>(line.random() % bound); }
 
 std::string random_workers(SimulatedLine& line, bool is_small) {

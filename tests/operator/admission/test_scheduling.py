@@ -60,7 +60,7 @@ class Line:
         try:
             return wait_for(check, f"{name} to have {message!r}, {position}, {fields}")
         except AssertionError as error:
-            raise AssertionError(self.status(name)) from error
+            raise AssertionError(f"{error}: {self.status(name)}") from error
 
     def pods(self, name):
         pods = self.api("GET", f"{PODS}?labelSelector=gradkeel.io/job={name}")["items"]
@@ -112,8 +112,8 @@ def test_whole_jobs_run_in_order_and_a_preempted_one_comes_back_first(line):
     status = line.wait("z", "held by job urgent", position=1)
     assert (status["failures"], status["restarts"], status["queue"]["preemptions"]) == (0, 0, 1)
     assert line.events("Preempted") == ["preempted by job urgent, which has a higher priority"]
-    assert line.operator.metrics()['preemptions_total{namespace="default",training_job="z"}'] == 1
-    assert line.operator.metrics()['jobs_in_line{namespace="default"}'] == 3
+    counted = {'preemptions_total{namespace="default",training_job="z"}': 1, 'jobs_in_line{namespace="default"}': 3}
+    wait_for(lambda: line.operator.metrics().items() >= counted.items(), f"the metrics {counted}")
 
     line.restart_operator()
     for name in ("urgent", "z", "y", "x"):
@@ -122,6 +122,14 @@ def test_whole_jobs_run_in_order_and_a_preempted_one_comes_back_first(line):
     grace = {pod["metadata"].get("deletionGracePeriodSeconds") for pod in line.pod_changes() if not has_ended(pod)}
     assert grace == {None, 30}
     assert not line.scheduler_has_preempted()
+
+
+def test_a_job_that_takes_the_operator_long_to_read_is_not_overtaken(line):
+    wait_for(lambda: line.operator.get("/readyz"), "the operator")
+    line.submit("long", trainer={"env": [{"name": f"V{number}", "value": "$(RANK)"} for number in range(1000)]})
+    line.submit("short")
+    wait_for(line.order_of_first_pods, "a pod")
+    assert line.order_of_first_pods() == ["long"]
 
 
 @pytest.mark.parametrize("line", ["dra"], indirect=True)
