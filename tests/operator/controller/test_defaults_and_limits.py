@@ -142,6 +142,9 @@ def test_a_default_that_names_what_does_not_exist_makes_jobs_wait_and_is_named(t
 
 def test_the_defaults_are_not_blamed_when_another_child_is_refused(team):
     team.add("resourcequotas", {"hard": {"services": "0"}})
+    services = f"/api/v1/namespaces/{team.name}/services?dryRun=All"
+    service = {"metadata": {"name": "s"}, "spec": {"clusterIP": "None"}}
+    wait_for(lambda: b"exceeded quota" in team.api.request("POST", services, service)[1], "the quota")
     with team.operator(jobDefaults=defaults("chart")):
         team.apply("job")
         assert "jobDefaults" not in team.wait(saying="exceeded quota")["message"]

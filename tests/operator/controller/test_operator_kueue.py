@@ -49,7 +49,8 @@ def test_kueue_counts_admits_preempts_and_deactivates_a_job_under_dra(team, stra
         team.wait(phase="Suspended", reason="Deactivated", says="The workload is deactivated")
         team.apply("next", labels=QUEUED)
         team.start("next")
-        assert (team.all_pods("job"), team.status()["reason"]) == ([], "Deactivated")
+        team.until(lambda: not team.all_pods("job"), "its pods to go")
+        assert team.status()["reason"] == "Deactivated"
 
         team.edit(suspend=True)
         team.edit(suspend=False)
@@ -75,7 +76,7 @@ def test_a_queued_job_that_has_claims_keeps_its_pods_and_gets_templates_at_its_n
         team.api("DELETE", f"{pods_in(team.name)}/{old[0]['metadata']['name']}")
         for pod in team.start(other_than=old):
             assert "resourceClaimTemplateName" in pod["spec"]["resourceClaims"][0]
-        assert team.api("GET", claims)["items"] == []
+        team.until(lambda: not team.api("GET", claims)["items"], "the claims to go")
 
 
 def test_the_maximum_execution_time_holds_although_it_runs_out_while_the_operator_is_down(team):

@@ -71,7 +71,7 @@ class Job:
             self.api("PATCH", path, {"metadata": {"annotations": {"gradkeel.io/metrics-port": str(port)}}})
             self.api("POST", f"{path}/binding", {"metadata": {"name": pod}, "target": {"name": "node"}})
         self.report("Running", {"running": {}})
-        wait_for(lambda: "GPU-a" in json.dumps(self.status()["ranks"][0]), f"the GPU of {self.name}")
+        wait_for(lambda: "GPU-a" in json.dumps(self.status().get("ranks", [])[:1]), f"the GPU of {self.name}")
         wait_for(lambda: "rank 1 is late" in self.status()["message"], f"the late rank of {self.name}")
 
 
@@ -99,7 +99,7 @@ def test_jobs_that_want_the_same_gpus_take_turns_while_it_is_scraped_and_it_stop
                 for each in runs:
                     each.result()
             succeeded = 'jobs{namespace="team",phase="Succeeded"}'
-            wait_for(lambda: operator.metrics()[succeeded] == JOBS, "the metrics")
+            wait_for(lambda: operator.metrics().get(succeeded) == JOBS, "the metrics")
 
             last = Job(api, "last", 0)
             last.wait_for_pods()
