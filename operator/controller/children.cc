@@ -30,14 +30,13 @@ void create_unread(kube::Client& client, const kube::Resource& resource, const J
 }
 
 // Tells without the right to read: a dry run succeeds only if the object is absent. Unlike a real request, it
-// is not charged to a quota.
-bool is_known_absent(kube::Client& client, const kube::Resource& resource, const Json& object) {
+// is not charged to a quota. Empty if a quota that is used up, or a webhook, answers before it is looked for.
+std::optional<bool> exists(kube::Client& client, const kube::Resource& resource, const Json& object) {
   try {
     client.create(resource.path(text_at(object, {"metadata", "namespace"})) + "?dryRun=All", object);
-    return true;
-  } catch (const kube::ApiError&) {
-    // Any refusal, since a quota that is used up or a webhook answers before the object is looked for.
     return false;
+  } catch (const kube::ApiError& error) {
+    return error.kind == ApiErrorKind::kAlreadyExists ? std::optional(true) : std::nullopt;
   }
 }
 
@@ -52,6 +51,12 @@ Refusal refusal_of(const kube::ApiError& error) {
 bool has_present_pods(const render::ResolvedJob& resolved, const Observed& observed) {
   return std::ranges::any_of(by_worker(resolved, observed.pods),
                              [](const Pod* pod) { return pod != nullptr; });
+}
+
+bool has_never_had_pods(const Observed& observed) {
+  const Status& status = observed.status;
+  return !observed.has_service && observed.pods.empty() && status.attempt == 0 && status.secret_serial == 0 &&
+         (!status.in_place || status.in_place->last_serial <= 0);
 }
 
 }  // namespace
@@ -69,28 +74,37 @@ void Children::observe(const Json& job, Observed& observed) const {
   std::erase_if(observed.claims, foreign);
 }
 
-bool Children::lacks_secret(const render::ResolvedJob& resolved, const Observed& observed,
-                            const Decision& decision) {
-  if (!observed.has_service && !has_present_pods(resolved, observed)) return false;  // it is about to be made
-  const std::string missing = cat("secret \"", resolved.names.base(), "\" not found");
-  const bool is_needed =
-      !decision.create_pods.empty() || std::ranges::any_of(observed.pods, [&](const Pod& pod) {
-        return !pod.ended && !pod.deletion_deadline && pod.obstacle &&
-               pod.obstacle->message.ends_with(missing);
-      });
-  return is_needed && is_known_absent(client_, kube::kSecrets, render::secret(resolved, "unused"));
+SecretState Children::look_for_secret(const render::ResolvedJob& resolved, const Observed& observed,
+                                      const Decision& decision) {
+  if (has_never_had_pods(observed)) return SecretState::kUnknown;  // it is about to be made
+  const std::string missing = cat("secret \"", resolved.secret_name(), "\" not found");
+  const bool is_needed = !decision.create_pods.empty() ||
+                         (decision.create_service && !has_present_pods(resolved, observed)) ||
+                         std::ranges::any_of(observed.pods, [&](const Pod& pod) {
+                           return !pod.ended && !pod.deletion_deadline && pod.obstacle &&
+                                  pod.obstacle->message.ends_with(missing);
+                         });
+  if (!is_needed) return SecretState::kUnknown;
+  const std::optional<bool> found = exists(client_, kube::kSecrets, render::secret(resolved, "unused"));
+  return !found ? SecretState::kUnknown : *found ? SecretState::kPresent : SecretState::kDeleted;
 }
 
 std::optional<Refusal> Children::create(const render::ResolvedJob& resolved, const Observed& observed,
                                         const Decision& decision) {
   try {
-    if ((decision.create_service || observed.lacks_secret) && !has_present_pods(resolved, observed))
+    if (decision.create_next_secret) {
+      render::ResolvedJob next = resolved;
+      next.secret_serial = decision.status.secret_serial;
+      create_unread(client_, kube::kSecrets, render::secret(next, crypto::new_secret()));
+    }
+    if (decision.create_service && observed.secret == SecretState::kUnknown &&
+        !has_present_pods(resolved, observed))
       create_unread(client_, kube::kSecrets, render::secret(resolved, crypto::new_secret()));
     if (decision.create_service || !decision.create_pods.empty()) {
       // Network plugins cannot tell a pod on the host's network from its node.
       if (!settings_.metrics_peers.is_null() && !resolved.job.host_network()) {
         const Json policy = render::network_policy(resolved, settings_.metrics_peers);
-        if (decision.create_service || is_known_absent(client_, kNetworkPolicies, policy))
+        if (decision.create_service || !exists(client_, kNetworkPolicies, policy).value_or(true))
           create_unread(client_, kNetworkPolicies, policy);
       }
     }

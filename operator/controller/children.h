@@ -22,8 +22,9 @@ class Children {
 
   void observe(const Json& job, Observed& observed) const;
 
-  // Whether the job's Secret has been deleted. That is asked only if a pod needs it.
-  bool lacks_secret(const render::ResolvedJob& resolved, const Observed& observed, const Decision& decision);
+  // Asks the API server only if a pod needs the Secret.
+  SecretState look_for_secret(const render::ResolvedJob& resolved, const Observed& observed,
+                              const Decision& decision);
 
   // Returns what the API server refused, if anything.
   std::optional<Refusal> create(const render::ResolvedJob& resolved, const Observed& observed,

@@ -226,15 +226,15 @@ Controller::Outcome Controller::reconcile(const std::string& key) {
   }
 
   Decision decision = decide(resolved.get(), observed);
-  if (resolved && children_.lacks_secret(*resolved, observed, decision)) {
-    observed.lacks_secret = true;
-    decision = decide(resolved.get(), observed);
-  }
-  if (decision.create_service || !decision.create_pods.empty() || decision.give_members) {
+  if (resolved) observed.secret = children_.look_for_secret(*resolved, observed, decision);
+  if (observed.secret == SecretState::kDeleted) decision = decide(resolved.get(), observed);
+  if (decision.create_next_secret || decision.create_service || !decision.create_pods.empty() ||
+      decision.give_members) {
     if (const auto& give = decision.give_members)
       observed.list_refusal = children_.give_members(resolved->job.name_space, give->first, give->second);
     observed.refusal = children_.create(*resolved, observed, decision);
-    observed.lacks_secret = false;
+    // The status names only a Secret that has been made.
+    if (observed.refusal) observed.secret = SecretState::kUnknown;
     if (observed.refusal && !decision.create_pods.empty())
       name_defaults(own, resolved.get(), children_, *observed.refusal);
     children_.observe(*job, observed);

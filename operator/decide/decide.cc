@@ -104,11 +104,12 @@ void advance(const render::ResolvedJob& resolved, const Observed& observed, Deci
   const Step step{resolved, resolved.job, observed, pods, decision, status};
   if (step.all_made()) status.ranks = list_ranks(step);
 
-  const bool settled =
-      finish_if_succeeded(step) || follow_deactivation(step) || fail_past_deadline(step) ||
-      requeue_if_cannot_start(step) || handle_failure(step) || follow_suspend(step) ||
-      follow_admission(step) || follow_new_allocation(step) || replace_pods_for_secret(step) ||
-      (!step.has_begun() && (wait_for_earlier_pods(step) || wait_for_retry(step))) || reserve(step);
+  const bool settled = finish_if_succeeded(step) || follow_deactivation(step) || fail_past_deadline(step) ||
+                       requeue_if_cannot_start(step) || handle_failure(step) || follow_suspend(step) ||
+                       follow_admission(step) || follow_new_allocation(step) ||
+                       replace_pods_for_secret(step) || replace_secret(step) ||
+                       (!step.has_begun() && (wait_for_earlier_pods(step) || wait_for_retry(step))) ||
+                       reserve(step);
   if (!settled) run_attempt(step);
   withhold_pods(step);
   follow_kueue_admission(step);
@@ -248,6 +249,7 @@ PodsByWorker by_worker(const render::ResolvedJob& resolved, const std::vector<Po
 void apply_status(render::ResolvedJob& resolved, const Status& status) {
   resolved.attempt = status.attempt;
   resolved.refuses_unknown_fields = !status.drops_unknown_fields;
+  resolved.secret_serial = status.secret_serial;
   resolved.gpus = status.gpus;
   if (status.host_ports) resolved.ports.use(*status.host_ports);
   if (!resolved.job.restarts_in_place) return;

@@ -49,13 +49,16 @@ struct CoordinatorObservation {
   bool operator==(const CoordinatorObservation&) const = default;
 };
 
+// What is known of the job's Secret. The operator may not read it, and asks only when a pod needs it.
+enum class SecretState : uint8_t { kUnknown, kPresent, kDeleted };
+
 struct Observed {
   Status status;
   Time now;
-  bool suspend = false;                     // read apart from the spec, like the next
-  std::optional<Seconds> time_to_live;      // read apart from the spec, since an invalid job has one too
-  bool has_service = false;                 // it is made after the Secret, which the operator may not read
-  bool lacks_secret = false;                // it has been deleted, and a pod needs it
+  bool suspend = false;                 // read apart from the spec, like the next
+  std::optional<Seconds> time_to_live;  // read apart from the spec, since an invalid job has one too
+  bool has_service = false;             // it is made after the Secret, which the operator may not read
+  SecretState secret = SecretState::kUnknown;
   std::optional<std::string> deactivation;  // Kueue's message, from the events of a pod that has gone
   std::vector<Pod> pods;                    // the job's own, of every attempt
   std::vector<Claim> claims;
@@ -81,6 +84,7 @@ struct Decision {
 
   Status status;
   bool create_service = false;                             // and the Secret, if the job has no pods
+  bool create_next_secret = false;                         // which the new status names
   std::vector<int> create_pods;                            // by worker
   std::optional<std::pair<Pod, MemberList>> give_members;  // only ever a list that has been stored
   // These wait until the status has been stored.
@@ -98,7 +102,7 @@ struct Decision {
 using PodsByWorker = std::vector<const Pod*>;
 PodsByWorker by_worker(const render::ResolvedJob& resolved, const std::vector<Pod>& pods);
 
-// Copies the attempt, and its pods' names, GPUs, ports and bad nodes, from a job's status.
+// Copies the attempt, and its pods' names, Secret, GPUs, ports and bad nodes, from a job's status.
 void apply_status(render::ResolvedJob& resolved, const Status& status);
 
 // The member to ask whether a silent coordinator is cut off: if possible, one on another node. Null if there

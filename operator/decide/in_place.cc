@@ -97,11 +97,11 @@ void advance_in_place(const render::ResolvedJob& resolved, const Observed& obser
   note_new_pods(step);
   record_sidecars_restarts(step);
   forget_stopped_lists(step);
-  const bool settled = finish_if_ended(step) || give_up_pods_if(follow_deactivation, step) ||
-                       fail_past_deadline(step) || follow_suspend_in_place(step) ||
-                       give_up_pods_if(follow_admission, step) ||
-                       give_up_pods_if(follow_new_allocation, step) ||
-                       give_up_pods_if(replace_pods_for_secret, step) || plan_first_pods(step);
+  const bool settled =
+      finish_if_ended(step) || give_up_pods_if(follow_deactivation, step) || fail_past_deadline(step) ||
+      follow_suspend_in_place(step) || give_up_pods_if(follow_admission, step) ||
+      give_up_pods_if(follow_new_allocation, step) || give_up_pods_if(replace_pods_for_secret, step) ||
+      replace_secret(step) || plan_first_pods(step);
   if (!settled) run_in_place(step);
   follow_kueue_admission(step);
 

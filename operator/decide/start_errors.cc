@@ -74,12 +74,18 @@ void mention_requeue_cause(Status& status) {
   if (!status.message.ends_with(cause)) status.message += cause;
 }
 
+bool replace_secret(const Step& step) {
+  if (step.observed.secret != SecretState::kDeleted) return false;
+  ++step.status.secret_serial;
+  step.decision.create_next_secret = true;
+  return true;
+}
+
 bool replace_pods_for_secret(const Step& step) {
-  if (!step.observed.lacks_secret || std::ranges::count(step.pods, nullptr) == std::ssize(step.pods))
-    return false;
+  if (std::ranges::count(step.pods, nullptr) == std::ssize(step.pods) || !replace_secret(step)) return false;
   step.status.next_attempt();
   step.status.enter(Phase::kPending, Reason::kCreating,
-                    cat("the Secret ", step.resolved.names.base(),
+                    cat("the Secret ", step.resolved.secret_name(),
                         " was deleted, so every pod is replaced by one that has the new secret"));
   step.decision.events.push_back({true, "SecretDeleted", step.status.message});
   return true;

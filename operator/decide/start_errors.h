@@ -22,6 +22,10 @@ bool requeue_if_cannot_start(const Step& step);
 // After the other steps: a job that waits in line after it was requeued still says why it was.
 void mention_requeue_cause(Status& status);
 
+// Gives a job whose Secret has been deleted another, under a new name. No pod is made until the status has
+// that name.
+bool replace_secret(const Step& step);
+
 // Pods that read the job's deleted Secret could not talk to pods that read a new one. So a new one is made
 // only for a whole set of pods, and a job that needs it gives up the pods it has. That counts as no failure.
 bool replace_pods_for_secret(const Step& step);

@@ -30,6 +30,8 @@ Names::Names(std::string_view job_name, std::string_view name_space, std::string
                                               : with_hash(std::string(job_name), kLongestLabel, job_name)),
       name_space_(name_space) {}
 
+std::string Names::secret(int serial) const { return serial == 0 ? base_ : cat(base_, "-secret-", serial); }
+
 std::string Names::pod(int attempt, int worker) const { return cat(base_, '-', attempt, '-', worker); }
 
 // Without the cluster's domain, which the pod's search path supplies.

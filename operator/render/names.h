@@ -36,10 +36,13 @@ class Names {
  public:
   Names(std::string_view job_name, std::string_view name_space, std::string_view uid);
 
-  // The name of the Service and of the Secret, and the start of every pod's.
+  // The name of the Service, and the start of every pod's.
   const std::string& base() const { return base_; }
   const std::string& label() const { return label_; }
 
+  // The first has serial 0. One that replaces it needs another name: a kubelet never reads an immutable
+  // Secret again while any of its pods names it, so new pods there would get the old value.
+  std::string secret(int serial) const;
   std::string pod(int attempt, int worker) const;
   std::string pod(PodId id) const { return pod(id.serial, id.number); }
   std::string host(int attempt, std::string_view worker) const;

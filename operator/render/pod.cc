@@ -142,7 +142,7 @@ void add_sidecar_needs(const ResolvedJob& resolved, int worker, Json& container)
   for (const Json& variable : at(resolved.job.sidecar(), {"env"})) env.push_back(variable);
   env.push_back({{"name", "GRADKEEL_NODE"}, {"valueFrom", {{"fieldRef", {{"fieldPath", "spec.nodeName"}}}}}});
   env.push_back({{"name", "GRADKEEL_SECRET"},
-                 {"valueFrom", {{"secretKeyRef", {{"name", resolved.names.base()}, {"key", kSecretKey}}}}}});
+                 {"valueFrom", {{"secretKeyRef", {{"name", resolved.secret_name()}, {"key", kSecretKey}}}}}});
 }
 
 Json added_container(const ResolvedJob& resolved, const char* name, Json container) {

@@ -45,7 +45,7 @@ Json service(const ResolvedJob& resolved) {
 Json secret(const ResolvedJob& resolved, const std::string& value) {
   return {{"apiVersion", "v1"},
           {"kind", "Secret"},
-          {"metadata", child_metadata(resolved, resolved.names.base(), Json())},
+          {"metadata", child_metadata(resolved, resolved.secret_name(), Json())},
           {"immutable", true},
           {"stringData", {{kSecretKey, value}}}};
 }

@@ -22,6 +22,8 @@ struct ResolvedJob {
 
   std::string master_host() const { return names.host(attempt, "0"); }
 
+  std::string secret_name() const { return names.secret(secret_serial); }
+
   PodId pod_id(int worker) const { return pod_ids.empty() ? PodId{attempt, worker} : pod_ids.at(worker); }
   std::string pod_name(int worker) const { return names.pod(pod_id(worker)); }
 
@@ -37,6 +39,7 @@ struct ResolvedJob {
   int attempt = 0;                     // in place, the one for which the job last got a whole set of pods
   std::vector<PodId> pod_ids;          // in place, by worker, once the operator has planned them
   bool refuses_unknown_fields = true;  // of its pods, which the API server would otherwise drop
+  int secret_serial = 0;               // how often its Secret has been replaced
   int64_t executed_seconds = 0;        // of Kueue's maximum execution time
   bool scrape_annotations = false;
   std::string direct_runtime_class;        // of GPU pods under direct; empty: the node's default

@@ -202,6 +202,7 @@ Status read_status(const Json& status) {
   result.kueue = read_kueue_status(at(status, {"kueue"}));
   result.progress = read_progress_status(at(status, {"progress"}));
   result.requeue_cause = text_at(status, {"requeueCause"});
+  result.secret_serial = count_at(status, {"secretSerial"});
   read_history(status, result);
   read_spec_state(status, result);
   for (const Json& rank : at(status, {"ranks"})) {
@@ -236,6 +237,7 @@ Json write_status(const Status& status, const Json& previous, const std::string&
   if (status.kueue != KueueStatus()) result["kueue"] = write_kueue_status(status.kueue);
   if (status.progress) result["progress"] = write_progress_status(*status.progress, status.finished());
   if (!status.requeue_cause.empty()) result["requeueCause"] = status.requeue_cause;
+  if (status.secret_serial > 0) result["secretSerial"] = status.secret_serial;
   if (status.in_place) result["inPlace"] = write_in_place_status(*status.in_place);
   // It is written on its own, before all else.
   if (const Json& defaults = at(previous, {"defaults"}); !defaults.is_null()) result["defaults"] = defaults;

@@ -122,6 +122,7 @@ struct Status {
   KueueStatus kueue;
   std::optional<ProgressStatus> progress;
   std::string requeue_cause;  // why it was last requeued, until it runs
+  int secret_serial = 0;      // how often its Secret has been replaced
 };
 
 // Only whole, valid characters, and not too many: the API server would alter others, and the status would

@@ -139,7 +139,9 @@ class TeamWithNodes:
         self.api("POST", f"{self.core}/events", {"metadata": {"generateName": "event-"}, **event})
 
     def secret_of(self, pod):
-        return f"{self.core}/secrets/{pod['spec']['subdomain']}"
+        containers = pod["spec"]["initContainers"] + pod["spec"]["containers"]
+        (variable,) = (each for one in containers for each in one.get("env", []) if each["name"] == "GRADKEEL_SECRET")
+        return f"{self.core}/secrets/{variable['valueFrom']['secretKeyRef']['name']}"
 
 
 @contextlib.contextmanager

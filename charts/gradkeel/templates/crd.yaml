@@ -825,6 +825,10 @@ spec:
                 requeueCause:
                   description: Why the job was last requeued. It is cleared when the job runs.
                   type: string
+                secretSerial:
+                  description: How often the job's Secret has been deleted and replaced. The new one's name ends in it.
+                  type: integer
+                  format: int32
                 kueue:
                   description: What the job carries from one of Kueue's workloads to the next.
                   type: object

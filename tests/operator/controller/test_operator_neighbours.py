@@ -29,11 +29,12 @@ def team(api):
 def test_a_job_whose_volume_cannot_be_mounted_gives_its_gpus_to_the_next_and_keeps_saying_why(team):
     team.add_node("devicePlugin")
     with team.operator():
-        team.apply(startTimeoutSeconds=2)
+        team.apply()
         slow, stuck = team.pods()
         team.apply("next")
         team.add_event(slow, "Normal", "Pulling", 'Pulling image "large"')
         team.add_event(stuck, "Warning", "FailedMount", 'configmap "settings" not found')
+        team.edit(startTimeoutSeconds=2)
         team.start("next")
         status = team.wait(reason="WaitingForGpus", says='configmap "settings" not found')
         assert (status["failures"], status["gpuAssignment"]["reserved"]) == (0, False)
@@ -118,6 +119,14 @@ def test_a_job_whose_node_is_being_added_says_so_past_its_start_timeout(team):
         assert team.status()["reason"] == "Scheduling"
 
 
+def the_new_secret(team, pods, earlier_pods):
+    """A kubelet keeps an immutable Secret's value by its name, so no earlier pod may have had that name."""
+    (secret,) = set(map(team.secret_of, pods))
+    assert team.api.serves(secret)
+    assert secret not in map(team.secret_of, earlier_pods)
+    return secret
+
+
 @STRATEGIES
 def test_a_deleted_service_and_secret_are_made_again_and_no_two_pods_get_different_secrets(team, strategy):
     team.add_node("devicePlugin")
@@ -132,11 +141,24 @@ def test_a_deleted_service_and_secret_are_made_again_and_no_two_pods_get_differe
 
         team.api("DELETE", f"{pods_in(team.name)}/{first[1]['metadata']['name']}")
         second = team.pods(other_than=first)
-        assert team.api.serves(secret)
+        secret = the_new_secret(team, second, first)
 
         team.api("DELETE", secret)
         team.report(second[:1], RUNNING)
-        team.report(second[1:], waiting(f'secret "{first[0]["spec"]["subdomain"]}" not found'))
-        team.pods(other_than=first + second)
-        assert team.api.serves(secret)
+        team.report(second[1:], waiting(f'secret "{secret.split("/")[-1]}" not found'))
+        the_new_secret(team, team.pods(other_than=first + second), first + second)
         assert team.status()["failures"] == 0
+
+
+@STRATEGIES
+def test_a_secret_that_is_deleted_while_the_job_has_no_pods_gets_a_new_name_too(team, strategy):
+    team.add_node("devicePlugin")
+    with team.operator():
+        team.apply(restartStrategy=strategy)
+        first = team.start()
+        team.edit(suspend=True)
+        team.wait(phase="Suspended")
+        team.api("DELETE", team.secret_of(first[0]))
+        team.api("DELETE", f"{team.core}/services/{first[0]['spec']['subdomain']}")
+        team.edit(suspend=False)
+        the_new_secret(team, team.pods(other_than=first), first)
