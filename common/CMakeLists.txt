@@ -25,7 +25,7 @@ target_compile_definitions(common_arithmetic PRIVATE
 # These load libraries, so nothing under trainer/ may link them.
 gradkeel_module(common/log PUBLIC common_os PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
 gradkeel_module(common/archive PUBLIC common_os PRIVATE ZLIB::ZLIB)
-gradkeel_module(common/crypto PUBLIC common_os PRIVATE OpenSSL::Crypto)
+gradkeel_module(common/crypto PUBLIC common_os PRIVATE OpenSSL::SSL OpenSSL::Crypto)
 
 # libyaml reads, and yaml-cpp writes.
 gradkeel_module(common/yaml PUBLIC common_job nlohmann_json::nlohmann_json PRIVATE ${LIBYAML_LIBRARY} yaml-cpp::yaml-cpp)

@@ -4,6 +4,7 @@
 
 #include "common/log/log.h"
 #include "common/text/text.h"
+#include "sidecar/peer/tls_stream.h"
 
 namespace gradkeel {
 namespace {
@@ -23,6 +24,18 @@ std::string read_exactly(ByteStream& stream, size_t size, Deadline deadline) {
 void send_small(ByteStream& stream, std::string_view bytes) try {
   stream.write_some(std::array{as_bytes(bytes)});
 } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next read says that the stream is broken
+}
+
+// The dialler is TLS's server, so that the listener can send the first message right behind its reply, and
+// has taken the connection by the time that the dialler uses it.
+std::unique_ptr<ByteStream> start_tls_as_dialler(std::unique_ptr<ByteStream> socket, std::string key,
+                                                 Deadline deadline) {
+  auto stream =
+      std::make_unique<TlsStream>(std::move(socket), crypto::TlsSession::Role::kServer, std::move(key));
+  while (!stream->shake_hands()) {
+    if (!stream->wait_readable(deadline)) throw Error("it does not answer the TLS handshake");
+  }
+  return stream;
 }
 
 }  // namespace
@@ -54,7 +67,9 @@ std::unique_ptr<ByteStream> dial(const Credentials& credentials, int worker, con
     throw Refused(cat("gradkeel at ", address.to_string(), ' ', handshake::explain(outcome, claim.links)),
                   outcome.result);
   }
-  return stream;
+  if (claim.links.encryption == Encryption::kNone) return stream;
+  return start_tls_as_dialler(std::move(stream), handshake::session_key(credentials.secret, challenge, proof),
+                              deadline);
 }
 
 PeerListener::PeerListener(Fd listener, CredentialsFor credentials_for, OnMismatch on_mismatch)
@@ -82,22 +97,34 @@ void PeerListener::accept(const OnAccepted& on_accepted) {
 }
 
 bool PeerListener::advance(PendingHandshake& pending, const OnAccepted& on_accepted) {
-  ByteStream& stream = *pending.stream;
   try {
-    if (!stream.fill(std::as_writable_bytes(std::span(pending.proof)), pending.proof_read))
-      return Clock::now() >= pending.deadline;
-  } catch (const Error&) {
+    const bool has_come =
+        pending.tls != nullptr
+            ? pending.tls->shake_hands()
+            : pending.stream->fill(std::as_writable_bytes(std::span(pending.proof)), pending.proof_read);
+    if (!has_come) return Clock::now() >= pending.deadline;
+  } catch (const Error& error) {
+    if (pending.tls != nullptr) log::debug("hung up on ", pending.stream->remote().host, ": ", error.what());
     return true;
   }
+  // After a TLS handshake the proof is checked again, since the attempt or the members may have changed.
   const Credentials own = credentials_for_(handshake::claimed_attempt(pending.proof));
   const handshake::CheckedProof checked =
       handshake::check_proof(own.secret, pending.challenge, pending.proof, own.claim, own.workers);
-  send_small(stream, checked.reply);
-  if (checked.outcome.result == handshake::Result::kAccepted) {
-    on_accepted(std::move(pending.stream), checked.worker, own.claim.attempt);
-  } else {
-    report_refusal(checked, own.claim.links, stream.remote().host);
+  if (pending.tls == nullptr) send_small(*pending.stream, checked.reply);
+  if (checked.outcome.result != handshake::Result::kAccepted) {
+    report_refusal(checked, own.claim.links, pending.stream->remote().host);
+    return true;
   }
+  if (own.claim.links.encryption == Encryption::kTls && pending.tls == nullptr) {
+    auto tls =
+        std::make_unique<TlsStream>(std::move(pending.stream), crypto::TlsSession::Role::kClient,
+                                    handshake::session_key(own.secret, pending.challenge, pending.proof));
+    pending.tls = tls.get();
+    pending.stream = std::move(tls);
+    return advance(pending, on_accepted);
+  }
+  on_accepted(std::move(pending.stream), checked.worker, own.claim.attempt);
   return true;
 }
 

@@ -71,7 +71,11 @@ void MemberLinks::keep_dialling(const std::stop_token& stop) {
           dial(RestartLink::credentials(secret_, links_, job_id_, member.name, RestartLink::kCoordinator),
                RestartLink::kMember, {member.host, member.port});
     } catch (const Refused& error) {
-      if (std::exchange(next.last_refusal, error.what()) != error.what()) log::warning(error.what());
+      if (error.result == handshake::Result::kOtherLinks) {
+        handlers_.on_other_links(error);
+      } else if (std::exchange(next.last_refusal, error.what()) != error.what()) {
+        log::warning(error.what());
+      }
     } catch (const Error& error) {
       log::debug("cannot reach ", member.name, ": ", error.what());
     }

@@ -17,6 +17,11 @@ Welcome launchers_welcome(const ServerConfig& config) {
   return welcome;
 }
 
+// No restart can mend this, since a sidecar keeps its settings.
+std::string describe_other_links(const Refused& refusal) {
+  return cat(refusal.what(), "; give every worker the same");
+}
+
 }  // namespace
 
 RestartThread::RestartThread(Config config, const ServerConfig& server_config, Fd peer_listener,
@@ -38,7 +43,12 @@ RestartThread::RestartThread(Config config, const ServerConfig& server_config, F
                            Cause::Kind::kWorkerLost, cat("the launcher of ", config_.member, " has gone"))));
                      }}),
       listener_(
-          std::move(peer_listener), [this](int64_t attempt) { return credentials_for(attempt); }, nullptr),
+          std::move(peer_listener), [this](int64_t attempt) { return credentials_for(attempt); },
+          [this](int /*worker*/, const std::string& /*host*/, const Refused& refusal) {
+            if (refusal.result != handshake::Result::kOtherLinks) return false;
+            config_.on_fatal_error(describe_other_links(refusal));
+            return true;
+          }),
       members_(
           first_membership_.secret, first_membership_.links, first_membership_.job_id,
           config_.longest_silence,
@@ -46,7 +56,9 @@ RestartThread::RestartThread(Config config, const ServerConfig& server_config, F
            .on_message = [this](int worker,
                                 RestartMessage message) { on_member_message(worker, std::move(message)); },
            .on_lost = [this](int worker,
-                             const std::string& why) { coordinator_.value().on_lost(worker, why); }}),
+                             const std::string& why) { coordinator_.value().on_lost(worker, why); },
+           .on_other_links =
+               [this](const Refused& refusal) { config_.on_fatal_error(describe_other_links(refusal)); }}),
       task_thread_(
           start_thread("to make attempts", [this](const std::stop_token& stop) { run_tasks(stop); })),
       thread_(start_thread("for restarts", [this](const std::stop_token& stop) { run(stop); })) {}

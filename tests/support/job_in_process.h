@@ -131,19 +131,22 @@ enum class Ranks : uint8_t { kOnCpus, kOnGpus };
 struct JobShape {
   const char* layout = "";
   Ranks kind = Ranks::kOnCpus;
+  LinkSettings links;
 };
 
 inline std::string shape_name(const testing::TestParamInfo<JobShape>& shape) {
-  return cat(shape.param.kind == Ranks::kOnGpus ? "nccl_" : "cpu_",
-             join(split(shape.param.layout, ','), "_"));
+  return cat(shape.param.kind == Ranks::kOnGpus ? "nccl_" : "cpu_", join(split(shape.param.layout, ','), "_"),
+             shape.param.links.compression == Compression::kBfloat16 ? "_bfloat16" : "",
+             shape.param.links.encryption == Encryption::kTls ? "_tls" : "");
 }
 
 // Real servers on loopback with threads for ranks, so that the sanitizers see all of it.
 class JobInProcess {
  public:
   explicit JobInProcess(const std::string& layout, Ranks kind = Ranks::kOnCpus, nccl::Setting setting = {},
-                        const placement::Rules& rules = {}, const std::set<int>& absent_workers = {})
-      : ranks(RankMap::parse(layout)) {
+                        const placement::Rules& rules = {}, const std::set<int>& absent_workers = {},
+                        LinkSettings link_settings = {})
+      : ranks(RankMap::parse(layout)), links(link_settings) {
     // Small slots, so that a test's tensors take many steps.
     setting.layout.slot_bytes = kSlotBytes;
     setting.world_size = ranks.world_size();
@@ -173,9 +176,13 @@ class JobInProcess {
     }
   }
 
+  explicit JobInProcess(const JobShape& shape)
+      : JobInProcess(shape.layout, shape.kind, {}, {}, {}, shape.links) {}
+
   Membership membership(int worker) const {
     return {"job-id", 0,      "the job's secret",
-            ranks,    worker, [all = addresses](int other) { return all.at(other); }};
+            ranks,    worker, [all = addresses](int other) { return all.at(other); },
+            "",       links};
   }
   std::string socket(int worker) const { return cat(folder_.path, '/', worker); }
   TestRank connect(int rank) const { return {socket(ranks.worker_of(rank)), rank}; }
@@ -189,6 +196,7 @@ class JobInProcess {
   }
 
   const RankMap ranks;
+  const LinkSettings links;
   std::vector<Address> addresses;
 
  private:

@@ -42,12 +42,14 @@ class Contract : public testing::TestWithParam<JobShape> {
 
   static gradkeel_call call(int op, int root = 0) { return {.op = op, .type = GRADKEEL_INT32, .peer = root}; }
 
-  JobInProcess job{GetParam().layout, GetParam().kind};
+  JobInProcess job{GetParam()};
   const int size = job.ranks.world_size();
   const int root = size / 2;
 };
 INSTANTIATE_TEST_SUITE_P(, Contract,
                          testing::Values(JobShape{"1"}, JobShape{"3"}, JobShape{"1,2"}, JobShape{"2,1,1"},
+                                         JobShape{.layout = "2,1,1",
+                                                  .links = {.encryption = Encryption::kTls}},
                                          JobShape{"1", Ranks::kOnGpus}, JobShape{"3", Ranks::kOnGpus},
                                          JobShape{"2,1,1", Ranks::kOnGpus}),
                          shape_name);

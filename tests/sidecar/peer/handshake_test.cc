@@ -32,6 +32,19 @@ TEST_F(Handshake, AdmitsOnlyThisAttemptOfThisJob) {
   EXPECT_EQ(shake("the secret", {1, 2, 3, 2, 0}), Result::kOtherWorker);
 }
 
+TEST_F(Handshake, OtherLinkSettingsAreNamedBeforeAnotherLayout) {
+  EXPECT_EQ(shake("the secret", {1, 9, 3, 1, 0, {.encryption = Encryption::kTls}}), Result::kOtherLinks);
+}
+
+TEST_F(Handshake, ASessionKeyTakesTheSecretAndIsNeverSent) {
+  const std::string proof = handshake::make_proof("the secret", challenge, right);
+  const std::string reply = handshake::check_proof("the secret", challenge, proof, listener, 2).reply;
+  const std::string key = handshake::session_key("the secret", challenge, proof);
+  EXPECT_THAT(challenge + proof + reply, testing::Not(HasSubstr(key)));
+  EXPECT_NE(key, handshake::session_key("a bad guess", challenge, proof));
+  EXPECT_NE(key, handshake::session_key("the secret", handshake::make_challenge(), proof));
+}
+
 TEST_F(Handshake, AProofCannotBeUsedTwice) {
   const std::string proof = handshake::make_proof("the secret", challenge, right);
   EXPECT_EQ(

@@ -30,10 +30,12 @@ auto entries_in(const char* folder) { return std::distance(std::filesystem::dire
 
 class Restart : public testing::TestWithParam<JobShape> {
  protected:
-  JobInProcess job{GetParam().layout, GetParam().kind};
+  JobInProcess job{GetParam()};
 };
 INSTANTIATE_TEST_SUITE_P(, Restart,
-                         testing::Values(JobShape{"2"}, JobShape{"2,1"}, JobShape{"1,1", Ranks::kOnGpus}),
+                         testing::Values(JobShape{"2"}, JobShape{"2,1"},
+                                         JobShape{.layout = "2,1", .links = {.encryption = Encryption::kTls}},
+                                         JobShape{"1,1", Ranks::kOnGpus}),
                          shape_name);
 
 TEST_P(Restart, LeavesTheErrorBehindAndServesAtTheSameAddresses) {

@@ -5,27 +5,34 @@
 #include <fstream>
 
 #include "sidecar/snapshot/test_client.h"
+#include "support/errors.h"
 #include "support/eventually.h"
 #include "support/job_in_process.h"
+#include "support/relay.h"
 
 namespace gradkeel {
 namespace {
 
 class InPlacePod {
  public:
-  explicit InPlacePod(const std::string& name, const std::string& secret = "secret") {
+  explicit InPlacePod(
+      const std::string& name, const std::string& secret = "secret", LinkSettings links = {},
+      const std::function<void(const std::string&)>& on_fatal_error = [](const std::string& what) {
+        ADD_FAILURE() << what;
+      }) {
     Fd listener = listen_tcp({kLoopback});
     member = {name, kLoopback, local_address(listener.get()).port, 1};
-    const ServerConfig config{
-        .membership = {"job-id", 0, secret}, .socket_path = socket_, .restarts_in_place = true};
+    const ServerConfig config{.membership = {.job_id = "job-id", .secret = secret, .links = links},
+                              .socket_path = socket_,
+                              .restarts_in_place = true};
     server_.emplace(config, Fd(), backend_, metrics_);
-    snapshots_.emplace(snapshot::Config{socket_ + snapshot::kSocketSuffix, "job-id", secret},
+    snapshots_.emplace(snapshot::Config{socket_ + snapshot::kSocketSuffix, "job-id", secret, links},
                        metrics_.snapshots());
     thread_.emplace(
         RestartThread::Config{.member = name,
                               .members_file = members_file_,
                               .policy = {.backoff_limit = 9, .first_delay = 0s, .is_replaceable = true},
-                              .on_fatal_error = [](const std::string& what) { ADD_FAILURE() << what; }},
+                              .on_fatal_error = on_fatal_error},
         config, std::move(listener), *server_, *snapshots_, metrics_, status);
     launcher = join_sidecar(restart_socket_path(socket_), {}).channel;
     report({});
@@ -170,6 +177,32 @@ TEST(InPlaceSidecars, TellTheCoordinatorOfASaveThatWasMadeInThisAttempt) {
   EXPECT_EQ(failures_before_save(1, {"2"}, "1"), 0);
   EXPECT_EQ(failures_before_save(2, {"3", "4"}, "2"), 2);
   EXPECT_EQ(failures_before_save(3, {}, "4"), 2);
+}
+
+TEST(InPlaceSidecars, HideTheListOfMembersOnlyWithTls) {
+  for (const Encryption encryption : {Encryption::kNone, Encryption::kTls}) {
+    const InPlacePod first("the coordinator's name", "secret", {.encryption = encryption});
+    InPlacePod second("b", "secret", {.encryption = encryption});
+    Relay relay({kLoopback, second.member.port});
+    second.member.port = relay.address().port;
+    issue_list(1, {&first, &second});
+    expect_attempt(0, {&first, &second});
+    EXPECT_EQ(relay.has_seen(first.member.name), encryption == Encryption::kNone);
+  }
+}
+
+TEST(InPlaceSidecars, BothEndIfOnlyOneEncrypts) {
+  Failure at_coordinator;
+  Failure at_member;
+  const InPlacePod first("a", "secret", {.encryption = Encryption::kTls},
+                         [&](const std::string& what) { at_coordinator.set(what); });
+  const InPlacePod second("b", "secret", {}, [&](const std::string& what) { at_member.set(what); });
+  issue_list(1, {&first, &second});
+  ASSERT_TRUE(eventually([&] { return at_coordinator.is_set() && at_member.is_set(); }));
+  EXPECT_THAT(error_of([&] { at_coordinator.throw_if_set(); }),
+              HasSubstr("has encryption: none where this worker has tls"));
+  EXPECT_THAT(error_of([&] { at_member.throw_if_set(); }),
+              HasSubstr("has encryption: tls where this worker has none"));
 }
 
 TEST(InPlaceSidecars, MissAMemberWithAnotherSecretOrNameOrNoLauncher) {

@@ -17,13 +17,14 @@ Pending receive(const TestGroup& group, int from, Ints& data, int tag = 0) {
 // Two ranks in one pod, and in two.
 class Transfer : public testing::TestWithParam<JobShape> {
  protected:
-  JobInProcess job{GetParam().layout, GetParam().kind};
+  JobInProcess job{GetParam()};
   TestRank a = job.connect(0);
   TestRank b = job.connect(1);
 };
 INSTANTIATE_TEST_SUITE_P(, Transfer,
-                         testing::Values(JobShape{"2"}, JobShape{"1,1"}, JobShape{"2", Ranks::kOnGpus},
-                                         JobShape{"1,1", Ranks::kOnGpus}),
+                         testing::Values(JobShape{"2"}, JobShape{"1,1"},
+                                         JobShape{.layout = "1,1", .links = {.encryption = Encryption::kTls}},
+                                         JobShape{"2", Ranks::kOnGpus}, JobShape{"1,1", Ranks::kOnGpus}),
                          shape_name);
 
 TEST_P(Transfer, BothSidesMayReceiveFirst) {
