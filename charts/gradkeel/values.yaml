@@ -13,6 +13,7 @@ directRuntimeClass: ""
 
 # Part of a TrainingJob's spec, which each new job gets where it sets nothing of its own: see docs/platform.md.
 #   ttlSecondsAfterFinished: 86400
+#   encryption: tls
 #   template:
 #     metadata:
 #       labels: {kueue.x-k8s.io/queue-name: default}

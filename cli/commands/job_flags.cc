@@ -33,6 +33,8 @@ constexpr auto kWordings = std::to_array<FlagWording>({
      "--intercept needs the aggregation sidecar: with none, the framework reduces"},
     {"spec.aggregation.watch", "--no-watch"},
     {"spec.aggregation.mps", "--mps"},
+    {"spec.aggregation.compression", "--compression"},
+    {"spec.encryption", "--encryption"},
     {"spec.aggregation.placement.ranks", "--ranks"},
     {"spec.aggregation.placement.exclude", "--exclude"},
     {"spec.aggregation.placement.reserved", "--reserved"},
@@ -63,6 +65,10 @@ JobFlags::JobFlags(Flags& flags) : flags_(flags) {
                "Fail at the first gradient that is not finite, and name its rank, step and parameter");
   flags.toggle("--no-watch", no_watch_, "Do not watch the NCCL calls that GPU ranks make themselves");
   flags.toggle("--mps", mps_, "Fail unless the ranks and the sidecar share their GPUs through MPS");
+  flags.choice("--compression", compression_, {"none", "bfloat16"},
+               "With bfloat16, float32 sums and means on the host cross between workers at half size");
+  flags.choice("--encryption", encryption_, {"none", "tls"},
+               "With tls, all that the workers' sidecars send each other is encrypted");
   flags.choice("--launch", launch_, {"perRank", "perPod"},
                "perRank (the default), or perPod to run the command once, as for torchrun");
   flags.toggle("--pass-local-rank", pass_local_rank_,
@@ -89,6 +95,8 @@ Json JobFlags::spec_from_flags() const {
   if (intercept_) spec["aggregation"]["intercept"] = true;
   if (no_watch_) spec["aggregation"]["watch"] = false;
   if (mps_) spec["aggregation"]["mps"] = true;
+  if (!compression_.empty()) spec["aggregation"]["compression"] = compression_;
+  if (!encryption_.empty()) spec["encryption"] = encryption_;
   if (placement_.any()) spec["aggregation"]["placement"] = Json::object();  // finish() fills it in
   if (hang_timeout_ > 0) spec["hangTimeoutSeconds"] = std::min(hang_timeout_, kLongestTimeout);
   if (start_timeout_ > 0) spec["startTimeoutSeconds"] = std::min(start_timeout_, kLongestTimeout);
@@ -232,6 +240,8 @@ LocalJob JobFlags::make_job() {
 std::vector<std::string> JobFlags::finish(LocalJob& job) {
   job_.placement = placement_.resolve(job.config.ranks.world_size(), job_.placement);
   job.config.placement = job_.placement;
+  if (!has_file())
+    job_.workers.front().replicas = job.config.ranks.workers();  // one for each of Slurm's tasks
   std::vector<std::string> warnings;
   for (const std::string& warning : api::find_warnings(job_)) {
     if (std::ranges::count(file_warnings_, warning) == 0) warnings.push_back(name_the_flag(warning));

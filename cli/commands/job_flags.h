@@ -67,6 +67,8 @@ class JobFlags {
   bool check_gradients_ = false;
   bool no_watch_ = false;
   bool mps_ = false;
+  std::string compression_;
+  std::string encryption_;
   PlacementFlags placement_;
   int hang_timeout_ = 0;
   int stall_timeout_ = 0;

@@ -43,8 +43,7 @@ Fd join_slurm_step(const SlurmTask& task, bool has_file, WorkerSelection& select
                            " tasks, but the job needs one for each worker; use srun --ntasks ",
                            ranks.workers()));
   }
-  RankCounts gathered =
-      exchange_rank_counts(task.count, task.number, ranks.world_size(), master, job.config.start_timeout);
+  RankCounts gathered = exchange_rank_counts(task.count, task.number, ranks.world_size(), master, job.config);
   ranks = gathered.ranks;
   if (!job.gpu_requests.empty()) job.gpu_requests = {{task.number, job.gpu_requests.at(0)}};
   selection.master = gathered.rendezvous.to_string();

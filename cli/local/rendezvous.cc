@@ -60,6 +60,8 @@ std::string ask_worker_0(Transport& transport, int own_number, Deadline deadline
   try {
     transport.connect(0, deadline);
   } catch (const Refused& refusal) {
+    if (refusal.result == handshake::Result::kOtherLinks)
+      throw InvalidInput(cat("cannot work with worker 0: ", refusal.what(), "; give every worker the same"));
     const bool secret = refusal.result == handshake::Result::kWrongSecret;
     throw InvalidInput(
         cat(refusal.what(), "; ",
@@ -129,12 +131,10 @@ Endpoints exchange_endpoints(const LocalJob& job, int worker, const Address& ren
                     " has a job file or placement flags that differ from worker 0's"));
     return true;
   };
-  // This job id and "roll call" below are part of the handshake, so machines on the last release send them
-  // too.
-  Transport transport(
-      {cat("meeting of ", job.config.job_name), attempt, endpoints.secret, job.config.ranks, worker,
-       [&](int) { return rendezvous; }, job.spec_text + placement::to_word(job.config.placement)},
-      std::move(listener), failure, {.on_mismatch = on_mismatch});
+  Transport transport({cat("meeting of ", job.config.job_name), attempt, endpoints.secret, job.config.ranks,
+                       worker, [&](int) { return rendezvous; },
+                       job.spec_text + placement::to_word(job.config.placement), job.config.links},
+                      std::move(listener), failure, {.on_mismatch = on_mismatch});
   const Milliseconds timeout = job.config.start_timeout;
   const Deadline deadline =
       Clock::now() + (attempt == 0 || follows_exit_program
@@ -161,16 +161,16 @@ Endpoints exchange_endpoints(const LocalJob& job, int worker, const Address& ren
 }
 
 RankCounts exchange_rank_counts(int workers, int worker, int own_ranks, const Address& rendezvous,
-                                Milliseconds timeout) {
+                                const WorkerConfig& config) {
   RankCounts gathered{.reservation = worker == 0 ? reserve_port() : Fd()};
   std::cerr << cat("gradkeel: counting the ranks of ", workers, " workers at ",
                    printable(rendezvous.to_string()),
                    ", one for each of Slurm's tasks; SLURM_STEP_NUM_TASKS=1 runs this one alone\n");
   AttemptFailure failure;
   Transport transport({"roll call", 0, shared_secret(), RankMap(std::vector(workers, 1)), worker,
-                       [&](int) { return rendezvous; }},
+                       [&](int) { return rendezvous; }, "", config.links},
                       worker == 0 ? listen_for_workers(rendezvous) : Fd(), failure);
-  const Deadline deadline = Clock::now() + timeout;
+  const Deadline deadline = Clock::now() + config.start_timeout;
   const std::vector<std::string> words =
       split(worker == 0 ? gather_rank_counts(transport, workers, own_ranks,
                                              local_address(gathered.reservation.get()).port, deadline)

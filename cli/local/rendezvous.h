@@ -41,6 +41,6 @@ struct RankCounts {
 
 // An exchange before that one, for workers that each know only how many ranks they have themselves.
 RankCounts exchange_rank_counts(int workers, int worker, int own_ranks, const Address& rendezvous,
-                                Milliseconds timeout);
+                                const WorkerConfig& config);
 
 }  // namespace gradkeel::cli

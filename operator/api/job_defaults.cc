@@ -14,8 +14,14 @@ constexpr const char* kJobDefaultsLabel = "gradkeel.io/job-defaults";
 
 // The CRD lets a running job gain or lose one of these, if it has gradkeel's own default value. With another
 // default that would change the job, so the record says which of them the job has taken from the defaults.
-constexpr std::array kFixedFields{"/aggregation/intercept", "/aggregation/mps", "/aggregation/watch",
-                                  "/backoffLimit",          "/restartStrategy", "/warmStandby"};
+constexpr std::array kFixedFields{"/aggregation/compression",
+                                  "/aggregation/intercept",
+                                  "/aggregation/mps",
+                                  "/aggregation/watch",
+                                  "/backoffLimit",
+                                  "/encryption",
+                                  "/restartStrategy",
+                                  "/warmStandby"};
 
 // A list to which the defaults add the entries that the job lacks.
 struct MergedList {

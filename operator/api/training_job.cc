@@ -27,6 +27,13 @@ void read_lifecycle(const Json& spec, TrainingJob& job) {
   job.ttl_seconds_after_finished = seconds("ttlSecondsAfterFinished");
 }
 
+LinkSettings read_links(const Json& spec) {
+  LinkSettings links;
+  if (text_at(spec, {"aggregation", "compression"}) == "bfloat16") links.compression = Compression::kBfloat16;
+  if (text_at(spec, {"encryption"}) == "tls") links.encryption = Encryption::kTls;
+  return links;
+}
+
 }  // namespace
 
 const Json& TrainingJob::pod_template() const { return at(*source, {"spec", "template"}); }
@@ -56,6 +63,7 @@ TrainingJob parse_job(std::shared_ptr<const Json> source) {
                   .intercepts = at(spec, {"aggregation", "intercept"}) == true,
                   .watches = at(spec, {"aggregation", "watch"}) != false,
                   .needs_mps = at(spec, {"aggregation", "mps"}) == true,
+                  .links = read_links(spec),
                   .master_port = static_cast<int>(integer_at(spec, {"masterPort"}, kDefaultMasterPort)),
                   .source = std::move(source)};
   read_lifecycle(spec, job);

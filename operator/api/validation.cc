@@ -137,7 +137,7 @@ void check_placement(const Field& placement, const JobSize& size) {
 }
 
 void check_aggregation(const Field& aggregation, const JobSize& size) {
-  aggregation.allow_only({"mode", "intercept", "watch", "mps", "placement"});
+  aggregation.allow_only({"mode", "intercept", "watch", "mps", "compression", "placement"});
   const bool aggregates = aggregation["mode"].choice("sidecar", "none") != "none";
   if (aggregation["intercept"].flag() && !aggregates)
     aggregation["intercept"].report("with mode: none the framework reduces; remove it, or use mode: sidecar");
@@ -145,6 +145,7 @@ void check_aggregation(const Field& aggregation, const JobSize& size) {
   if (aggregation["mps"].flag() && !aggregates)
     aggregation["mps"].report(
         "with mode: none the sidecar runs nothing on a GPU; remove it, or use mode: sidecar");
+  aggregation["compression"].choice("none", "bfloat16");
   check_placement(aggregation["placement"], size);
 }
 
@@ -325,10 +326,26 @@ std::vector<std::string> validate(const Json& job) {
   }
 
   const Field spec = root["spec"];
-  spec.allow_only({"workers", "template", "code", "sidecar", "launch", "gpuVisibility", "aggregation",
-                   "masterPort", "restartStrategy", "warmStandby", "backoffLimit", "fatalExitCodes",
-                   "suspend", "startTimeoutSeconds", "hangTimeoutSeconds", "stallTimeoutSeconds",
-                   "finishTimeoutSeconds", "activeDeadlineSeconds", "ttlSecondsAfterFinished"});
+  spec.allow_only({"workers",
+                   "template",
+                   "code",
+                   "sidecar",
+                   "launch",
+                   "gpuVisibility",
+                   "aggregation",
+                   "encryption",
+                   "masterPort",
+                   "restartStrategy",
+                   "warmStandby",
+                   "backoffLimit",
+                   "fatalExitCodes",
+                   "suspend",
+                   "startTimeoutSeconds",
+                   "hangTimeoutSeconds",
+                   "stallTimeoutSeconds",
+                   "finishTimeoutSeconds",
+                   "activeDeadlineSeconds",
+                   "ttlSecondsAfterFinished"});
   check_lifecycle(spec);
   const std::string launch = spec["launch"].choice("perRank", "perPod");
   if (spec["gpuVisibility"].choice("pod", "own") == "own" && launch == "perPod") {
@@ -344,6 +361,7 @@ std::vector<std::string> validate(const Json& job) {
   const JobSize size = check_workers(spec["workers"], in_place);
   check_resizing_on_host_network(spec);
   check_aggregation(spec["aggregation"], size);
+  spec["encryption"].choice("none", "tls");
   // The API server cannot read a command, so one that works only in a single pod is refused before it can
   // grow.
   const int64_t pods = size.can_change ? std::max<int64_t>(size.pods, 2) : size.pods;

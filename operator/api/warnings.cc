@@ -44,6 +44,34 @@ void warn_of_modes(const TrainingJob& job, const Field& spec) {
   }
 }
 
+void warn_of_links(const TrainingJob& job, const Field& spec) {
+  const Worker& first = job.workers.front();
+  const bool has_one_pod = job.workers.size() == 1 && first.replicas == 1 && !first.min_replicas;
+  constexpr const char* kOnePod =
+      "has no effect, since nothing crosses between pods in a job of one; remove it";
+  if (job.links.compression != Compression::kNone) {
+    const Field compression = spec["aggregation"]["compression"];
+    if (!job.aggregates) {
+      compression.report("has no effect, since with mode: none the framework reduces; remove it");
+    } else if (has_one_pod) {
+      compression.report(kOnePod);
+    } else if (job.uses_gpus()) {
+      compression.report(
+          "has no effect on tensors on a GPU, which NCCL carries as they are; for those, use DDP's "
+          "bf16_compress_hook");
+    }
+  }
+  if (job.links.encryption == Encryption::kNone) return;
+  if (has_one_pod) {
+    spec["encryption"].report(kOnePod);
+  } else if (!job.aggregates || job.uses_gpus()) {
+    spec["encryption"].report("has no effect on ",
+                              job.aggregates ? "tensors on a GPU, which NCCL carries"
+                                             : "tensors, which with mode: none the framework carries",
+                              " over sockets of its own; for those, use a network that encrypts");
+  }
+}
+
 void warn_of_exit_codes(const TrainingJob& job, const Field& codes) {
   if (job.fatal_exit_codes.empty()) return;
   if (job.per_pod && runs_torchrun(job) &&
@@ -219,6 +247,7 @@ std::vector<std::string> find_warnings(const TrainingJob& job) {
   const Field spec = Field(*job.source, "", warnings)["spec"];
   const Field trainer = spec["template"]["spec"]["containers"].items().front();
   warn_of_modes(job, spec);
+  warn_of_links(job, spec);
   warn_of_exit_codes(job, spec["fatalExitCodes"]);
   for (const Field& worker : spec["workers"].items()) warn_of_gpu_resources(worker["resources"]);
   warn_of_gpu_resources(trainer["resources"]);
@@ -239,13 +268,15 @@ std::vector<std::string> sidecar_image_warnings(const TrainingJob& job, bool def
   const bool has_own = spec["sidecar"]["image"].present();
   if (!has_own && !default_may_be_older) return warnings;
   const char* image = has_own ? "spec.sidecar.image" : "the chart's sidecar.image";
-  const auto warn = [&](const char* field) {
-    spec[field].report(
+  const auto warn = [&](const Field& field) {
+    field.report(
         "needs a sidecar image that supports it, and ", image,
         " may be too old; if the pods fail with an unknown flag, use the image of the operator's release");
   };
-  if (job.restarts_in_place) warn("restartStrategy");
-  if (job.stall_timeout_seconds) warn("stallTimeoutSeconds");
+  if (job.restarts_in_place) warn(spec["restartStrategy"]);
+  if (job.stall_timeout_seconds) warn(spec["stallTimeoutSeconds"]);
+  if (job.links.compression != Compression::kNone) warn(spec["aggregation"]["compression"]);
+  if (job.links.encryption != Encryption::kNone) warn(spec["encryption"]);
   for (const std::string& name : outside_references(job.trainer())) {
     // The operator writes out the others itself, and an image that can restart in place has been warned of.
     if (!is_rank_variable(job, name) || !(name.starts_with("PET_") || one_of(name, {"RANK", "LOCAL_RANK"})))

@@ -11,6 +11,7 @@ WorkerConfig worker_config(const api::TrainingJob& job, RankMap ranks) {
                       .intercepts = job.intercepts,
                       .watches = job.watches,
                       .needs_mps = job.needs_mps,
+                      .links = job.links,
                       .placement = job.placement,
                       .grace = std::chrono::seconds(job.grace_seconds()),
                       .start_timeout = std::chrono::seconds(job.start_timeout_seconds),

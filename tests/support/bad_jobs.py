@@ -74,6 +74,9 @@ BAD_JOBS = [
     _bad("unknown visibility", "spec.gpuVisibility", "own", gpuVisibility="all"),
     _bad("own per pod", "spec.gpuVisibility", "needs launch: perRank", gpuVisibility="own", launch="perPod"),
     _bad("unknown mode", "spec.aggregation.mode", "none", aggregation={"mode": "off"}),
+    _bad("unknown compression", "spec.aggregation.compression", "bfloat16", aggregation={"compression": "fp16"}),
+    _bad("unknown encryption", "spec.encryption", "tls", encryption="TLS"),
+    _bad("encryption as a flag", "spec.encryption", "must be", encryption=True),
     _bad("unserved", "spec.aggregation.intercept", "remove it", aggregation={"mode": "none", "intercept": True}),
     _bad("watch as text", "spec.aggregation.watch", "must be", aggregation={"watch": "false"}),
     _bad(
@@ -224,5 +227,6 @@ GOOD_JOBS = [
         ),
         id="elastic",
     ),
+    pytest.param(job(["true"], aggregation={"compression": "bfloat16"}, encryption="tls"), id="between pods"),
     pytest.param(job(["true"], workers=[{"gpuCount": 1}], restartStrategy="InPlace"), id="GPUs in place"),
 ]

@@ -51,6 +51,7 @@ spec:
                 [self.spec.?launch] == [oldSelf.spec.?launch] &&
                 [self.spec.?gpuVisibility] == [oldSelf.spec.?gpuVisibility] &&
                 self.spec.aggregation == oldSelf.spec.aggregation &&
+                [self.spec.?encryption] == [oldSelf.spec.?encryption] &&
                 [self.spec.?masterPort] == [oldSelf.spec.?masterPort] &&
                 [self.spec.?restartStrategy] == [oldSelf.spec.?restartStrategy] &&
                 [self.spec.?warmStandby] == [oldSelf.spec.?warmStandby] &&
@@ -127,6 +128,16 @@ spec:
                     has(self.aggregation.placement) == has(oldSelf.aggregation.placement) &&
                     (!has(self.aggregation.placement) || self.aggregation.placement == oldSelf.aggregation.placement)
                   fieldPath: .aggregation.placement
+                  message: *fixed
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) || (self.aggregation.?compression.orValue('') == 'bfloat16') ==
+                    (oldSelf.aggregation.?compression.orValue('') == 'bfloat16')
+                  fieldPath: .aggregation.compression
+                  message: *fixed
+                - rule: >-
+                    oldSelf.?suspend.orValue(false) ||
+                    (self.?encryption.orValue('') == 'tls') == (oldSelf.?encryption.orValue('') == 'tls')
+                  fieldPath: .encryption
                   message: *fixed
                 - rule: >-
                     oldSelf.?suspend.orValue(false) ||
@@ -564,6 +575,12 @@ spec:
                         Run the ranks and the sidecar under NVIDIA's Multi-Process Service (MPS), so that their
                         kernels can overlap. The job fails where it cannot have MPS. By default, false.
                       type: boolean
+                    compression:
+                      description: >-
+                        With bfloat16, sums and means of float32 tensors in host memory cross between pods at half
+                        size. They are rounded on the way, and every rank gets the same bits. By default, none.
+                      type: string
+                      enum: [none, bfloat16]
                     placement:
                       description: >-
                         Which ranks own KVStore values and BalancedOptimizer state, and so aggregate them. It
@@ -623,6 +640,12 @@ spec:
                             anyOf:
                               - enum: ["a size, such as 400Mi or 1.5GB"]
                               - {minimum: 0, pattern: '^[0-9]+((\.[0-9]+)? ?[kKMGTP]i?)?B?$'}
+                encryption:
+                  description: >-
+                    With tls, all that the sidecars send each other is encrypted, snapshots included. NCCL's and
+                    PyTorch's own sockets are not. By default, none.
+                  type: string
+                  enum: [none, tls]
                 masterPort:
                   description: >-
                     The port of PyTorch's rendezvous, on the first worker. It cannot be 9410 or 9411, which are the

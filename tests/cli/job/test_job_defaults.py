@@ -92,6 +92,14 @@ def test_the_charts_test_job_has_the_label_that_keeps_the_defaults_from_it(tmp_p
     assert pod_with(tmp_path, test_job, values)["spec"]["schedulerName"] == "chart"
 
 
+@pytest.mark.parametrize(("own", "is_encrypted"), [({}, True), ({"encryption": "none"}, False)])
+def test_a_job_takes_the_charts_encryption_unless_it_has_its_own(tmp_path, own, is_encrypted):
+    # An image that the job names gets flags, so one that is too old for this flag fails.
+    document = job(["true"], sidecar={"image": "older"}, **own)
+    pod = pod_with(tmp_path, document, {"jobDefaults": {"encryption": "tls"}})
+    assert ('"--encryption", "tls"' in json.dumps(pod)) == is_encrypted
+
+
 def test_a_job_may_mount_a_volume_that_only_the_defaults_have(tmp_path):
     own = job(["true"], trainer={"volumeMounts": [{"name": "data", "mountPath": "/data"}]})
     assert run(tmp_path, own, {}, "validate").returncode == 2

@@ -26,10 +26,10 @@ def worker(tmp_path):
 
         files = itertools.count()
 
-        def start(document, number, **variables):
+        def start(document, number, *flags, **variables):
             path = write(tmp_path, document, f"{next(files)}.json")
             environment = {**os.environ, "XDG_CONFIG_HOME": str(tmp_path), **variables}
-            return started(path, "--worker", number, "--master", master, env=environment)
+            return started(path, "--worker", number, "--master", master, *flags, env=environment)
 
         yield start
 
@@ -82,6 +82,40 @@ def test_a_job_file_that_differs_fails_both_workers(worker, other):
         assert "give every worker the same job file" in finish(second).stderr
         assert "has a job file or placement flags that differ" in finish(first).stderr
         assert (first.returncode, second.returncode) == (1, 2)
+
+
+def test_machines_meet_and_reduce_over_tls(worker):
+    document = job([jobs.C_RANK], [1, 2], encryption="tls")
+    with worker(document, 0) as first, worker(document, 1) as second:
+        assert succeeded(finish(first)) == ["[rank 0] sum 3 6"]
+        assert succeeded(finish(second)) == ["[rank 1] sum 3 6", "[rank 2] sum 3 6"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "values"),
+    [
+        ("encryption", ("tls", "none")),
+        ("encryption", ("none", "tls")),
+        ("compression", ("bfloat16", "none")),
+        ("compression", ("none", "bfloat16")),
+    ],
+)
+def test_workers_that_differ_in_a_setting_are_both_refused_before_any_rank_starts(worker, setting, values):
+    document = job(["echo", "started"], [1, 1], startTimeoutSeconds=9999)
+    with (
+        worker(document, 0, f"--{setting}", values[0]) as first,
+        worker(document, 1, f"--{setting}", values[1]) as second,
+    ):
+        results = finish(first), finish(second)
+    assert [(each.returncode, each.stdout) for each in results] == [(1, ""), (2, "")]
+    for result, own, other in zip(results, values, values[::-1], strict=True):
+        assert f"has {setting}: {other} where this worker has {own}" in result.stderr
+
+
+def test_a_job_file_that_differs_in_its_encryption_has_that_named(worker):
+    with worker(job(["true"], [1, 1]), 0) as first, worker(job(["true"], [1, 1], encryption="tls"), 1) as second:
+        assert "has encryption: tls where this worker has none" in finish(first).stderr
+        assert "has encryption: none where this worker has tls" in finish(second).stderr
 
 
 def test_two_machines_with_one_number_fail_the_rendezvous(worker):

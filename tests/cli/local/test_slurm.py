@@ -34,6 +34,20 @@ def task(tmp_path):
         yield start
 
 
+def test_tasks_that_differ_in_encryption_are_refused_as_they_count_their_ranks(task):
+    first = task(0, "--cpu-ranks", 1, "--encryption", "tls", "--", "true")
+    second = task(1, "--cpu-ranks", 1, "--", "true")
+    for process, said in [(first, "none where this worker has tls"), (second, "tls where this worker has none")]:
+        errors = finish(process).stderr
+        assert (f"has encryption: {said}" in errors, "workers to meet" in errors) == (True, False)
+
+
+def test_encrypting_tasks_of_one_worker_each_get_no_warning(task):
+    tasks = [task(number, "--cpu-ranks", number + 1, "--encryption", "tls", "--", jobs.C_RANK) for number in [0, 1]]
+    for result in map(finish, tasks):
+        assert (succeeded(result)[0].endswith("sum 3 6"), "warning" in result.stderr) == (True, False)
+
+
 def test_tasks_with_unequal_ranks_make_one_job(task):
     tasks = [task(number, "--cpu-ranks", number + 1, "--exclude", 2, "--", jobs.C_RANK) for number in [1, 0]]
     assert [succeeded(finish(each)) for each in tasks] == [

@@ -93,6 +93,18 @@ TEST(WorkerConfig, BothProgramsLearnThatAJobIsNotWatched) {
   }
 }
 
+// A sidecar of an older release refuses a key or a flag that it does not know, so it cannot run in plain
+// text.
+TEST(WorkerConfig, CompressionAndEncryptionReachTheSidecarInBothForms) {
+  WorkerConfig config = full_config();
+  config.links = {Compression::kBfloat16, Encryption::kTls};
+  EXPECT_EQ(from_document(to_document(config), kSidecar).links, config.links);
+  EXPECT_THAT(join(to_flags(config, kSidecar), " "), HasSubstr("--compression bfloat16 --encryption tls"));
+  EXPECT_EQ(read_arguments(to_flags(config, kSidecar), kSidecar).links, config.links);
+  EXPECT_THAT(error_of([] { from_document(document_with(R"(, "encryption": "ssl")"), kSidecar); }),
+              HasSubstr("encryption: must be none or tls, not ssl"));
+}
+
 TEST(WorkerConfig, DefaultsAreLeftOutAndMayBeSpeltOut) {
   const WorkerConfig config = read_arguments(
       split("--ranks 1 --worker 0 --attempt 0 --master m:1 --socket /s --pod p --launch perRank --grace 30 "

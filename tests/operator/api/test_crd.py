@@ -79,6 +79,7 @@ def test_a_refused_change_names_its_field_and_no_other(api):
         "sidecar": {"image": "x"},
         "launch": "perPod",
         "gpuVisibility": "own",
+        "encryption": "tls",
         "masterPort": 1,
         "restartStrategy": "InPlace",
         "warmStandby": False,
@@ -86,6 +87,7 @@ def test_a_refused_change_names_its_field_and_no_other(api):
         "fatalExitCodes": None,
     }
     aggregation = {"mode": "none", "intercept": True, "watch": False, "mps": True, "placement": {"exclude": [1]}}
+    aggregation["compression"] = "bfloat16"
     assert set(FIELDS) == {*free, *fixed, "aggregation"}
     assert set(FIELDS["aggregation"]["properties"]) == set(aggregation)
     changes = {name: {name: value} for name, value in fixed.items()}
@@ -111,6 +113,7 @@ def test_a_job_stored_without_a_field_may_spell_out_its_default(api):
     aggregation = {"watch": True, "intercept": False, "mps": False, "mode": "sidecar"}
     assert stored.refusals(aggregation=aggregation, restartStrategy="Recreate", warmStandby=True) == []
     assert stored.refusals(launch="perRank", gpuVisibility="pod", masterPort=29500) == []
+    assert stored.refusals(aggregation={"compression": "none"}, encryption="none") == []
 
 
 def test_a_job_stored_with_the_former_default_of_replicas_can_be_applied_again(api):

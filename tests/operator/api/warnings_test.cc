@@ -94,6 +94,29 @@ TEST(Warnings, ASidecarImageOfUnknownAgeMayLackTheNewestSettings) {
   EXPECT_THAT(
       of("stallTimeoutSeconds: 9", true),
       warns_only("spec.stallTimeoutSeconds: needs a sidecar image that supports it, and the chart's"));
+  EXPECT_THAT(of("encryption: tls", true), warns_only("spec.encryption: needs a sidecar image"));
+  EXPECT_THAT(of("aggregation: {compression: bfloat16}", true),
+              warns_only("spec.aggregation.compression: needs a sidecar image"));
+}
+
+TEST(Warnings, CompressionAndEncryptionAreForWhatTheSidecarsCarryBetweenPods) {
+  const auto of = [](const std::string& workers, const char* mode) {
+    return warnings_of(
+        cat(workers, "encryption: tls\naggregation: {compression: bfloat16, mode: ", mode, '}'));
+  };
+  const auto say = [](const char* of_compression, const char* of_encryption) {
+    return ElementsAre(StartsWith(cat("spec.aggregation.compression: has no effect", of_compression)),
+                       StartsWith(cat("spec.encryption: has no effect", of_encryption)));
+  };
+  const std::string two_pods = "workers: [{cpuRanks: 1, replicas: 2}]\n";
+  EXPECT_THAT(of(two_pods, "sidecar"), IsEmpty());
+  EXPECT_THAT(of("workers: [{cpuRanks: 1, minReplicas: 1}]\nrestartStrategy: InPlace\n", "sidecar"),
+              IsEmpty());
+  EXPECT_THAT(of("workers: [{cpuRanks: 2}]\n", "sidecar"),
+              say(", since nothing crosses", ", since nothing crosses"));
+  EXPECT_THAT(of(two_pods, "none"), say(", since with mode: none", " on tensors, which with mode: none"));
+  EXPECT_THAT(of(kMixed, "sidecar"), say(" on tensors on a GPU", " on tensors on a GPU"));
+  EXPECT_THAT(warnings_of(kOnGpus + "encryption: none\naggregation: {compression: none}"), IsEmpty());
 }
 
 TEST(Warnings, OnlyGpuRanksAreWatched) {
