@@ -1,6 +1,9 @@
 """Runs clang-tidy on each file of a build that has not passed with the same inputs before.
 
 tidy.py BUILD_FOLDER CACHE_FOLDER
+
+Most of a file's time goes into its headers, so files of one folder and target are first checked as one text. If that
+fails, for a finding or because their names collide, each is checked alone, and only that result counts.
 """
 
 import functools
@@ -11,10 +14,14 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+BATCH_SIZE = 16
+
+Entry = dict[str, str]  # of compile_commands.json
 
 
 @functools.cache
@@ -29,7 +36,7 @@ def files_read(build: Path) -> dict[str, list[str]]:
     return {head.split(": #deps")[0]: [line.strip() for line in lines] for head, *lines in records}
 
 
-def prepare_for_clang(entries: list[dict[str, str]], folder: Path) -> None:
+def prepare_for_clang(entries: list[Entry], folder: Path) -> None:
     """Writes the build's commands with Clang's own precompiled header in place of GCC's."""
     gccs = re.compile(r" -include \S+cmake_pch\.hxx")
     sample = next(entry["command"] for entry in entries if gccs.search(entry["command"]))
@@ -41,30 +48,59 @@ def prepare_for_clang(entries: list[dict[str, str]], folder: Path) -> None:
     (folder / "compile_commands.json").write_text(json.dumps(commands))
 
 
+def in_batches(entries: list[Entry]) -> list[list[Entry]]:
+    """The files of a batch share their target, their folder and their flags."""
+    alike = defaultdict(list)
+    for entry in entries:
+        alike[os.path.dirname(entry["output"]), entry["command"].rpartition(" -o ")[0]].append(entry)
+    return [each[start : start + BATCH_SIZE] for each in alike.values() for start in range(0, len(each), BATCH_SIZE)]
+
+
+def run_tidy(batch: list[Entry], scratch: Path) -> subprocess.CompletedProcess[str]:
+    """clang-tidy reads the whole batch under the first file's name, since some checks ignore included files."""
+    first = batch[0]["file"]
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        text, overlay = Path(folder, "text"), Path(folder, "overlay.json")
+        text.write_bytes(b"\n".join(Path(entry["file"]).read_bytes() for entry in batch))
+        replaced = {"type": "file", "name": first, "external-contents": str(text)}
+        overlay.write_text(json.dumps({"version": 0, "use-external-names": False, "roots": [replaced]}))
+        command = ["clang-tidy", "--quiet", "-p", str(scratch), f"--vfsoverlay={overlay}", first]
+        return subprocess.run(command, capture_output=True, text=True)
+
+
+def passing(batch: list[Entry], scratch: Path) -> list[Entry]:
+    """The files of the batch that pass. It prints the findings in the others."""
+    result = run_tidy(batch, scratch)
+    if result.returncode == 0:
+        return batch
+    if len(batch) > 1:
+        return [entry for entry in batch if passing([entry], scratch)]
+    print(result.stdout or result.stderr, flush=True)
+    return []
+
+
 def main(build: Path, cache: Path, scratch: Path) -> int:
     cache.mkdir(parents=True, exist_ok=True)
     inputs = files_read(build)
     setting = [subprocess.check_output(["clang-tidy", "--version"], text=True), digest_of(ROOT / ".clang-tidy")]
     setting.append(digest_of(ROOT / "cmake/standard.h"))
-    arguments = ["--quiet", "-p", str(scratch)]
 
-    def check(entry: dict[str, str]) -> bool:
+    def mark_of_passing(entry: Entry) -> Path:
         sources = [digest_of(build / name) for name in inputs[os.path.relpath(build / entry["output"], build)]]
         key = json.dumps([setting, entry["command"].replace(str(ROOT), ""), sources])
-        passed = cache / hashlib.sha256(key.encode()).hexdigest()
-        if passed.exists():
-            return True
-        result = subprocess.run(["clang-tidy", *arguments, entry["file"]], capture_output=True, text=True)
-        if result.returncode != 0:
-            print(result.stdout or result.stderr, flush=True)
-            return False
-        passed.touch()
-        return True
+        return cache / hashlib.sha256(key.encode()).hexdigest()
+
+    def count_failures(batch: list[Entry]) -> int:
+        passed = passing(batch, scratch)
+        for entry in passed:
+            mark_of_passing(entry).touch()
+        return len(batch) - len(passed)
 
     entries = json.loads((build / "compile_commands.json").read_text())
+    unchecked = [entry for entry in entries if not mark_of_passing(entry).exists()]
     prepare_for_clang(entries, scratch)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        failures = list(pool.map(check, entries)).count(False)
+        failures = sum(pool.map(count_failures, in_batches(unchecked)))
     print(f"clang-tidy found problems in {failures} of {len(entries)} files")
     return 1 if failures else 0
 
