@@ -1,6 +1,7 @@
 """What `make test` keeps and says. Its steps are small stand-ins here, which run the real pytest, CTest and Ninja."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -61,6 +62,17 @@ def test_a_run_that_passes_logs_every_step_and_keeps_the_log_of_the_run_before(c
     assert checkout.steps_run() == STEPS
     assert checkout.output.splitlines()[-1].startswith("==> Nothing has failed")
     assert {log.read_text() for log in checkout.folder.glob("build/test-logs/*")} == {earlier, checkout.output}
+
+
+def test_the_summary_has_each_steps_time_and_the_slowest_tests_of_all_steps(checkout):
+    (checkout.folder / "test_some.py").write_text("import time\ndef test_long(): time.sleep(1)\n")
+    checkout.run({"test-cluster": f"{PYTEST} --durations=5", "test-python": "echo '900.25s setup    test_b.py::test'"})
+    tests, steps = checkout.output.partition("==> The slowest of pytest's tests:\n")[2].split("==> The steps")
+    assert tests.startswith("     900 s  test_b.py::test (setup, in test-python)\n")
+    assert re.search(r"^ +[1-9]\d* s  \S*test_some.py::test_long \(call, in test-cluster\)$", tests, re.M)
+    seconds = {step: int(time) for time, step in re.findall(r"^ +(\d+) s  make (\S+)$", steps, re.M)}
+    assert list(seconds) == STEPS
+    assert seconds["test-cluster"] >= 1
 
 
 def test_python_tests_that_fail_are_named_and_the_other_steps_still_run(checkout):
