@@ -5,6 +5,10 @@
 .PHONY: test test-quick build-sanitizers test-sanitizers test-python test-cluster test-releases test-kueue test-gpu
 
 PYTEST := scripts/dev pytest
+# These suites test what the operator decides and renders, and not how its threads work together. So only
+# test-releases repeats them under ThreadSanitizer.
+SEQUENTIAL_OPERATOR_TESTS := api render controller/test_defaults_and_limits.py controller/test_health_and_templates.py \
+	controller/test_operator_kueue.py controller/test_operator_neighbours.py
 
 # The records of these targets' many runs would push out the developer's own.
 ifneq ($(filter bench% soak% test%,$(MAKECMDGOALS)),)
@@ -42,19 +46,19 @@ test: ## Build, lint and test, with a log in build/test.log. It leaves out test-
 	@scripts/test
 
 test-quick: build-tests ## Build, and run the C++ tests: the edit-and-test loop
-	scripts/dev ctest --test-dir build/release --output-on-failure --no-tests=error
+	scripts/dev ctest --test-dir build/release --output-on-failure --no-tests=error --parallel 2
 
 build-sanitizers:
 	scripts/build asan sidecar_tests sidecar_monitor_tests sidecar_telemetry_tests
 	scripts/build tsan sidecar_tests operator_tests gradkeel-operator sidecar_monitor_tests sidecar_telemetry_tests
 
 test-sanitizers: build-sanitizers ## Test the sidecar under AddressSanitizer with UBSan, and it and the operator under ThreadSanitizer
-	scripts/dev ctest --test-dir build/asan --output-on-failure --no-tests=error -R sidecar
+	scripts/dev ctest --test-dir build/asan --output-on-failure --no-tests=error -R sidecar --parallel 2
 	scripts/dev ctest --test-dir build/tsan --output-on-failure --no-tests=error -R 'sidecar|operator'
-	$(PYTEST) tests/operator --thread-sanitizer
+	$(PYTEST) tests/operator --thread-sanitizer -m 'not slow' $(addprefix --ignore=tests/operator/,$(SEQUENTIAL_OPERATOR_TESTS))
 
 test-python: build-tests ## Run the tests that use real processes and PyTorch
-	$(PYTEST) tests --ignore=tests/cluster --ignore=tests/releases
+	$(PYTEST) tests --ignore=tests/cluster --ignore=tests/releases -m 'not slow'
 
 test-cluster: build-tests ## Run the tests that need a cluster. With CI=true, a skipped one is a failure
 	$(PYTEST) tests/cluster -m 'not slow'
@@ -84,8 +88,10 @@ soak-scheduling: build ## Queue $JOBS (200) random GPU jobs under each allocatio
 	PYTHONPATH=tests scripts/dev python tests/soak/scheduling_soak.py --jobs $(or $(JOBS),200) --seed $(or $(SEED),1) \
 		$(addprefix --allocation ,$(ALLOCATION)) $(if $(RELEASED),--last-release)
 
-test-releases: build-tests ## Test other PyTorch releases, Slurm, a first build, an upgrade and a lost node. It downloads about 4 GB
+test-releases: build-tests build-sanitizers ## Run the tests marked slow, and test other PyTorch releases, Slurm, a first build and an upgrade. It downloads about 4 GB
 	$(PYTEST) tests/cluster -m slow
+	$(PYTEST) tests --ignore=tests/cluster --ignore=tests/releases -m slow
+	$(PYTEST) tests/operator --thread-sanitizer
 	$(PYTEST) tests/releases
 
 test-kueue: build ## Test beside the real Kueue, built from the checkout in $KUEUE_SOURCE

@@ -38,9 +38,16 @@ gradkeel_tests(sidecar_monitor_tests FILES sidecar/monitor/*.cc sidecar/peer/mes
 gradkeel_tests(sidecar_telemetry_tests FILES sidecar/telemetry/*.cc LINK sidecar_telemetry gpu_sim_support
   prometheus-cpp::core)
 
-# These two count the messages of a thousand pods on one thread, which takes a sanitizer minutes.
 if(GRADKEEL_SANITIZE)
-  set_tests_properties(sidecar_monitor_tests PROPERTIES ENVIRONMENT "GTEST_FILTER=-*RestartCost*:RestartMessages.*")
+  # These repeat the other tests' steps for a thousand pods or for hours of virtual time, which takes a sanitizer minutes.
+  set(left_out *RestartCost* RestartMessages.* *.WithoutATimeoutALateRankIsOnlyWarnedOf/*
+    *.NothingIsTimedBeforeTheFirstCollectiveHasFinished/*)
+  # A job in virtual time has one thread, so it cannot race.
+  if(GRADKEEL_SANITIZE STREQUAL thread)
+    list(APPEND left_out DebuggingTest.* MonitorTest.* StallTest.* WatchedCalls.* WatchedStallTest.* Restarts*)
+  endif()
+  list(JOIN left_out : left_out)
+  set_tests_properties(sidecar_monitor_tests PROPERTIES ENVIRONMENT "GTEST_FILTER=-${left_out}")
 endif()
 
 # The sidecar, with the client and all else that a collective passes through.

@@ -7,7 +7,7 @@ from pathlib import Path
 import faults
 import pytest
 
-from support.checkpointed import INSTANTS, PROGRAM, TrainingRecords
+from support.checkpointed import PROGRAM, TrainingRecords
 from support.cluster import ON_EACH_NODE
 from support.jobs import wait_for
 from support.rank_records import process_of
@@ -61,11 +61,10 @@ def test_killed_ranks_and_lost_pods_cost_at_most_two_steps_each_and_change_no_bi
     assert 4 * 16 * MIB <= shared_memory_charged_to(sidecar_of(job.members[0])) < 5 * 16 * MIB
     assert shared_memory_charged_to(process_of(job.steps[0])) < 16 * MIB
 
-    for instant in INSTANTS:
-        old = job.attempt
-        records.kill_at_random(old, instant, rng)
-        records.check_goes_on(old, await_saves(job))
-        await_restored_from(job, "memory")
+    old = job.attempt
+    records.kill_at_random(old, "anywhere", rng)  # test_checkpoint_soak.py also kills within `save` and `restore`
+    records.check_goes_on(old, await_saves(job))
+    await_restored_from(job, "memory")
     assert job.identities() == pods
 
     for worker, remove in [
@@ -87,6 +86,7 @@ def test_killed_ranks_and_lost_pods_cost_at_most_two_steps_each_and_change_no_bi
     records.check_same_bits(unbroken.records)
 
 
+@pytest.mark.slow  # test_elastic.py resizes pods, and test_snapshot_exit.py shows that a scale-down loses no part
 def test_an_elastic_job_goes_on_from_its_step_with_a_third_of_its_pods_and_then_with_more(train):
     """With no disk. Of the three parts, one is only on the two pods that leave."""
     job = train([{"cpuRanks": 1, "replicas": 3, "minReplicas": 1}], "job")
@@ -120,6 +120,7 @@ def test_a_suspended_job_writes_its_last_step_and_resumes_from_disk_under_either
         job.records.finish()
 
 
+@pytest.mark.slow  # test_checkpoint_memory.py shows the refusal
 def test_under_a_limit_with_room_for_only_one_save_the_first_says_how_much_is_lacking(train, namespace, tmp_path):
     """This cluster enforces no limits. So the sidecar is shown the files of a limited cgroup, of either version."""
     limit, used, margin, part = 128 * MIB, 8 * MIB, 32 * MIB, 64 * MIB

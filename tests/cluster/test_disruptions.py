@@ -55,6 +55,7 @@ def test_an_eviction_or_a_suspension_is_free_and_a_killed_rank_is_not(namespace,
     assert re.search(r"rank 1 .*(SIGKILL|signal 9)", status["message"])
 
 
+@pytest.mark.slow  # restart_test.cc shows when a job is requeued, and test_lifecycle.py requeues one
 def test_two_jobs_that_each_get_half_of_their_pods_both_finish_and_the_older_first(gpu_jobs, namespace):
     """They have no GPUs, so they do not wait in line. No two of their pods may share a node."""
     halves = [{"cpuRanks": 1, "replicas": 2}]
@@ -122,6 +123,7 @@ def test_a_lost_node_is_free_and_a_stuck_pod_keeps_only_its_gpus(namespace, gpu_
     )
 
 
+@pytest.mark.slow  # test_operator_recovery.py kills the operator, expires its watches and changes the leader
 def test_the_operator_and_the_api_server_die_and_no_job_is_disturbed_or_restarted_twice(namespace):
     for name in ("job", "other"):
         namespace.apply(job(SAVES_ON_SIGTERM, [1], name=name, backoffLimit=3))

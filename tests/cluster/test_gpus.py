@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from gpu_jobs import (
     GpuJobs,
     changed,
@@ -128,6 +129,7 @@ def test_without_pci_addresses_an_index_is_refused_and_a_count_still_learns_its_
         assert [uuid for _, _, uuid in places(gpu_jobs.finish())] == gpu_jobs.output()
 
 
+@pytest.mark.slow  # test_operator.py upgrades the chart beside a running job
 def test_a_job_from_before_the_gpu_and_lifecycle_fields_survives_the_upgrade(namespace):
     def remove_gpu_fields(crd):
         schema = crd["versions"][0]["schema"]["openAPIV3Schema"]

@@ -4,6 +4,7 @@ import contextlib
 import re
 
 import faults
+import pytest
 from gpu_jobs import machine_of, uuids
 from recorded_job import counts
 
@@ -100,6 +101,7 @@ def test_a_dead_sidecar_replaces_only_its_pod_and_a_fatal_exit_code_ends_the_job
     assert job.records.attempts()[-1] == job.attempt
 
 
+@pytest.mark.slow  # restart_test.cc and test_in_place_soak.py have faults that overlap
 def test_a_second_fault_arrives_during_a_restart(start):
     job = start(THREE_RANKS, backoffLimit=9, pod=NEVER_KILLED)
     job.await_training()
@@ -135,6 +137,7 @@ def test_a_second_fault_arrives_during_a_restart(start):
     assert status["restarts"] == 4
 
 
+@pytest.mark.slow  # test_operator_recovery.py kills it at every write, and restart_test.cc restarts without it
 def test_the_operator_is_killed_during_a_restart_and_ranks_restart_while_it_is_down(start):
     replacing = start(ON_EACH_NODE, "replacing", backoffLimit=0, pod=NEVER_KILLED)
     restarting = start(ON_EACH_NODE, "restarting", backoffLimit=2, pod=NEVER_KILLED)
@@ -164,6 +167,7 @@ def test_the_operator_is_killed_during_a_restart_and_ranks_restart_while_it_is_d
     assert len(replacing.records.attempts()) == 2
 
 
+@pytest.mark.slow  # tests/operator/decide shows the requeue, and test_checkpoints.py suspends such a job
 def test_a_pod_that_does_not_return_in_time_requeues_the_job_and_a_suspended_job_resumes(start, namespace):
     job = start(ON_EACH_NODE, backoffLimit=0)
     job.await_training()

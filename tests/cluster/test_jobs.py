@@ -24,6 +24,7 @@ def sidecar_processes(namespace):
     return sorted(found, key=lambda each: jobs.worker_config(each).get("worker", 0))
 
 
+@pytest.mark.slow  # test_build.py runs the demo without a cluster, and test_release.py scrapes with Prometheus
 def test_the_demo_names_a_stuck_rank_and_trains_through_a_kill_and_shows_what_prometheus_scraped(cluster):
     output = in_cluster(sys.executable, "scripts/lib/demo.py", "cluster")
     assert_shows_the_hang(output, uuids("node-0", 3, 1, 2))
@@ -190,6 +191,7 @@ def test_gradkeel_run_spans_machines(namespace, tmp_path):
         assert jobs.succeeded(jobs.finish(zero)) == ["[rank 0] sum 3 6"]
 
 
+@pytest.mark.slow  # test_placement_runs.py runs it without a cluster
 def test_the_pinned_example_sums_on_its_rank(namespace):
     namespace.kubectl("apply", "-f", jobs.ROOT / "examples/pinned.yaml")
     namespace.wait("Succeeded", "pinned")

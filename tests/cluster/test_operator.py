@@ -17,7 +17,11 @@ from support.jobs import ROOT, TIMEOUT, job, shell, wait_for
 NOWHERE = [{"cpuRanks": 1, "node": "no-such-node"}]
 
 
-@pytest.mark.parametrize(("document", "path", "remedy"), [*BAD_JOBS, *BAD_ON_A_CLUSTER])
+# test_crd.py sends all of them to a real API server, without kubectl.
+OTHER_BAD_JOBS = [pytest.param(*each.values, id=each.id, marks=pytest.mark.slow) for each in BAD_JOBS[3:]]
+
+
+@pytest.mark.parametrize(("document", "path", "remedy"), [*BAD_JOBS[:3], *OTHER_BAD_JOBS, *BAD_ON_A_CLUSTER])
 def test_a_bad_job_is_refused_at_apply_with_its_path_and_remedy(cluster, document, path, remedy):
     output = Namespace("default").apply(document, check=False)
     assert "created" not in output

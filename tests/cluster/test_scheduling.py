@@ -1,5 +1,7 @@
 """The order of GPU jobs, on two nodes with eight simulated GPUs each."""
 
+import pytest
+
 from support.cluster import SYSTEM
 from support.jobs import wait_for
 
@@ -7,6 +9,7 @@ OVER_HALF_OF_EACH_NODE = [{"gpuCount": 5, "replicas": 2}]
 LIGHT = {"aggregation": {"mode": "none"}}
 
 
+@pytest.mark.slow  # tests/operator/admission shows the same with a real scheduler
 def test_a_sweep_runs_one_job_after_another_and_an_urgent_job_preempts_a_whole_one(gpu_jobs, namespace):
     def position(name):
         return namespace.status(name).get("queue", {}).get("position")

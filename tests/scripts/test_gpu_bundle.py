@@ -22,6 +22,11 @@ PATIENT = ["--slower", "6"]  # so that no time limit ends a part on a loaded mac
 MIB = 1 << 20
 
 
+def slow(*values):
+    """A further case of a test, which only `make test-releases` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     subprocess.run([jobs.ROOT / "scripts/test-gpu", "bundle"], check=True)
@@ -80,7 +85,7 @@ def test_a_part_may_borrow_saved_time_but_not_a_later_parts(saved, left, limit):
 # On the simulator
 
 
-@pytest.mark.parametrize(("gpus", "nccl"), [(1, 23203), (1, 22706), (2, 22706)])
+@pytest.mark.parametrize(("gpus", "nccl"), [slow(1, 23203), slow(1, 22706), (2, 22706)])
 def test_the_parts_without_pytorch_pass_on_the_simulator(bundle, tmp_path, gpus, nccl):
     machine = Machine(tmp_path, gpus, nccl=nccl)
     result = run_bundle(bundle, tmp_path, "--only", "contract", "c", *PATIENT, machine=machine)
@@ -140,7 +145,9 @@ def test_bad_options_are_refused(bundle, tmp_path, options, message):
 FAULTS = [*verdicts.MISMATCHES, *verdicts.HANGS]
 
 
-@pytest.mark.parametrize(("gpus", "nccl", "faults"), [(1, 22705, FAULTS), (3, 22809, ["wrong-root", "skipped-call"])])
+@pytest.mark.parametrize(
+    ("gpus", "nccl", "faults"), [(1, 22705, FAULTS), slow(3, 22809, ["wrong-root", "skipped-call"])]
+)
 def test_every_fault_is_named_through_the_bundles_plugin(bundle, tmp_path, gpus, nccl, faults):
     """Each on a machine of its own, all at once, since they mostly wait for a timeout.
 
@@ -252,12 +259,15 @@ def test_a_way_that_dies_or_is_not_what_it_claims_fails_and_the_others_are_measu
 # On CPU ranks, with the real PyTorch
 
 
-@pytest.mark.parametrize("part", ["collectives", "one-queue", "training", "own-group", "no-alarm", "wrong-root"])
+@pytest.mark.parametrize(
+    "part", ["collectives", *map(slow, ["one-queue", "training", "own-group", "no-alarm", "wrong-root"])]
+)
 def test_the_parts_with_pytorch_pass_on_the_cpu_against_gloo(bundle, tmp_path, part):
     result = run_bundle(bundle, tmp_path, "--only", part, *PATIENT)
     assert (result.returncode, result.statuses) == (0, {part: "passed"}), result.stdout + result.stderr
 
 
+@pytest.mark.slow  # it only rehearses a measurement on hardware
 def test_bandwidth_is_measured_on_the_cpu(bundle, tmp_path):
     result = run_bundle(bundle, tmp_path, "--only", "bandwidth", *PATIENT)
     assert result.statuses["bandwidth"] != "failed", result.stdout  # the others depend on this machine's speed
@@ -278,6 +288,7 @@ with contextlib.ExitStack() as stack:
 """
 
 
+@pytest.mark.slow  # it only rehearses a measurement on hardware
 def test_both_models_train_when_asked_on_the_cpu(bundle, tmp_path):
     seconds, codes = run_in_bundle(bundle, ONE_WAY, tmp_path)
     assert ([each > 0 for each in seconds], codes) == ([True, True], [0, 0])

@@ -46,6 +46,7 @@ def test_the_vgg_example_is_level_and_logs_the_plan_that_gradkeel_plan_prints():
     assert printed[printed.index("\n") :] in logged
 
 
+@pytest.mark.slow  # test_optimizer.py checks the balance on a small model, and the test above on VGG
 def test_the_benchmark_finds_the_fullest_rank_within_a_thousandth_of_the_mean():
     output = finished("--cpu-ranks", 3, "--", sys.executable, "tests/benchmarks/optimizer_memory.py").stdout
     ratios = {(model, name): float(ratio) for model, name, ratio in re.findall(r"(\w+) +(\w+)Optimizer +(\S+)", output)}

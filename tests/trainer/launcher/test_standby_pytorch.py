@@ -27,7 +27,11 @@ probe.report(unseeded=unseeded, same=[model.module.weight.tolist(), torch.get_nu
 """
 
 
-@pytest.mark.parametrize("flags", [["--aggregation", "none"], ["--intercept"]], ids=["gloo", "intercepted"])
+@pytest.mark.parametrize(
+    "flags",
+    [pytest.param(["--aggregation", "none"], marks=pytest.mark.slow), ["--intercept"]],
+    ids=["gloo", "intercepted"],
+)
 def test_ddp_with_adam_is_warm_to_its_last_import_and_trains_as_it_did_cold(tmp_path, flags):
     project = Project(tmp_path)
     project.write("train.py", TRAIN)

@@ -6,6 +6,8 @@ In each, some rank is late for long enough that the monitors compare the ranks' 
 import dataclasses
 import itertools
 
+import pytest
+
 from support.nccl_program_job import LONG_WAIT, NCCL_V3, NCCL_V5, SETTINGS, NcclJob, in_each, with_kernel_events
 from support.nccl_program_steps import FINISH, SYNC, call, group, on, repeat, say, split, step, transfer, until, world
 
@@ -128,11 +130,20 @@ PROGRAMS = {
 }
 
 
-@in_each(*itertools.product(PROGRAMS, [*SETTINGS[:3], *with_kernel_events()]))
-def test_no_alarm_for_any_of_these_programs(folder, case):
-    name, setting = case
+def check_program(folder, name, setting):
     with NcclJob(folder, setting, [world(3), *PROGRAMS[name], *FINISH]) as job:
         job.check_no_alarm()
+
+
+@in_each(*itertools.product(PROGRAMS, [SETTINGS[0], *with_kernel_events(SETTINGS[3:])]))
+def test_no_alarm_for_any_of_these_programs(folder, case):
+    check_program(folder, *case)
+
+
+@pytest.mark.slow  # the test above has the oldest and the newest NCCL, and the tests below have every release
+@in_each(*itertools.product(PROGRAMS, [*SETTINGS[1:3], *with_kernel_events(SETTINGS[:3])]))
+def test_no_alarm_for_these_programs_in_the_other_settings(folder, case):
+    check_program(folder, *case)
 
 
 @in_each(*FROM_2_27)  # 2.26 can crash with several of them

@@ -77,7 +77,7 @@ def trainings(servers, library, tmp_path):
     return Trainings(servers[library], tmp_path)
 
 
-@on_both
+@pytest.mark.parametrize("library", ["huggingface", pytest.param("lightning", marks=pytest.mark.slow)])
 def test_two_ranks_that_are_killed_end_with_the_same_bits_and_one_rank_can_take_over(library, tmp_path, trainings):
     # An epoch has 5 steps. The faults come in the evaluation at the end of the first, and within the second.
     kills = [["evaluation", 5], ["step", 9]]

@@ -21,6 +21,7 @@ def test_fsdp2_and_distributed_checkpoints_match_gloo(tmp_path):
     intercept.check_fsdp_and_checkpoints(sys.executable, tmp_path, ranks=(1, 2))
 
 
+@pytest.mark.slow  # test_callbacks.py runs the Trainer on two ranks, and the tests above intercept DDP and FSDP2
 def test_hugging_faces_trainer_matches_gloo(tmp_path):
     counted = intercept.on_both(intercept.python_of("frameworks"), "trainer.py", tmp_path, ranks=(2,))
     ours, theirs = (torch.load(tmp_path / name / "result.pt") for name in ["sidecar", "gloo"])
