@@ -24,7 +24,7 @@ PEERS_SIZES = [*(4**power for power in range(1, 14)), LARGEST]
 # A larger jump is a cliff. A smaller one can come from a cache that the tensors no longer fit in.
 MAX_JUMP = 1.5
 # Of gradkeel alone, over all sizes. So a slow spell of the machine shows as noise at a size, and not as a cliff.
-PASSES = 3
+PASSES = 2
 ROUND_SECONDS = 0.008
 
 
@@ -84,12 +84,12 @@ def time_table(setting, found):
 
 def measure(options):
     """Returns each setting's curves."""
-    rounds = options.rounds or 2
+    rounds = options.rounds or 3
     with_peers = options.cases(PEERS_SIZES, with_shared=False) if options.peers else []
     alone = [Case(size, with_peer=False, with_shared=False) for size in options.sizes or all_sizes()]
 
     def plan(setting, passes):
-        return Plan(setting, with_peers * 2 + alone * passes, rounds, ROUND_SECONDS)
+        return Plan(setting, with_peers + alone * passes, rounds, ROUND_SECONDS)
 
     settings = {}
     for ranks in options.ranks or [2, 4]:
