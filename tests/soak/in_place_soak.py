@@ -1,8 +1,9 @@
 """Injects random faults into jobs that restart in place, and checks what follows each. The seed fixes the faults.
 
-No fault may end in a hang, a wrong sum, cause or count, a process, port, message or key of an earlier attempt, or a
+No fault may end in a hang, a wrong result, cause or count, a process, port, message or key of an earlier attempt, or a
 leak of memory, descriptors, threads or processes. The jobs run side by side, each watched by a thread, and each keeps
-its launcher and its sidecars from its first fault to its last.
+its launcher and its sidecars from its first fault to its last. The ranks make the collectives of
+tests/support/random_collectives.py, which the seed fixes too.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import time
 from pathlib import Path
 
 import psutil
+from soak_settings import draw_settings
 
 from support import jobs
 from support.faults import is_alive
@@ -35,17 +37,18 @@ ALLOWED_GROWTH = {"bytes": 2 << 20, "descriptors": 0, "threads": 0}
 
 
 class Job(contextlib.ExitStack):
-    def __init__(self, layout, limit):
+    def __init__(self, settings, limit):
         super().__init__()
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.records = RankRecords(folder, self._check_running)
         document = jobs.job(
-            [sys.executable, str(RANK_PROGRAM), str(folder)],
-            layout,
+            [sys.executable, str(RANK_PROGRAM), str(folder), settings.rank_argument()],
+            settings.layout,
             restartStrategy="InPlace",
             backoffLimit=limit,
             hangTimeoutSeconds=HANG_TIMEOUT,
             pod={"terminationGracePeriodSeconds": GRACE_PERIOD},
+            **settings.spec(),
         )
         log = self.enter_context((folder / "output").open("w"))
         # Each attempt's threads get other arenas of malloc, which keep freed memory. That would look like a leak.
@@ -55,7 +58,7 @@ class Job(contextlib.ExitStack):
         )
         self._log = self.enter_context((folder / "output").open())
         self._output = ""
-        self.size, self.attempt, self.ranks = sum(layout), -1, []
+        self.size, self.attempt, self.ranks = sum(settings.layout), -1, []
 
     def _check_running(self):
         assert self.process.poll() is None, f"gradkeel run has exited with {self.process.returncode}"
@@ -108,6 +111,14 @@ def killed(rank):
     return rf"rank {rank} .*was killed by signal 9"
 
 
+def disagrees(rank):
+    return rf"ranks disagree: (.*; )?rank {rank} called "
+
+
+def waited_for(rank):
+    return rf"timed out .*(waiting for|held up in turn by) rank {rank}\b(?!,)"
+
+
 def exited(rank, code):
     return rf"rank {rank} .*exited with code {code}"
 
@@ -139,12 +150,12 @@ def quit_early(job, rank, other):
 
 def other_count(job, rank, other):
     job.inject(rank, "count")
-    return ["ranks disagree: "]
+    return [disagrees(rank)]
 
 
 def other_reduction(job, rank, other):
     job.inject(rank, "reduction")
-    return ["ranks disagree: "]
+    return [disagrees(rank)]
 
 
 def other_group(job, rank, other):
@@ -154,12 +165,12 @@ def other_group(job, rank, other):
 
 def hang(job, rank, other):
     job.inject(rank, "hang")
-    return [rf"timed out .* waiting for rank {rank}\b"]
+    return [waited_for(rank)]
 
 
 def freeze_rank(job, rank, other):
     job.ranks[rank].suspend()
-    return [rf"timed out .* waiting for rank {rank}\b"]
+    return [waited_for(rank)]
 
 
 def leave_orphan(job, rank, other):
@@ -290,9 +301,9 @@ def check_for_leaks(samples):
     return compared
 
 
-def soak(layout, faults, rng, given_up):
+def soak(settings, faults, rng, given_up):
     """Returns the number of restarts, and what check_for_leaks() compared."""
-    with Job(layout, 2 * len(faults)) as job:
+    with Job(settings, 2 * len(faults)) as job:
         doing = "the start"
         try:
             job.await_training()
@@ -315,7 +326,7 @@ def soak(layout, faults, rng, given_up):
             assert not [each for each in everything if is_alive(each)], "a process has outlived the job"
         except BaseException as error:
             given_up.set()
-            error.add_note(f"At {doing}, with ranks {layout}. The job printed:\n{job.output()[-6000:]}")
+            error.add_note(f"At {doing}, with {settings}. The job printed:\n{job.output()[-6000:]}")
             raise
         return job.attempt, compared
 
@@ -348,8 +359,8 @@ def main():
     faults = choose_faults(arguments.faults, rng)
     with concurrent.futures.ThreadPoolExecutor(len(LAYOUTS)) as pool:
         running = [
-            pool.submit(soak, layout, faults[number :: len(LAYOUTS)], random.Random(rng.random()), given_up)
-            for number, layout in enumerate(LAYOUTS)
+            pool.submit(soak, settings, faults[number :: len(LAYOUTS)], random.Random(rng.random()), given_up)
+            for number, settings in enumerate(draw_settings(LAYOUTS, rng))
         ]
         try:
             results = [each.result() for each in running]

@@ -36,10 +36,11 @@ class AttemptEnd:
 
 
 class FaultyJob(contextlib.ExitStack):
-    def __init__(self, folder, layout, env=None, **spec):
+    def __init__(self, folder, layout, env=None, program=("plain_rank.py",), **spec):
+        """`program` is a file beside this one, and the arguments that follow its folder."""
         super().__init__()
         self.folder, self.layout, self.size = folder, layout, sum(layout)
-        command = [sys.executable, "-S", str(jobs.ROOT / "tests/support/plain_rank.py"), str(folder)]
+        command = [sys.executable, "-S", str(jobs.ROOT / "tests/support" / program[0]), str(folder), *program[1:]]
         document = jobs.job(command, layout, **spec)
         environment = {**os.environ, **(env or {})}
         self.process = self.enter_context(
@@ -70,7 +71,7 @@ class FaultyJob(contextlib.ExitStack):
                 return
             if found := re.fullmatch(r"\[rank (\d+)\] (\S+) ([\d.]+) (\d+) (.*)", line):
                 event = Event(int(found[1]), found[2], float(found[3]), int(found[4]), found[5])
-                assert event.kind != "wrong", f"rank {event.rank} got a wrong sum:\n{self.tail()}"
+                assert event.kind != "wrong", f"rank {event.rank} got a wrong result: {event.text}\n{self.tail()}"
                 self.events.append(event)
                 if event.kind == "step":
                     continue

@@ -1,6 +1,7 @@
 """A rank for tests of restarts. It sums arrays until it is stopped, and records all that it does. It needs no PyTorch.
 
-Its argument is a folder that all ranks and the test share. rank_records.py is the test's side.
+Its argument is a folder that all ranks and the test share. rank_records.py is the test's side. With a second
+argument, the settings of random_collectives.py, each step also makes random collectives, and has its mismatch in one.
 
     records                   every rank of every attempt appends a line of JSON for each event
     fault-ATTEMPT-RANK        the fault that this rank commits next, or at its start if the file is there by then
@@ -127,6 +128,12 @@ def take_fault(store=None):
     return fault
 
 
+def random_collectives(client):
+    from random_collectives import RandomCollectives  # here, since it needs a newer Python than some of the tests have
+
+    return RandomCollectives(client, sys.argv[2], FOLDER)
+
+
 def train(store):
     client = connect()
     client.check_rank_and_size(RANK, SIZE)
@@ -137,9 +144,13 @@ def train(store):
     if SIZE > 1:
         receive_attempt(world, send_attempt(world))
         pending = send_attempt(world)  # so that a fault leaves a message that a later attempt could receive
+    collectives = random_collectives(client) if sys.argv[2:] else None
     counts = random.Random(ATTEMPT)
     for step in itertools.count():
         fault = take_fault(store)
+        if collectives:
+            collectives.step(fault)
+            fault = ""
         count = counts.choice([1, 1000, 1000, 100_000]) + (fault == "count")
         shared = ATTEMPT * 1000 + step % 1000
         # The first two say whether to stop, so that all ranks do so after the same step.
@@ -165,8 +176,8 @@ def main():
     code = 0
     try:
         train(meet())
-    except GradkeelError as error:
-        record("error", str(error))
+    except (GradkeelError, AssertionError) as error:
+        record("wrong" if isinstance(error, AssertionError) else "error", str(error))
         code = 1
     record("stopping")
     while os.path.exists(f"{FOLDER}/hold-{ATTEMPT}"):
