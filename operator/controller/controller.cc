@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/log/log.h"
+#include "operator/controller/sidecar_image.h"
 #include "operator/controller/stored_defaults.h"
 #include "operator/decide/kueue.h"
 #include "operator/decide/other_containers.h"
@@ -232,6 +233,7 @@ Controller::Outcome Controller::reconcile(const std::string& key) {
       decision.give_members) {
     if (const auto& give = decision.give_members)
       observed.list_refusal = children_.give_members(resolved->job.name_space, give->first, give->second);
+    if (!decision.create_pods.empty()) keep_sidecar_image(client_, settings_, observed, *resolved);
     observed.refusal = children_.create(*resolved, observed, decision);
     // The status names only a Secret that has been made.
     if (observed.refusal) observed.secret = SecretState::kUnknown;

@@ -89,10 +89,10 @@ class ApiServer:
         return write(self.folder, config, f"{namespace}-{token}.kubeconfig")
 
     @contextlib.contextmanager
-    def operator(self, namespace, *flags, server=None, program="gradkeel-operator"):
+    def operator(self, namespace, *flags, server=None, program="gradkeel-operator", sidecar_image="sidecar"):
         """Its lease is in `namespace`."""
         (port,) = free_ports(1)
-        command = [program, "--kubeconfig", self.kubeconfig(namespace, server), "--sidecar-image=sidecar"]
+        command = [program, "--kubeconfig", self.kubeconfig(namespace, server), f"--sidecar-image={sidecar_image}"]
         with process([*command, "--host=127.0.0.1", f"--port={port}", *flags], self.folder / "operator.log") as child:
             yield Operator(child, port)
 

@@ -39,9 +39,9 @@ class TeamWithNodes:
         self.core = f"/api/v1/namespaces/{self.name}"
         self.queue = None  # of Kueue's
 
-    def operator(self, allocation="auto"):
+    def operator(self, allocation="auto", **options):
         flags = f"--watch-namespace={self.name}", f"--gpu-allocation={allocation}", "--identity=only"
-        return self.api.operator(self.name, *flags)
+        return self.api.operator(self.name, *flags, **options)
 
     def add_node(self, kind, gpus=4):
         """Its GPUs are offered by `kind`: dra or devicePlugin."""

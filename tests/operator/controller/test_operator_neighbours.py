@@ -162,3 +162,21 @@ def test_a_secret_that_is_deleted_while_the_job_has_no_pods_gets_a_new_name_too(
         team.api("DELETE", f"{team.core}/services/{first[0]['spec']['subdomain']}")
         team.edit(suspend=False)
         the_new_secret(team, team.pods(other_than=first), first)
+
+
+def test_after_an_upgrade_a_pod_that_is_replaced_in_place_gets_the_sidecar_of_those_that_remain(team):
+    def images(pods):
+        return {container["image"] for pod in pods for container in pod["spec"]["initContainers"]}
+
+    team.add_node("devicePlugin")
+    with team.operator():
+        team.apply(workers=[{"cpuRanks": 1, "replicas": 2}], restartStrategy="InPlace")
+        before = team.start()
+    with team.operator(sidecar_image="newer"):
+        team.api("DELETE", f"{pods_in(team.name)}/{before[0]['metadata']['name']}")
+        replacement = team.pods(count=1, other_than=before)
+        assert images(replacement) == images(before) == {"sidecar"}
+        team.edit(suspend=True)
+        team.wait(phase="Suspended")
+        team.edit(suspend=False)
+        assert images(team.pods(other_than=before + replacement)) == {"newer"}

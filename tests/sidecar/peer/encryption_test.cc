@@ -173,6 +173,10 @@ TEST(Tls, AHandshakeThatStallsHoldsUpNoOther) {
   const std::unique_ptr<ByteStream> stalled = dial_without_starting_tls(address);
   EXPECT_EQ(error_of_dialling(one_of_two(1, kWithTls, address)), "no error");
   EXPECT_TRUE(eventually([&] { return port.accepted == 1; }));
+  // The listener has not had to give up the first for that.
+  std::array<std::byte, 4096> unread{};
+  size_t done = 0;
+  EXPECT_EQ(error_of([&] { stalled->fill(unread, done); }), "no error");
 }
 
 TEST(WorkersThatDiffer, BothFailAtOnceWithTheSettingAndBothValues) {
