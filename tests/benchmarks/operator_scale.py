@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import json
+import math
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import threading
@@ -23,6 +25,9 @@ from support.jobs import job, wait_for
 from support.kubelets import SilentSidecar, kubelets
 
 PODS_PER_JOB = 10
+CREATION_ROUNDS = 14
+# Of a pod's spec. The Job controller sets the first, and the API server's admission adds the others.
+NOT_IN_TEMPLATE = ("hostname", "preemptionPolicy", "priority", "tolerations")
 # The allocation, and whether the jobs name their GPUs.
 QUEUES = {
     "counted, devicePlugin": ("devicePlugin", False),
@@ -76,8 +81,10 @@ class PodCreation:
     def __init__(self, api, pods):
         self.api, self.pods, self.count = api, pods, 0
         with api.operator("default", "--identity=benchmark"):
-            spec = self.api("GET", pods_in(self.by_operator(1)[0]))["items"][0]["spec"]
-        self.template = {"spec": {key: value for key, value in spec.items() if key != "hostname"}}
+            (pod,) = self.api("GET", pods_in(self.by_operator(1)[0]))["items"]
+        # Each controller adds its own labels.
+        spec = {key: value for key, value in pod["spec"].items() if key not in NOT_IN_TEMPLATE}
+        self.template = {"metadata": {"annotations": pod["metadata"]["annotations"]}, "spec": spec}
 
     def namespace(self):
         self.count += 1
@@ -110,11 +117,41 @@ class PodCreation:
             self.by_job_controller(1)
             return self.by_job_controller(self.pods)
 
+    def clear(self):
+        """Removes every job and pod. Through the API server that would take longer than a round."""
+        for resource in ("gradkeel.io/trainingjobs", "jobs", "pods"):
+            command = f"etcdctl --endpoints=127.0.0.1:{self.api.etcd_port} del --prefix /registry/{resource}/"
+            subprocess.run(command.split(), check=True, capture_output=True)
+        cached = "/api/v1/pods?resourceVersion=0"
+        wait_for(lambda: not self.api("GET", cached, Accept=ONLY_METADATA_LIST)["items"], "the pods to go")
+
+    def in_turns(self, rounds=CREATION_ROUNDS):
+        """The operator's seconds and the Job controller's, by round. They take turns to go first.
+
+        One more round comes before these and is not counted, since a new API server is slower.
+        """
+        seconds = {self.gradkeel: [], self.indexed_job: []}
+        for number in range(rounds + 1):
+            for each in list(seconds)[:: -1 if number % 2 else 1]:
+                self.clear()
+                seconds[each].append(each())
+        return seconds[self.gradkeel][1:], seconds[self.indexed_job][1:]
+
     def small_job_meanwhile(self):
         with self.operator(), ThreadPoolExecutor(1) as pool:
             small = []
             self.by_operator(self.pods, lambda: small.append(pool.submit(self.by_operator, 2)))
             return small[0].result()[1]
+
+
+def describe_paired_ratio(ours, theirs):
+    """The geometric mean of the rounds' ratios, with Student's 95% confidence interval. It needs 5 rounds or more."""
+    logs = [math.log(peer / own) for own, peer in zip(ours, theirs, strict=True)]
+    freedom, z = len(logs) - 1, statistics.NormalDist().inv_cdf(0.975)
+    t = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)  # Cornish-Fisher's series
+    mean, margin = statistics.fmean(logs), t * statistics.stdev(logs) / math.sqrt(len(logs))
+    low, middle, high = (math.exp(mean + each) for each in (-margin, 0, margin))
+    return f"Ratio over {len(logs)} paired rounds: {middle:.2f} (95% confidence interval {low:.2f} to {high:.2f})"
 
 
 def meanwhile(api, pods):

@@ -43,8 +43,8 @@ def process(command, log):
 
 
 class ApiServer:
-    def __init__(self, folder, port, certificate):
-        self.folder, self.port, self.certificate = folder, port, certificate
+    def __init__(self, folder, port, certificate, etcd_port=None):
+        self.folder, self.port, self.certificate, self.etcd_port = folder, port, certificate, etcd_port
         self.tls = ssl.create_default_context(cafile=certificate)
         self.per_thread = threading.local()
 
@@ -134,7 +134,7 @@ def api_server(folder, crd=CRD, flags=()):
         for _ in range(3):
             wait_for(lambda: subprocess.run(put, capture_output=True).returncode == 0, "etcd")
         child = running.enter_context(process([*server.split(), *flags], folder / "api.log"))
-        api = ApiServer(folder, port, certificate)
+        api = ApiServer(folder, port, certificate, client)
         wait_for(lambda: child.poll() is not None or api.serves("/readyz"), "the API server")
         assert child.poll() is None, (folder / "api.log").read_text()
         api("POST", CRDS, yaml.safe_load(crd.read_text()))
