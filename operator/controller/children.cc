@@ -16,7 +16,9 @@ using ApiErrorKind = kube::ApiError::Kind;
 constexpr kube::Resource kNetworkPolicies{"/apis/networking.k8s.io/v1", "networkpolicies"};
 constexpr kube::Resource kClaimTemplates{"/apis/resource.k8s.io/v1", "resourceclaimtemplates"};
 constexpr int kForbidden = 403;
-constexpr size_t kPodsPerReconcile = 256;
+constexpr size_t kPodsPerReconcile = 512;
+constexpr size_t kMostPodsReadBack = 16;  // of one entry in one batch: more are left to the watch
+constexpr auto kLongestWatchDelay = 1s;
 
 size_t batch_size(const auto& list) { return std::min(list.size(), kPodsPerReconcile); }
 
@@ -135,7 +137,7 @@ void Children::create_workers(const render::ResolvedJob& resolved, std::span<con
                    : workers.size();
     const size_t batch = std::min(alike, left);
     try {
-      pool_.for_each(batch, [&](size_t index) { create_worker(resolved, workers[index], rules); });
+      create_batch(resolved, workers.first(batch), rules);
       left -= batch;
     } catch (const kube::ApiError&) {
       if (!refused) refused = std::current_exception();
@@ -143,6 +145,63 @@ void Children::create_workers(const render::ResolvedJob& resolved, std::span<con
     }
     workers = workers.subspan(alike);
   }
+  if (refused) std::rethrow_exception(refused);
+}
+
+// The pods of one entry have the same fields. So once the API server has checked the first of a large entry,
+// the others take the way that costs it least.
+void Children::create_batch(const render::ResolvedJob& resolved, std::span<const int> workers,
+                            const render::NamespaceRules& rules) {
+  const auto entry_of = [&](int worker) { return resolved.layout.workers[worker].entry; };
+  std::vector<int> read_back;
+  std::vector<int> unread;
+  while (!workers.empty()) {
+    const size_t alike =
+        std::ranges::upper_bound(workers, entry_of(workers[0]), {}, entry_of) - workers.begin();
+    for (size_t index = 0; index < alike; ++index)
+      (index == 0 || alike <= kMostPodsReadBack ? read_back : unread).push_back(workers[index]);
+    workers = workers.subspan(alike);
+  }
+  pool_.for_each(read_back.size(), [&](size_t index) {
+    create_claim(resolved, read_back[index]);
+    create_pod(resolved, pod_of(resolved, read_back[index], rules));
+  });
+  if (!unread.empty()) create_unread_pods(resolved, unread, rules);
+}
+
+// The next decision must know of every pod that was made, also if a later one was refused. The watch brings
+// them, and only those that it is late with are asked for.
+void Children::create_unread_pods(const render::ResolvedJob& resolved, std::span<const int> workers,
+                                  const render::NamespaceRules& rules) {
+  std::vector<uint64_t> versions(workers.size());
+  std::exception_ptr refused;
+  try {
+    pool_.for_each(workers.size(), [&](size_t index) {
+      create_claim(resolved, workers[index]);
+      const Json pod = pod_of(resolved, workers[index], rules);
+      try {
+        versions[index] = client_.create_pod_unread(pod);
+      } catch (const kube::ApiError& error) {
+        if (error.kind != ApiErrorKind::kAlreadyExists || !find_own(kube::kPods, pod, pods_)) throw;
+      }
+    });
+  } catch (const kube::ApiError&) {
+    refused = std::current_exception();
+  }
+  pods_.wait_for_watch(std::ranges::max(versions), Clock::now() + kLongestWatchDelay);
+  const std::string& name_space = resolved.job.name_space;
+  std::vector<std::string> late;
+  for (size_t index = 0; index < workers.size(); ++index) {
+    std::string name = resolved.pod_name(workers[index]);
+    if (versions[index] > 0 && !pods_.find(cat(name_space, '/', name))) late.push_back(std::move(name));
+  }
+  pool_.for_each(late.size(), [&](size_t index) {
+    try {
+      pods_.put_written(client_.get(kube::kPods.path(name_space, late[index])));
+    } catch (const kube::ApiError& error) {
+      if (error.kind != ApiErrorKind::kNotFound) throw;
+    }
+  });
   if (refused) std::rethrow_exception(refused);
 }
 
@@ -193,14 +252,15 @@ bool Children::would_accept_pods(const render::ResolvedJob& resolved) try {
   return false;
 }
 
-void Children::create_worker(const render::ResolvedJob& resolved, int worker,
-                             const render::NamespaceRules& rules) {
+void Children::create_claim(const render::ResolvedJob& resolved, int worker) {
   if (resolved.allocation_of(worker) == GpuAllocation::kDra && !render::is_queued_by_kueue(resolved.job)) {
     const Json claim = render::claim(resolved, worker);
     if (claims_.find(kube::key_of(claim)).value_or(Claim{}).owner_uid != resolved.job.uid)
       create_owned(kClaims, claim, claims_);
   }
-  const Json pod = pod_of(resolved, worker, rules);
+}
+
+void Children::create_pod(const render::ResolvedJob& resolved, const Json& pod) {
   // Only the API server knows which fields its version of Kubernetes has.
   create_owned(kube::kPods, pod, pods_, resolved.refuses_unknown_fields ? "?fieldValidation=Strict" : "");
 }
@@ -212,12 +272,19 @@ void Children::create_owned(const kube::Resource& resource, const Json& object, 
   try {
     cache.put_written(client_.create(cat(resource.path(name_space), query), object));
   } catch (const kube::ApiError& error) {
-    if (error.kind != ApiErrorKind::kAlreadyExists) throw;
-    // Ours, if the answer to an earlier request was lost. Anything else is never adopted.
-    const Json existing = client_.get(resource.path(name_space, text_at(object, {"metadata", "name"})));
-    if (summarize_child(existing).owner_uid != summarize_child(object).owner_uid) throw;
-    cache.put_written(existing);
+    if (error.kind != ApiErrorKind::kAlreadyExists || !find_own(resource, object, cache)) throw;
   }
+}
+
+// An object that has this one's name is the job's if the answer to an earlier request was lost, and is then
+// put in the cache. Anything else is never adopted.
+template <typename T>
+bool Children::find_own(const kube::Resource& resource, const Json& object, kube::Cache<T>& cache) {
+  const Json existing = client_.get(
+      resource.path(text_at(object, {"metadata", "namespace"}), text_at(object, {"metadata", "name"})));
+  if (summarize_child(existing).owner_uid != summarize_child(object).owner_uid) return false;
+  cache.put_written(existing);
+  return true;
 }
 
 void Children::stop_and_delete(const std::string& name_space, const Decision& decision) {

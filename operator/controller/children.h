@@ -42,12 +42,19 @@ class Children {
  private:
   void create_workers(const render::ResolvedJob& resolved, std::span<const int> workers);
   void create_claim_templates(const render::ResolvedJob& resolved, std::span<const int> workers);
-  void create_worker(const render::ResolvedJob& resolved, int worker, const render::NamespaceRules& rules);
+  void create_batch(const render::ResolvedJob& resolved, std::span<const int> workers,
+                    const render::NamespaceRules& rules);
+  void create_unread_pods(const render::ResolvedJob& resolved, std::span<const int> workers,
+                          const render::NamespaceRules& rules);
+  void create_claim(const render::ResolvedJob& resolved, int worker);
+  void create_pod(const render::ResolvedJob& resolved, const Json& pod);
   render::NamespaceRules rules_of(const std::string& name_space);
   Json pod_of(const render::ResolvedJob& resolved, int worker, const render::NamespaceRules& rules) const;
   template <typename T>
   void create_owned(const kube::Resource& resource, const Json& object, kube::Cache<T>& cache,
                     std::string_view query = "");
+  template <typename T>
+  bool find_own(const kube::Resource& resource, const Json& object, kube::Cache<T>& cache);
   void stop(const std::string& name_space, const Pod& pod);
   void patch(const std::string& name_space, const Pod& pod, Json change);
   template <typename T>
@@ -59,7 +66,7 @@ class Children {
   kube::Cache<Child>& services_;
   kube::Cache<Pod>& pods_;
   kube::Cache<Claim>& claims_;
-  kube::ThreadPool pool_{15};
+  kube::ThreadPool pool_{47};  // the API server and etcd spend less on each request when many come together
 };
 
 }  // namespace gradkeel::control

@@ -6,6 +6,8 @@
 
 #include "common/os/clock.h"
 #include "common/text/text.h"
+#include "operator/kube/pod_protobuf.h"
+#include "operator/kube/store.h"
 
 namespace gradkeel::kube {
 namespace {
@@ -108,6 +110,18 @@ Json Client::call(const char* method, const std::string& target, const Json* bod
   return parse_json(send(std::move(request), {}).body, "the API server's answer");
 }
 
+uint64_t Client::create_pod_unread(const Json& pod) {
+  std::optional<std::string> protobuf = pod_as_protobuf(pod);
+  http::Request request{.method = "POST",
+                        .target = kPods.path(text_at(pod, {"metadata", "namespace"})) +
+                                  "?fieldValidation=Ignore&includeObject=None"};
+  // The shortest answer that the API server has is a table, as kubectl prints it.
+  request.headers["Accept"] = "application/json;as=Table;g=meta.k8s.io;v=v1,application/json";
+  request.headers["Content-Type"] = protobuf ? kProtobufType : "application/json";
+  request.body = protobuf ? std::move(*protobuf) : to_text(pod);
+  return version_of(parse_json(send(std::move(request), {}).body, "the API server's answer"));
+}
+
 Json Client::list(const std::string& target, const std::function<void(const Json&)>& on_item) {
   constexpr int kItemDepth = 2;
   const auto keep = [&](int depth, Json::parse_event_t event, const Json& parsed) {
@@ -140,7 +154,7 @@ void Client::stream(const std::string& target, std::chrono::seconds silence,
 }
 
 http::Response Client::send(http::Request request, const std::stop_token& stop) {
-  request.headers["Accept"] = "application/json";
+  request.headers.emplace("Accept", "application/json");
   request.headers["User-Agent"] = "gradkeel";
   bool renewed = false;
   for (int tries = 1;; ++tries) {

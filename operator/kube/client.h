@@ -64,6 +64,10 @@ class Client {
   Json merge_patch(const std::string& path, const Json& patch);
   Json remove(const std::string& path, const Json& options);
 
+  // For many pods in a row. The API server answers with the new pod's version, which this returns, and does
+  // not send the pod back. Nor does it look for unknown fields, so a like pod should have passed create().
+  uint64_t create_pod_unread(const Json& pod);
+
   // Hands over a list's items one at a time, so that they are never all parsed at once. Returns the rest.
   Json list(const std::string& target, const std::function<void(const Json&)>& on_item);
 

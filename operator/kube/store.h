@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <concepts>
+#include <condition_variable>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -14,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/os/clock.h"
 #include "common/yaml/json.h"
 
 namespace gradkeel::kube {
@@ -50,6 +52,13 @@ class Cache final : public Store {
     const std::scoped_lock lock(mutex_);
     watched_ = std::max(watched_, version_of(object));
     store(object);
+    watch_advanced_.notify_all();
+  }
+
+  // Until the watch has brought an object of this version or a later one.
+  void wait_for_watch(uint64_t version, Deadline deadline) const {
+    std::unique_lock lock(mutex_);
+    watch_advanced_.wait_until(lock, deadline, [&] { return watched_ >= version; });
   }
 
   // Takes the answer to a write, so that the writer reads it back without waiting for the watch.
@@ -118,6 +127,7 @@ class Cache final : public Store {
   const std::function<T(const Json&)> summarize_;
   const std::function<void(const T&)> on_change_;
   mutable std::mutex mutex_;
+  mutable std::condition_variable watch_advanced_;
   std::map<std::string, Entry> entries_;
   uint64_t watched_ = 0;
 };

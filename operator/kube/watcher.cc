@@ -14,6 +14,28 @@ constexpr auto kHealthyWatch = 10s;
 
 }  // namespace
 
+std::string without_managed_fields(std::string_view text) {
+  // In a string a quote has a backslash before it, so this can only be a key.
+  constexpr std::string_view kStart = R"(,"managedFields":[)";
+  const size_t start = text.find(kStart);
+  if (start == std::string_view::npos) return std::string(text);
+  int depth = 1;
+  bool in_string = false;
+  for (size_t next = start + kStart.size(); next < text.size(); ++next) {
+    const char letter = text[next];
+    if (letter == '\\') {
+      ++next;
+    } else if (letter == '"') {
+      in_string = !in_string;
+    } else if (!in_string && letter == '[') {
+      ++depth;
+    } else if (!in_string && letter == ']' && --depth == 0) {
+      return std::string(text.substr(0, start)).append(text.substr(next + 1));
+    }
+  }
+  return std::string(text);
+}
+
 Watcher::Watcher(Client& client, const Resource& resource, const std::string& label_selector, Store& store,
                  const std::string& name_space)
     : client_(client),
@@ -74,7 +96,10 @@ void Watcher::watch(const std::stop_token& stop) {
   client_.stream(
       cat(target_, "&watch=true&allowWatchBookmarks=true&timeoutSeconds=", kWatchTimeout.count(),
           "&resourceVersion=", http::encode_query_value(version_)),
-      kWatchTimeout + 15s, [this](std::string_view line) { take_event(parse_json(line, "a watch event")); },
+      kWatchTimeout + 15s,
+      [this](std::string_view line) {
+        take_event(parse_json(without_managed_fields(line), "a watch event"));
+      },
       stop);
 }
 

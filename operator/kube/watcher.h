@@ -11,6 +11,10 @@
 
 namespace gradkeel::kube {
 
+// Cuts the first managedFields, which is the metadata's, out of compact JSON. Nothing here reads it, and it
+// is half of a pod's text.
+std::string without_managed_fields(std::string_view text);
+
 class Watcher {
  public:
   Watcher(Client& client, const Resource& resource, const std::string& label_selector, Store& store,

@@ -21,6 +21,16 @@ class CacheTest : public testing::Test {
   Cache<uint64_t> cache{version_of, [this](const uint64_t& version) { changes.push_back(version); }};
 };
 
+TEST(ManagedFields, AreCutOutWhateverTheirStringsHold) {
+  const auto cut = [](const Json& object) { return Json::parse(without_managed_fields(object.dump())); };
+  Json object = {{"metadata", {{"annotations", {{"a", ",\"managedFields\":[1]"}}}, {"name", "n"}}}};
+  const Json without = object;
+  EXPECT_EQ(cut(object), without);
+  object["metadata"]["managedFields"] = Json::array({"]", "\"]", "\\", Json::array({"["})});
+  EXPECT_EQ(cut(object), without);
+  EXPECT_EQ(without_managed_fields(",\"managedFields\":[[]"), ",\"managedFields\":[[]");
+}
+
 TEST_F(CacheTest, AnOptionalResourceIsEmptyUntilTheClusterServesIt) {
   std::atomic<bool> served = false;
   const Json list = {{"metadata", {{"resourceVersion", "7"}}}, {"items", {object("a", 5)}}};
