@@ -39,6 +39,10 @@ class Backend {
 
   // Null for a path that this backend does not serve.
   virtual Executor* executor(DataPath path) = 0;
+
+  // How many slots in host memory a long call among so many pods takes turns in: a multiple of kSlots, and at
+  // most kMaxSlots. The pods need not agree on it.
+  virtual size_t slots_for(Clock::duration /*round_trip*/, int /*pods*/) const { return kSlots; }
 };
 
 // The backends of one sidecar.

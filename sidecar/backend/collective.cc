@@ -10,6 +10,36 @@
 namespace gradkeel {
 namespace {
 
+Payload of_size(size_t bytes, Payload message, int worker) {
+  if (message.size() != bytes)
+    throw Error(cat("worker ", worker, " sent ", message.size(), " bytes, not ", bytes));
+  return message;
+}
+
+class TransportReceive final : public Receive {
+ public:
+  TransportReceive(Transport& transport, std::shared_ptr<PostedReceive> receive, size_t bytes)
+      : transport_(transport), receive_(std::move(receive)), bytes_(bytes) {
+    transport_.post(receive_);
+  }
+  TransportReceive(const TransportReceive&) = delete;
+  ~TransportReceive() override { transport_.withdraw(*receive_); }
+
+  bool is_over() const override { return receive_->is_over(); }
+
+  std::optional<Payload> finish() override {
+    if (!receive_->has_arrived()) transport_.throw_lost(*receive_);
+    std::optional<Payload> message = receive_->take_payload();
+    if (!message) return std::nullopt;
+    return of_size(bytes_, std::move(*message), receive_->worker);
+  }
+
+ private:
+  Transport& transport_;
+  const std::shared_ptr<PostedReceive> receive_;
+  const size_t bytes_;
+};
+
 class TransportExchange final : public Exchange {
  public:
   TransportExchange(Transport& transport, const GroupCall& call, uint64_t step)
@@ -24,10 +54,19 @@ class TransportExchange final : public Exchange {
 
   Payload receive(int pod, size_t bytes) override {
     const int worker = call_.group->pods[pod].worker;
-    Payload payload = transport_.receive(worker, tag_, kNever).value();
-    if (payload.size() != bytes)
-      throw Error(cat("worker ", worker, " sent ", payload.size(), " bytes, not ", bytes));
-    return payload;
+    return of_size(bytes, transport_.receive(worker, tag_, kNever).value(), worker);
+  }
+
+  std::unique_ptr<Receive> post(int pod, size_t bytes, Parts parts, std::function<void()> on_over) override {
+    auto receive =
+        std::make_shared<PostedReceive>(call_.group->pods[pod].worker, tag_, std::move(parts), std::move(on_over));
+    return std::make_unique<TransportReceive>(transport_, std::move(receive), bytes);
+  }
+
+  Clock::duration round_trip() const override {
+    Clock::duration longest{};
+    for (const Group::Pod& pod : call_.group->pods) longest = std::max(longest, transport_.round_trip(pod.worker));
+    return longest;
   }
 
  private:
@@ -88,9 +127,16 @@ Collective::Collective(GroupCall agreed, uint64_t largest_part, const Backends& 
       failure(job_failure),
       plan(call.signature().op, call.group->size()),
       steps(plan.steps(largest_part)),
+      slots(choose_slots(backends.host, open_exchange)),
       open_exchange_(std::move(open_exchange)),
       on_finished_(std::move(on_finished)) {
   for (const Participant& rank : call.local) rank.executor->announce(*this, rank);
+}
+
+size_t Collective::choose_slots(const Backend& host, const OpenExchange& open_exchange) const {
+  const auto pods = static_cast<int>(call.group->pods.size());
+  if (pods == 1 || steps <= kSlots || call.signature().on_gpu != 0) return kSlots;
+  return host.slots_for(open_exchange(call, 0)->round_trip(), pods);
 }
 
 const Participant& Collective::participant(int rank) const {
@@ -105,6 +151,17 @@ bool Collective::has_failed() const {
 void Collective::throw_if_failed() const {
   failure.throw_if_set();
   if (call.group_failures != nullptr) call.group_failures->throw_if_failed(call.signature().group);
+}
+
+void Collective::finish_step(uint64_t step, const std::function<void(uint64_t step)>& publish) {
+  const std::scoped_lock lock(publishing_);
+  if (step != steps_published_) {
+    finished_early_.insert(step);
+    return;
+  }
+  do {
+    publish(steps_published_++);
+  } while (finished_early_.erase(steps_published_) > 0);
 }
 
 bool Collective::finish_part(uint64_t parts) {

@@ -7,15 +7,19 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <mutex>
+#include <set>
 #include <vector>
 
 #include "common/error/failure.h"
 #include "common/ipc/region.h"
+#include "common/job/link_settings.h"
 #include "sidecar/backend/exchange.h"
 #include "sidecar/backend/group.h"
 
 namespace gradkeel {
 
+class Backend;
 class Executor;
 class GroupFailures;
 class Transport;
@@ -50,6 +54,7 @@ struct GroupCall {
   uint64_t number = 0;                            // in its messages' tags, beside the group's id
   std::vector<Participant> local;                 // by position
   const GroupFailures* group_failures = nullptr;  // null if groups cannot fail alone
+  Compression compression = Compression::kNone;
 
   const Signature& signature() const { return local.front().call.signature; }
 
@@ -83,6 +88,10 @@ class Collective {
   // Returns 0, 1, 2 and so on, so that each step is taken by exactly one thread.
   uint64_t take_step() { return next_step_.fetch_add(1); }
 
+  // Steps finish in any order. This calls `publish` for each, in order and one at a time, as soon as all
+  // before it have finished too.
+  void finish_step(uint64_t step, const std::function<void(uint64_t step)>& publish);
+
   // Counts one of the `parts` into which the executors have cut the work. The last runs `on_finished`, and
   // returns true. Call it before that part's result is handed to a rank.
   bool finish_part(uint64_t parts);
@@ -93,12 +102,19 @@ class Collective {
   // How the data is cut to fit the slots in host memory.
   const Plan plan;
   const uint64_t steps;
+  const size_t slots;
 
  private:
+  size_t choose_slots(const Backend& host, const OpenExchange& open_exchange) const;
+
   OpenExchange open_exchange_;
   std::function<void(const Collective&)> on_finished_;
   std::atomic<uint64_t> parts_finished_ = 0;
   std::atomic<uint64_t> next_step_ = 0;
+
+  std::mutex publishing_;
+  uint64_t steps_published_ = 0;
+  std::set<uint64_t> finished_early_;
 };
 
 }  // namespace gradkeel

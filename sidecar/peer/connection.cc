@@ -76,18 +76,28 @@ bool Connection::flush() {
   return backlog_.empty();
 }
 
-std::optional<Frame> Connection::read() {
+std::optional<Frame> Connection::read(const FindReader& find_reader) {
   if (header_read_ < header_bytes_.size()) {
     if (!stream_->fill(std::as_writable_bytes(std::span(header_bytes_)), header_read_)) return std::nullopt;
     frame_.header = from_wire<FrameHeader>({header_bytes_.data(), header_bytes_.size()});
-    frame_.payload = Payload(frame_.header.bytes);
+    if (find_reader) body_reader_ = find_reader(frame_.header);
+    frame_.is_delivered = body_reader_ != nullptr;
+    if (!frame_.is_delivered) frame_.payload = Payload(frame_.header.bytes);
   }
-  const Payload& payload = frame_.payload;
-  const bool is_whole = stream_->fill({payload.data(), payload.size()}, payload_read_);
-  stream_->set_low_water_mark(is_whole ? 1 : payload.size() - payload_read_);
-  if (!is_whole) return std::nullopt;
+  const size_t missing = read_body();
+  stream_->set_low_water_mark(std::max<size_t>(missing, 1));
+  if (missing > 0) return std::nullopt;
   header_read_ = payload_read_ = 0;
+  body_reader_.reset();
   return std::exchange(frame_, {});
+}
+
+// Returns how many bytes are yet to come.
+size_t Connection::read_body() {
+  if (body_reader_) return body_reader_->read_from(*stream_);
+  const Payload& payload = frame_.payload;
+  stream_->fill({payload.data(), payload.size()}, payload_read_);
+  return payload.size() - payload_read_;
 }
 
 }  // namespace gradkeel

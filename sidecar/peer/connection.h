@@ -5,6 +5,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -20,6 +21,16 @@ namespace gradkeel {
 struct Frame {
   FrameHeader header;
   Payload payload;
+  bool is_delivered = false;  // to a BodyReader, so there is no payload
+};
+
+// Takes the body of one frame from the stream, straight to where it is wanted.
+class BodyReader {
+ public:
+  virtual ~BodyReader() = default;
+
+  // Never blocks. Returns how many bytes are yet to come. Throws Error at the end of the stream.
+  virtual size_t read_from(ByteStream& stream) = 0;
 };
 
 class Connection {
@@ -40,9 +51,13 @@ class Connection {
   bool flush();
 
   // Never blocks: empty until a frame is complete. Throws Error at the end of the connection.
-  std::optional<Frame> read();
+  // `find_reader` is asked once for each frame, and if it returns null the body becomes the frame's payload.
+  using FindReader = std::function<std::shared_ptr<BodyReader>(const FrameHeader&)>;
+  std::optional<Frame> read(const FindReader& find_reader = {});
 
  private:
+  size_t read_body();
+
   const std::unique_ptr<ByteStream> stream_;
   const int worker_;
   std::timed_mutex write_mutex_;
@@ -54,6 +69,7 @@ class Connection {
   size_t header_read_ = 0;
   Frame frame_;
   size_t payload_read_ = 0;
+  std::shared_ptr<BodyReader> body_reader_;
 };
 
 }  // namespace gradkeel

@@ -152,6 +152,13 @@ bool ConnectionPool::has_gone(int worker) {
   return peer.connection && peer.open == 0 && !peer.dialling;
 }
 
+Clock::duration ConnectionPool::round_trip(int worker) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = peers_.find(worker);
+  if (found == peers_.end() || !found->second.connection) return {};
+  return found->second.connection->stream().round_trip();
+}
+
 bool ConnectionPool::begin_closing() {
   if (!closing_.request_stop()) return false;
   ring_dialler_ = {};
@@ -206,10 +213,13 @@ void ConnectionPool::read_connections(const std::stop_token& stop) try {
 }
 
 void ConnectionPool::read_from(const std::shared_ptr<Connection>& connection) try {
+  const Connection::FindReader find_reader = [&](const FrameHeader& header) {
+    return handlers_.find_reader(*connection, header);
+  };
   for (int frames = 0; frames < kFramesPerTurn; ++frames) {
-    std::optional<Frame> frame = connection->read();
+    std::optional<Frame> frame = connection->read(find_reader);
     if (!frame) break;
-    handlers_.on_frame(*connection, std::move(*frame));
+    if (!frame->is_delivered) handlers_.on_frame(*connection, std::move(*frame));
   }
 } catch (const Error& error) {
   remove(connection, error.what());

@@ -41,6 +41,7 @@ class ConnectionPool {
   // These are called with no lock held, mostly on the reading thread, and must not block.
   struct Handlers {
     std::function<void(const std::shared_ptr<Connection>&)> on_opened;
+    std::function<std::shared_ptr<BodyReader>(const Connection&, const FrameHeader&)> find_reader;
     std::function<void(const Connection&, Frame)> on_frame;  // throws Error to end the connection
     std::function<void(const Connection&)> on_closed;
     std::function<void(int worker, const std::string& why)> on_lost;  // with no goodbye
@@ -72,6 +73,9 @@ class ConnectionPool {
 
   // It was connected, and is no longer. All that it sent has been handed to on_frame.
   bool has_gone(int worker);
+
+  // 0 if there is no connection to that worker.
+  Clock::duration round_trip(int worker);
 
   // Ends all dialling, and every write that waits with the token. False if that was done before.
   bool begin_closing();

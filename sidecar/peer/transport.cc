@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "common/ipc/futex_event.h"
 #include "common/text/text.h"
 
 namespace gradkeel {
@@ -17,10 +18,11 @@ Transport::Transport(Membership membership, Fd listener, AttemptFailure& failure
     : membership_(std::move(membership)),
       failure_(failure),
       handlers_(std::move(handlers)),
+      mailbox_([this](int worker, uint64_t group) { return has_failed(group) || pool_.has_gone(worker); }),
       on_failure_(failure.token(),
                   [this] {
                     broadcaster_.announce(FailMessage{failure_.cause()});
-                    mailbox_.wake();
+                    mailbox_.abandon_lost();
                   }),
       pool_(membership_, std::move(listener), pool_handlers()) {
   pool_.start();
@@ -44,11 +46,16 @@ ConnectionPool::Handlers Transport::pool_handlers() {
         cat("cannot work with worker ", worker, ": ", refusal.what(), "; give every worker the same"));
     return true;
   };
+  const auto find_reader = [this](const Connection& source, const FrameHeader& header) {
+    const bool is_wanted = header.kind == FrameKind::kTagged && !has_failed(header.tag.group);
+    return is_wanted ? mailbox_.claim(source.worker(), header) : nullptr;
+  };
   return {.on_opened = [this](const std::shared_ptr<Connection>& opened) { broadcaster_.add(opened); },
+          .find_reader = find_reader,
           .on_frame = [this](const Connection& source, Frame frame) { take(source, std::move(frame)); },
           .on_closed = [this](const Connection& closed) { broadcaster_.remove(&closed); },
           .on_lost = on_lost,
-          .on_changed = [this] { mailbox_.wake(); },
+          .on_changed = [this] { mailbox_.abandon_lost(); },
           .on_error = on_error,
           .on_mismatch = on_mismatch};
 }
@@ -82,14 +89,20 @@ void Transport::send_transfer(int worker, const TransferMessage& message, Bytes 
 }
 
 std::optional<Payload> Transport::receive(int worker, const Tag& tag, Deadline deadline) {
-  bool has_ended = false;
-  std::optional<Payload> payload = mailbox_.take(worker, tag, deadline, [&] {
-    has_ended = failure_.is_set() || pool_.has_gone(worker);
-    return has_ended || group_failures_.has_failed(tag.group);
-  });
-  if (!payload) group_failures_.throw_if_failed(tag.group);
-  if (has_ended) throw_ended(worker);
-  return payload;
+  const auto event = std::make_shared<FutexEvent>();
+  const auto receive = std::make_shared<PostedReceive>(worker, tag, std::vector<std::span<std::byte>>(),
+                                                       [event] { event->notify(); });
+  post(receive);
+  const bool was_over = event->wait([&] { return receive->is_over(); }, deadline);
+  withdraw(*receive);
+  if (receive->has_arrived()) return receive->take_payload();
+  if (was_over) throw_lost(*receive);
+  return std::nullopt;
+}
+
+void Transport::throw_lost(const PostedReceive& receive) const {
+  group_failures_.throw_if_failed(receive.tag.group);
+  throw_ended(receive.worker);
 }
 
 void Transport::stop_job(const Cause& cause) {
@@ -124,7 +137,7 @@ void Transport::close() {
 void Transport::take(const Connection& source, Frame frame) {
   const std::string_view body = frame.payload.text();
   if (frame.header.kind == FrameKind::kTagged) {
-    if (!failure_.is_set() && !group_failures_.has_failed(frame.header.tag.group))
+    if (!has_failed(frame.header.tag.group))
       mailbox_.put(source.worker(), frame.header.tag, std::move(frame.payload));
   } else if (frame.header.kind == FrameKind::kTransfer) {
     const auto message = from_wire<TransferMessage>(body.substr(0, kTransferBytes));

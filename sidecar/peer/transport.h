@@ -2,7 +2,7 @@
 //
 // The sidecar uses it for collectives, sends and reports, and `gradkeel run` for its rendezvous. Any thread
 // may call it. It says what each message means, and leaves the rest to three parts: ConnectionPool has the
-// connections, Mailbox keeps tagged data, and ControlBroadcaster gets control messages to every worker.
+// connections, Mailbox delivers tagged data, and ControlBroadcaster gets control messages to every worker.
 // A failure anywhere sets every worker's AttemptFailure, which ends every wait here.
 #pragma once
 
@@ -48,6 +48,14 @@ class Transport {
   // the tag's group has failed.
   std::optional<Payload> receive(int worker, const Tag& tag, Deadline deadline);
 
+  // A receive that does not wait: see Mailbox. If it is over and has not arrived, the third throws the cause.
+  void post(const std::shared_ptr<PostedReceive>& receive) { mailbox_.post(receive); }
+  void withdraw(PostedReceive& receive) { mailbox_.withdraw(receive); }
+  [[noreturn]] void throw_lost(const PostedReceive& receive) const;
+
+  // 0 if there is no connection to that worker.
+  Clock::duration round_trip(int worker) { return pool_.round_trip(worker); }
+
   // Has every worker's on_stop called, this one's too, with the first cause that it hears. Collectives go on
   // working after an interruption, so that the ranks can write a checkpoint together.
   void stop_job(const Cause& cause);
@@ -69,6 +77,7 @@ class Transport {
   ConnectionPool::Handlers pool_handlers();
   void write(int worker, FrameKind kind, const Tag& tag, std::span<const Bytes> parts, Deadline deadline);
   [[noreturn]] void throw_ended(int worker) const;
+  bool has_failed(uint64_t group) const { return failure_.is_set() || group_failures_.has_failed(group); }
   void take(const Connection& source, Frame frame);
 
   // One for each kind of ControlMessage.

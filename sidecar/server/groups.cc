@@ -74,7 +74,7 @@ GroupTable::Joined GroupTable::join(OpenGroup& open, Participant participant) {
       group_failures.throw_if_failed(id);
     }
   } else {
-    GroupCall call{group, 0, std::move(pending->arrived), &group_failures};
+    GroupCall call{group, 0, std::move(pending->arrived), &group_failures, membership_.links.compression};
     open.pending.reset();
     lock.unlock();
     agree_and_start(open, *pending, std::move(call));

@@ -127,17 +127,34 @@ struct TestRank {
 
 enum class Ranks : uint8_t { kOnCpus, kOnGpus };
 
+// Between pods that are far apart, each long call in each pod takes another number of slots, whatever the real
+// round trip.
+class TestCpuBackend final : public cpu::CpuBackend {
+ public:
+  explicit TestCpuBackend(bool is_far) : is_far_(is_far) {}
+
+  size_t slots_for(Clock::duration round_trip, int pods) const override {
+    constexpr std::array kChoices{kMaxSlots, 3 * kSlots, 2 * kSlots, kMaxSlots, kSlots};
+    return is_far_ ? kChoices[calls_++ % kChoices.size()] : CpuBackend::slots_for(round_trip, pods);
+  }
+
+ private:
+  const bool is_far_;
+  mutable std::atomic<size_t> calls_ = 0;
+};
+
 // A suite's parameter.
 struct JobShape {
   const char* layout = "";
   Ranks kind = Ranks::kOnCpus;
   LinkSettings links;
+  bool is_far = false;
 };
 
 inline std::string shape_name(const testing::TestParamInfo<JobShape>& shape) {
   return cat(shape.param.kind == Ranks::kOnGpus ? "nccl_" : "cpu_", join(split(shape.param.layout, ','), "_"),
              shape.param.links.compression == Compression::kBfloat16 ? "_bfloat16" : "",
-             shape.param.links.encryption == Encryption::kTls ? "_tls" : "");
+             shape.param.links.encryption == Encryption::kTls ? "_tls" : "", shape.param.is_far ? "_far" : "");
 }
 
 // Real servers on loopback with threads for ranks, so that the sanitizers see all of it.
@@ -145,8 +162,8 @@ class JobInProcess {
  public:
   explicit JobInProcess(const std::string& layout, Ranks kind = Ranks::kOnCpus, nccl::Setting setting = {},
                         const placement::Rules& rules = {}, const std::set<int>& absent_workers = {},
-                        LinkSettings link_settings = {})
-      : ranks(RankMap::parse(layout)), links(link_settings) {
+                        LinkSettings link_settings = {}, bool is_far = false)
+      : ranks(RankMap::parse(layout)), links(link_settings), backend_(is_far) {
     // Small slots, so that a test's tensors take many steps.
     setting.layout.slot_bytes = kSlotBytes;
     setting.world_size = ranks.world_size();
@@ -177,7 +194,7 @@ class JobInProcess {
   }
 
   explicit JobInProcess(const JobShape& shape)
-      : JobInProcess(shape.layout, shape.kind, {}, {}, {}, shape.links) {}
+      : JobInProcess(shape.layout, shape.kind, {}, {}, {}, shape.links, shape.is_far) {}
 
   Membership membership(int worker) const {
     return {"job-id", 0,      "the job's secret",
@@ -201,7 +218,7 @@ class JobInProcess {
 
  private:
   TemporaryFolder folder_;
-  cpu::CpuBackend backend_;
+  TestCpuBackend backend_;
 
  public:
   std::deque<Metrics> metrics;

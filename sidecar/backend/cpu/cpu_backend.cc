@@ -2,7 +2,7 @@
 
 #include "common/ipc/pod_memory.h"
 #include "common/os/limits.h"
-#include "sidecar/backend/cpu/step.h"
+#include "sidecar/backend/cpu/pipeline.h"
 
 namespace gradkeel::cpu {
 namespace {
@@ -33,35 +33,19 @@ void await_staged(const Collective& collective, const Participant& rank, uint64_
 // The base of the two executors for which the sidecar does the arithmetic: slots and in place. One collective
 // may have ranks on both paths, and a step covers all local ranks, so each rank's data is found through that
 // rank's own executor.
-class StepExecutor : public Executor, public StepBuffers {
+class StepExecutor : public Executor, public RankData {
  public:
-  // Steps are independent, so the local ranks' threads share them out, and one computes while another waits
-  // for the network. They are taken in ascending order, so every pod is always at work on the oldest open
-  // step, however many threads it has.
-  void run(const std::shared_ptr<Collective>& collective, const Participant& /*rank*/,
-           int thread_index) final {
-    // With no network to wait for, more threads than CPUs would only slow each other down.
-    if (thread_index >= cpus_ && collective->call.group->pods.size() == 1) return;
-    const std::vector<Participant>& local = collective->call.local;
-    for (uint64_t step = collective->take_step(); step < collective->steps; step = collective->take_step()) {
-      for (const Participant& rank : local) executor_of(rank).await_input(*collective, rank, step);
-      run_step(*collective, step, buffers_of);
-      const bool is_last = collective->finish_part(collective->steps);
-      for (const Participant& rank : local) executor_of(rank).publish_result(rank, step, is_last);
-    }
+  // Steps are independent, so the local ranks' threads share them out. No thread waits for the network while
+  // it has other work, so more threads than CPUs would only slow each other down.
+  void run(const std::shared_ptr<Collective>& collective, const Participant& rank, int thread_index) final {
+    const int threads = std::min(cpus_, static_cast<int>(collective->call.local.size()));
+    if (thread_index < threads) run_pipeline(*collective, rank, threads, data_of);
   }
 
  private:
-  // Returns once the step's input may be read and its output written. Throws Error after a failure.
-  virtual void await_input(const Collective& collective, const Participant& rank, uint64_t step) const = 0;
-
-  // Steps finish in any order. `is_last` says that all others have finished.
-  virtual void publish_result(const Participant& rank, uint64_t step, bool is_last) const = 0;
-
-  static const StepExecutor& executor_of(const Participant& rank) {
+  static const RankData& data_of(const Participant& rank) {
     return static_cast<const StepExecutor&>(*rank.executor);
   }
-  static const StepBuffers& buffers_of(const Participant& rank) { return executor_of(rank); }
 
   const int cpus_ = usable_cpus();
 };
@@ -72,22 +56,24 @@ class SlotExecutor final : public StepExecutor {
   void announce(const Collective& collective, const Participant& rank) override {
     Control& control = rank.region->control();
     control.agreed_steps.store(collective.steps);
-    control.agreed_slots.store(kSlots);
+    control.agreed_slots.store(collective.slots);
     mark_agreed(rank);
+    if (collective.slots > kSlots) control.for_rank.notify();  // it may have filled the usual ones
     // Such a rank stages nothing until it knows that the call is not a fused copy.
     if (may_fuse(rank.call.signature, rank.call.group_size)) control.for_rank.notify();
   }
 
-  std::byte* input(const Participant& rank, const Plan& /*plan*/, uint64_t step) const override {
-    return rank.region->input(step);
-  }
-  std::byte* output(const Participant& rank, const Plan& /*plan*/, uint64_t step) const override {
-    return rank.region->output(rank.call.signature.op, step);
+  bool has_input(const Participant& rank, uint64_t step) const override {
+    if (rank.region->control().steps_staged.load() <= rank.call.first_step + step) return false;
+    follow_last_user(rank, step);
+    return true;
   }
 
- private:
-  void await_input(const Collective& collective, const Participant& rank, uint64_t step) const override {
-    await_staged(collective, rank, step);
+  std::byte* input(const Collective& collective, const Participant& rank, uint64_t step) const override {
+    return rank.region->input(step, collective.slots);
+  }
+  std::byte* output(const Collective& collective, const Participant& rank, uint64_t step) const override {
+    return rank.region->output(rank.call.signature.op, step, collective.slots);
   }
 
   void publish_result(const Participant& rank, uint64_t step, bool /*is_last*/) const override {
@@ -103,17 +89,16 @@ class InPlaceExecutor final : public StepExecutor {
  public:
   void announce(const Collective& /*collective*/, const Participant& rank) override { mark_agreed(rank); }
 
-  std::byte* input(const Participant& rank, const Plan& plan, uint64_t step) const override {
-    return rank.shared_data.get() + step * plan.piece();
-  }
-  std::byte* output(const Participant& rank, const Plan& plan, uint64_t step) const override {
-    return input(rank, plan, step);
+  bool has_input(const Participant& rank, uint64_t /*step*/) const override {
+    follow_last_user(rank, 0);
+    return true;
   }
 
- private:
-  void await_input(const Collective& collective, const Participant& rank, uint64_t /*step*/) const override {
-    collective.throw_if_failed();
-    follow_last_user(rank, 0);
+  std::byte* input(const Collective& collective, const Participant& rank, uint64_t step) const override {
+    return rank.shared_data.get() + step * collective.plan.piece();
+  }
+  std::byte* output(const Collective& collective, const Participant& rank, uint64_t step) const override {
+    return input(collective, rank, step);
   }
 
   void publish_result(const Participant& rank, uint64_t /*step*/, bool is_last) const override {
@@ -156,6 +141,10 @@ CpuBackend::CpuBackend()
     : slots_(std::make_unique<SlotExecutor>()),
       in_place_(std::make_unique<InPlaceExecutor>()),
       fused_copy_(std::make_unique<FusedCopyExecutor>()) {}
+
+size_t CpuBackend::slots_for(Clock::duration round_trip, int pods) const {
+  return slots_to_fill_link(round_trip, pods);
+}
 
 Executor* CpuBackend::executor(DataPath path) {
   switch (path) {

@@ -10,11 +10,12 @@
 
 namespace gradkeel::cpu {
 
-class CpuBackend final : public Backend {
+class CpuBackend : public Backend {
  public:
   CpuBackend();
 
   Executor* executor(DataPath path) override;
+  size_t slots_for(Clock::duration round_trip, int pods) const override;
 
  private:
   const std::unique_ptr<Executor> slots_;

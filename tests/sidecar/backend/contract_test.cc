@@ -32,11 +32,12 @@ Ints joined(int ranks, const std::function<Ints(int)>& part) {
 
 class Contract : public testing::TestWithParam<JobShape> {
  protected:
-  // Empty, tiny, and enough steps to reuse every slot and to pass a flow-control barrier.
+  // Empty, tiny, and enough steps to reuse a slot. Between far pods that also passes flow-control barriers.
   void on_each_size(int parts, const std::function<void(const TestRank&, size_t)>& body) {
     const size_t piece = kSlotBytes / sizeof(int32_t) / parts;
+    const size_t steps = GetParam().is_far ? kMaxSlots + 1 : 17;
     job.on_each_rank([&](const TestRank& me) {
-      for (const size_t count : {size_t{0}, size_t{1}, piece, 17 * piece + 3}) body(me, count);
+      for (const size_t count : {size_t{0}, size_t{1}, piece, steps * piece + 3}) body(me, count);
     });
   }
 
@@ -50,6 +51,7 @@ INSTANTIATE_TEST_SUITE_P(, Contract,
                          testing::Values(JobShape{"1"}, JobShape{"3"}, JobShape{"1,2"}, JobShape{"2,1,1"},
                                          JobShape{.layout = "2,1,1",
                                                   .links = {.encryption = Encryption::kTls}},
+JobShape{.layout = "1,1", .is_far = true}, JobShape{.layout = "1,2,1", .links = {.compression = Compression::kBfloat16}, .is_far = true},
                                          JobShape{"1", Ranks::kOnGpus}, JobShape{"3", Ranks::kOnGpus},
                                          JobShape{"2,1,1", Ranks::kOnGpus}),
                          shape_name);
@@ -149,6 +151,22 @@ TEST_P(Contract, GroupsMayOverlapAndListTheirRanksInAnyOrder) {
     EXPECT_EQ(first.wait(0), "ok") << "it was issued first";
     EXPECT_EQ(gathered, same_parity);
     EXPECT_EQ(ones[0], size);
+  });
+}
+
+// The parts then lie in the slots in another order than the pods have them.
+TEST_P(Contract, AGroupInReverseOrderScattersAndGathersByPosition) {
+  std::vector<int> members(size);
+  std::iota(members.rbegin(), members.rend(), 0);
+  const size_t count = 2 * kSlotBytes / sizeof(int32_t) / size + 1;
+  job.on_each_rank([&](const TestRank& me) {
+    const TestGroup reversed = me.group("reversed", members);
+    Ints all = joined(size, [&](int to) { return values(me.rank, to, count); });
+    Ints own(count);
+    ASSERT_EQ(reversed.run(call(GRADKEEL_REDUCE_SCATTER), {buffer(all)}, {buffer(own)}), "ok");
+    EXPECT_TRUE(own == summed(size, size - 1 - me.rank, count));
+    ASSERT_EQ(reversed.run(call(GRADKEEL_ALLGATHER), {buffer(own)}, {buffer(all)}), "ok");
+    EXPECT_TRUE(all == joined(size, [&](int position) { return summed(size, position, count); }));
   });
 }
 

@@ -6,7 +6,9 @@
 #include <map>
 #include <set>
 #include <thread>
+#include <utility>
 
+#include "common/error/error.h"
 #include "support/errors.h"
 
 namespace gradkeel {
@@ -37,6 +39,23 @@ class Pods : public testing::TestWithParam<int> {
       std::ranges::copy(queue.front(), payload.data());
       queue.pop_front();
       return payload;
+    }
+
+    std::unique_ptr<Receive> post(int /*pod*/, size_t /*bytes*/, Parts /*parts*/,
+                                  std::function<void()> /*on_over*/) override {
+      throw Error("these pods wait for each message");
+    }
+
+    // Carries out rounds that combine.
+    void add_up(const Rounds& all) {
+      for (const auto& [sent, received] : all) {
+        if (sent) send_parts(sent->pod, sent->parts);
+        if (!received) continue;
+        const Payload message = receive(received->pod, total_bytes(received->parts));
+        const std::byte* next = message.data();
+        for (const std::span<std::byte> part : received->parts)
+          add(part.data(), std::exchange(next, next + part.size()), part.size());
+      }
     }
 
     Pods& network;
@@ -86,7 +105,7 @@ TEST_P(Pods, AllReduceSendsTheFewestBytesInLogarithmicRounds) {
     for (int i = 0; i <= pod.pods; ++i) bounds.push_back(i * kBlock);
     std::vector<std::byte> data(bounds.back());
     for (size_t i = 0; i < data.size(); ++i) data[i] = value(pod.own, i);
-    reduce_scatter(pod, data.data(), bounds, add);
+    pod.add_up(reduce_scatter_rounds(pod, data.data(), bounds));
     all_gather(pod, data.data(), bounds);
     for (size_t i = 0; i < data.size(); ++i) EXPECT_EQ(data[i], sum(i));
     EXPECT_EQ(pod.bytes_sent, 2 * kBlock * (pod.pods - 1));
@@ -109,7 +128,7 @@ TEST_P(Pods, AnyPodMayBeTheRoot) {
   on_each([](Pod& pod) {
     for (int root = 0; root < pod.pods; root += 1 + pod.pods / 16) {
       std::array data{value(pod.own, root)};
-      reduce(pod, data, root, add);
+      pod.add_up(reduce_rounds(pod, data, root));
       broadcast(pod, data, root);
       EXPECT_EQ(data[0], sum(root));
     }

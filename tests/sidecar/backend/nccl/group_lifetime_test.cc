@@ -30,6 +30,10 @@ class IdExchange final : public Exchange {
     std::ranges::copy(std::exchange(in_transit_, {}), payload.data());
     return payload;
   }
+  std::unique_ptr<Receive> post(int /*pod*/, size_t /*bytes*/, Parts /*parts*/,
+                                std::function<void()> /*on_over*/) override {
+    throw Error("the backend waits for the id");
+  }
 
  private:
   std::vector<std::byte>& in_transit_;
