@@ -26,11 +26,11 @@ struct CallProgress {
   uint64_t activity() const;
 
   // Written by the rank.
-  alignas(64) std::atomic<uint64_t> calls_posted;
-  std::atomic<uint64_t> steps_staged;  // their input is in the slots
+  alignas(64) std::atomic<uint64_t> calls_posted;  // to the sidecar
+  std::atomic<uint64_t> steps_staged;              // their input is in the slots
 
-  // Written by the sidecar.
-  alignas(64) std::atomic<uint64_t> calls_taken;         // these have started; the next may be posted
+  // Written by the sidecar. A rank writes the first for a call that it compares with the others' itself.
+  alignas(64) std::atomic<uint64_t> calls_taken;         // these have started; the next may be logged
   std::array<std::atomic<uint64_t>, kSlots> steps_done;  // per slot: 1 + the step whose result it holds
 
   // A collective that bypasses the slots is one step to the counters above. Whoever works on it counts here.

@@ -17,7 +17,7 @@
 namespace gradkeel {
 
 // Raise it with any change to this folder's structures. All parts of a pod come from one image.
-inline constexpr uint32_t kProtocolVersion = 8;
+inline constexpr uint32_t kProtocolVersion = 9;
 
 inline constexpr const char* kSocketVariable = "GRADKEEL_SOCKET";
 
@@ -65,6 +65,8 @@ enum class MessageType : uint8_t {
   // To the launcher: a rank's number, then the Cause of a group's failure that its program has just been
   // given. With no Cause, the program has dealt with that and gone on.
   kGroupError,
+
+  kReleaseGroupMemory,  // from a rank: the id of a group whose memory it has unmapped
 };
 
 struct Message {
@@ -109,6 +111,8 @@ struct Welcome {
   int32_t pings_allowed = 0;   // to go unanswered before the sidecar counts as dead; 0 is any number
   std::array<char, 64> gpu{};  // the UUID of the rank's own, if it has one
   std::array<char, 256> node{};
+  int32_t first_rank = 0;  // of the pod
+  int32_t ranks_in_pod = 0;
 };
 
 // What a rank asks of its sidecar for its stores and its shared memory.
@@ -119,14 +123,14 @@ struct Request {
     kUndo,                      // free what was last allocated for it
     kClose,                     // free all of it
     kSetOwned,                  // for the metrics
-    kMakeBuffer,     // a shared buffer of `bytes`, with `store` for its number; in answer, its descriptor
-    kFreeBuffer,     // the one with that number
-    kPodMemory,      // in answer, the size and the descriptor of the pod's PodMemory
-    kGrowGpuBuffer,  // from the size in `store` towards `bytes`; in answer, what was added, and its
-                     // descriptor
-    kOpenRegion,     // a further Region, with `store` for its number, which rises; in answer, its descriptor
-    kCloseRegion,    // the rank posts no more calls in the one with that number. The first has the number 0
-    kGroupError,     // its program is about to hear that the group `store` has failed; 0: it has gone on
+    kMakeBuffer,       // a shared buffer of `bytes`, with `store` for its number; in answer, its descriptor
+    kFreeBuffer,       // the one with that number
+    kHoldGroupMemory,  // `bytes` for the group `store`; in answer, their descriptor, if it gets any
+    kGrowGpuBuffer,    // from the size in `store` towards `bytes`; in answer, what was added, and its
+                       // descriptor
+    kOpenRegion,   // a further Region, with `store` for its number, which rises; in answer, its descriptor
+    kCloseRegion,  // the rank posts no more calls in the one with that number. The first has the number 0
+    kGroupError,   // its program is about to hear that the group `store` has failed; 0: it has gone on
   };
 
   Kind kind{};

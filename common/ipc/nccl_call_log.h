@@ -11,6 +11,7 @@
 #include <chrono>
 
 #include "common/ipc/call_log.h"
+#include "common/ipc/call_totals.h"
 
 namespace gradkeel {
 
@@ -24,10 +25,6 @@ inline constexpr const char* kKernelEventsVariable = "GRADKEEL_KERNEL_EVENTS";
 // Unless this is 0, NCCL 2.29 and later report no kernel for a broadcast, and can hang if asked for the
 // others.
 inline constexpr const char* kAllGatherVVariable = "NCCL_ALLGATHERV_ENABLE";
-
-// The upper bounds of the buckets of gradkeel_collective_duration_seconds. One more bucket holds the rest.
-inline constexpr std::array<std::chrono::microseconds, 14> kDurationBuckets{
-    25us, 100us, 250us, 1ms, 2500us, 10ms, 25ms, 100ms, 250ms, 1s, 2500ms, 10s, 60s, 600s};
 
 // Stands for all the collectives that a rank has called on a communicator, however many they are.
 //
@@ -127,17 +124,10 @@ struct NcclCallLog {
     std::array<Seqlock<Call>, kCalls> ring;
   };
 
-  // For the metrics, which stay exact however far the monitor falls behind the rings.
-  struct Totals {
-    std::atomic<uint64_t> bytes;
-    alignas(64) std::atomic<uint64_t> nanoseconds;
-    std::array<std::atomic<uint64_t>, kDurationBuckets.size() + 1> finished;
-  };
-
   std::atomic<uint64_t> communicators_used;  // no entry from these on has ever been written
   std::atomic<uint64_t> latest;              // the entry of the communicator with the latest collective
   std::atomic<uint64_t> lacks_kernel_events;
-  std::array<Totals, kOpCount> totals;
+  std::array<SharedTotals, kOpCount> totals;
   std::array<Communicator, kCommunicators> communicators;
 };
 

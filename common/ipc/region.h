@@ -16,6 +16,7 @@
 #include "common/ipc/buffer_table.h"
 #include "common/ipc/call.h"
 #include "common/ipc/call_log.h"
+#include "common/ipc/call_totals.h"
 #include "common/ipc/futex_event.h"
 #include "common/ipc/gpu_buffer.h"
 #include "common/ipc/shared_pages.h"
@@ -37,8 +38,8 @@ struct PostedCall {
   int64_t timeout_ms = -1;
   double factor = 1;
   int32_t group_size = 0;
-  uint32_t staging_is_busy = 0;  // with another group's call, so this one cannot be a fused copy
-  BufferPlace place;             // of an all-reduce that the sidecar may do where the data lies
+  BufferPlace place;       // of an all-reduce that the sidecar may do where the data lies
+  uint64_t log_index = 0;  // the log also has the calls that the rank has not posted
 };
 
 // Counters in host memory are all that passes between a rank and its sidecar during a collective.
@@ -60,10 +61,13 @@ struct Control : CallProgress {
   alignas(64) std::atomic<uint64_t> agreed_steps;  // of the current call, before its first result
   std::atomic<uint64_t> agreed_slots;              // likewise
   std::atomic<uint64_t> last_agreed;  // 1 + the first step of the latest call on the host that all agreed on
-  std::atomic<uint64_t> last_fused;   // likewise, of those that the ranks carry out among themselves
 
   // For each slot on the GPU: 1 + the step whose result starts in it. The rank's streams wait on these.
   alignas(64) std::array<std::atomic<uint64_t>, kGpuSlots> gpu_slots_done;
+
+  // In the first region, of the calls that the rank has carried out or compared without the sidecar.
+  alignas(64) std::atomic<uint64_t> late_nanoseconds;
+  std::array<SharedTotals, kOpCount> totals;
 };
 
 class Region {

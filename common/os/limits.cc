@@ -32,9 +32,13 @@ std::vector<std::string> cgroup_folders(std::string_view controller, const std::
 
 }  // namespace
 
-int usable_cpus(const std::string& root) {
+int allowed_cpus() {
   cpu_set_t allowed;
-  int64_t cpus = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : CPU_SETSIZE;
+  return ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : CPU_SETSIZE;
+}
+
+int usable_cpus(const std::string& root) {
+  int64_t cpus = allowed_cpus();
   for (const std::string& folder : cgroup_folders("cpu", root)) {
     const auto read = [&](const char* file) {
       return std::string(trim(try_read_file(folder + file).value_or("")));

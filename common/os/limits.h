@@ -11,7 +11,10 @@
 
 namespace gradkeel {
 
-// How many threads of this process can compute at once, given its CPU affinity and its cgroups' quotas.
+// The CPUs that this process may run on.
+int allowed_cpus();
+
+// How many of its threads can compute at once, given those and its cgroups' quotas.
 int usable_cpus(const std::string& root = "");
 
 // The smaller of the machine's memory and the lowest memory limit of this process's cgroups, in bytes.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "common/ipc/pod_memory.h"
 #include "common/text/text.h"
 #include "sidecar/backend/backend.h"
 #include "sidecar/peer/transport.h"
@@ -58,14 +57,15 @@ class TransportExchange final : public Exchange {
   }
 
   std::unique_ptr<Receive> post(int pod, size_t bytes, Parts parts, std::function<void()> on_over) override {
-    auto receive =
-        std::make_shared<PostedReceive>(call_.group->pods[pod].worker, tag_, std::move(parts), std::move(on_over));
+    auto receive = std::make_shared<PostedReceive>(call_.group->pods[pod].worker, tag_, std::move(parts),
+                                                   std::move(on_over));
     return std::make_unique<TransportReceive>(transport_, std::move(receive), bytes);
   }
 
   Clock::duration round_trip() const override {
     Clock::duration longest{};
-    for (const Group::Pod& pod : call_.group->pods) longest = std::max(longest, transport_.round_trip(pod.worker));
+    for (const Group::Pod& pod : call_.group->pods)
+      longest = std::max(longest, transport_.round_trip(pod.worker));
     return longest;
   }
 
@@ -104,20 +104,8 @@ std::unique_ptr<Exchange> GroupCall::exchange(Transport& transport, uint64_t ste
 }
 
 DataPath choose_data_path(const GroupCall& call, const Participant& rank) {
-  const Signature& signature = call.signature();
-  const Group& group = *call.group;
-  if (signature.on_gpu != 0) return DataPath::kGpu;
-
-  // In a fused copy every rank finishes a share of the sum, which a placement with owners forbids. If all
-  // data is in shared buffers, there is no copy to save.
-  const auto is_shared = [](const Participant& each) { return each.shared_data != nullptr; };
-  const bool has_owners = signature.op == Op::kAllReduce && !group.owners.empty();
-  const auto has_staging_area = [](const Participant& each) { return each.call.staging_is_busy == 0; };
-  if (may_fuse(signature, group.size()) && group.pods.size() == 1 && !has_owners &&
-      std::ranges::all_of(call.local, has_staging_area) && !std::ranges::all_of(call.local, is_shared)) {
-    return DataPath::kFusedCopy;
-  }
-  return is_shared(rank) ? DataPath::kInPlace : DataPath::kSlotCopy;
+  if (call.signature().on_gpu != 0) return DataPath::kGpu;
+  return rank.shared_data != nullptr ? DataPath::kInPlace : DataPath::kSlotCopy;
 }
 
 Collective::Collective(GroupCall agreed, uint64_t largest_part, const Backends& backends,

@@ -27,10 +27,9 @@ struct Backends;
 
 // How a rank's data gets to where it is reduced, and back.
 enum class DataPath : uint8_t {
-  kSlotCopy,   // the rank copies it through the slots of its Region
-  kInPlace,    // the sidecar works on it where it lies, in a buffer that the rank shares
-  kFusedCopy,  // the pod's ranks reduce it among themselves as they copy, and the sidecar never sees it
-  kGpu,        // the rank's stream copies it through a buffer in device memory
+  kSlotCopy,  // the rank copies it through the slots of its Region
+  kInPlace,   // the sidecar works on it where it lies, in a buffer that the rank shares
+  kGpu,       // the rank's stream copies it through a buffer in device memory
 };
 
 // One of this pod's ranks in a collective. The call is a checked copy: the rank cannot change it.

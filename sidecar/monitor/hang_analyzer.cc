@@ -103,9 +103,9 @@ std::optional<Cause> HangAnalyzer::find_exit(const Wait& wait) const {
                .worker = ranks_.worker_of(*gone)};
 }
 
-// Once all have come, the agreement round says it in full.
+// Once all have come, their own comparison has said it in full long since. But a call on the host within a
+// pod never meets one on a GPU.
 std::optional<Cause> HangAnalyzer::find_disagreement(const Wait& wait) const {
-  if (absent_from(wait.call).empty()) return std::nullopt;
   std::vector<RankCall> calls;
   for (const int rank : wait.call.members.list()) {
     const RankReport* report = of_rank(rank);

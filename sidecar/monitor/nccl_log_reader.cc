@@ -11,12 +11,6 @@ using Kernel = NcclCallLog::Kernel;
 // More are kept until a new one is made, so that a rank which exits still reports all that it had.
 constexpr size_t kDestroyedKept = 16;
 
-// Returns how much a counter has risen, and remembers where it stands.
-uint64_t rise_of(const std::atomic<uint64_t>& counter, uint64_t& before) {
-  const uint64_t now = std::max(counter.load(), before);
-  return now - std::exchange(before, now);
-}
-
 Signature watched(uint64_t communicator, uint64_t number, Op op) {
   return {.group = communicator, .sequence = number, .op = op, .reduction = Reduction::kUnknown, .on_gpu = 1};
 }
@@ -93,16 +87,7 @@ std::vector<ObservedWait> NcclLogReader::read(RankReport& report, const SlowestM
 }
 
 void NcclLogReader::read_totals(Process& process) {
-  for (int op = 0; op < kOpCount; ++op) {
-    const NcclCallLog::Totals& logged = process.given.log->totals[op];
-    CallTotals& before = process.totals[op];
-    const CallTotals nothing{rank_, static_cast<Op>(op)};
-    CallTotals added = nothing;
-    added.bytes = rise_of(logged.bytes, before.bytes);
-    added.nanoseconds = rise_of(logged.nanoseconds, before.nanoseconds);
-    for (size_t bucket = 0; bucket < added.finished.size(); ++bucket)
-      added.finished[bucket] = rise_of(logged.finished[bucket], before.finished[bucket]);
-    if (added == nothing) continue;
+  for (const CallTotals& added : process.totals.read(rank_, process.given.log->totals)) {
     totals_.push_back(added);
     ++progress_;
   }

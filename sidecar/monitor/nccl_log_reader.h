@@ -21,17 +21,6 @@ struct WatchedProcess {
   std::function<bool()> is_frozen;
 };
 
-// What a rank has added to the collective series of one operation.
-struct CallTotals {
-  int rank = 0;
-  Op op{};
-  uint64_t bytes = 0;
-  uint64_t nanoseconds = 0;
-  std::array<uint64_t, kDurationBuckets.size() + 1> finished{};  // by their duration
-
-  bool operator==(const CallTotals&) const = default;
-};
-
 // By communicator: the report of the member that has made the fewest calls.
 using SlowestMembers = std::map<uint64_t, CommunicatorReport>;
 
@@ -75,7 +64,7 @@ class NcclLogReader {
     WatchedProcess given;
     bool has_ended = false;
     std::vector<uint64_t> serials;  // by entry: of the communicator that was last seen there
-    std::array<CallTotals, kOpCount> totals;
+    TotalsReader totals;
   };
   struct Counts {
     uint64_t calls = 0;

@@ -68,7 +68,8 @@ void Mailbox::withdraw(PostedReceive& receive) {
   const std::scoped_lock lock(mutex_);
   receive.abandon();
   const auto [first, end] = receives_.equal_range({receive.worker, receive.tag});
-  const auto found = std::find_if(first, end, [&](const auto& each) { return each.second.get() == &receive; });
+  const auto found =
+      std::find_if(first, end, [&](const auto& each) { return each.second.get() == &receive; });
   if (found != end) receives_.erase(found);
 }
 

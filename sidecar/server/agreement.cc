@@ -2,15 +2,12 @@
 
 #include <array>
 
+#include "common/ipc/pair_digest.h"
 #include "common/text/text.h"
 #include "sidecar/monitor/hang_analyzer.h"
 
 namespace gradkeel {
 namespace {
-
-uint64_t pair_digest(uint64_t from, uint64_t to, uint64_t bytes) {
-  return stable_hash(bytes_of(std::array{from, to, bytes}));
-}
 
 CallDigest digest_of(const GroupCall& call) {
   CallDigest digest{.signature = std::max<uint64_t>(stable_hash(to_wire(call.signature())) >> 1, 1),

@@ -1,6 +1,5 @@
 #include "sidecar/server/attempt.h"
 
-#include "common/ipc/pod_memory.h"
 #include "common/log/log.h"
 
 namespace gradkeel {
@@ -18,7 +17,6 @@ Attempt::Attempt(ServerConfig config, int peer_listener, Backend& backend, Metri
       on_failure_(failure_.token(), [this] { announce_failure(); }),
       gpu_backend_(config_.make_gpu_backend ? config_.make_gpu_backend(config_.membership, failure_)
                                             : nullptr),
-      pod_memory_(sealed_file(PodMemory::size_for(config_.membership.local_ranks()))),
       monitor_({config_.membership.ranks, config_.membership.worker, config_.node, config_.gpus,
                 config_.timeouts, config_.restarts_in_place},
                clients_, failure_, metrics),

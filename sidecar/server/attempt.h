@@ -9,6 +9,7 @@
 #include <atomic>
 #include <list>
 
+#include "sidecar/server/group_files.h"
 #include "sidecar/server/groups.h"
 #include "sidecar/server/monitor_thread.h"
 #include "sidecar/server/session.h"
@@ -71,7 +72,7 @@ class Attempt {
   ClientRegistry clients_;
   std::stop_callback<std::function<void()>> on_failure_;
   const std::unique_ptr<GpuBackend> gpu_backend_;  // null for CPU ranks
-  const Fd pod_memory_;
+  GroupFiles group_files_;
 
   // These two come before the transport, whose thread calls them as soon as it exists.
   MonitorThread monitor_;

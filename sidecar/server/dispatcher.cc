@@ -25,7 +25,7 @@ void Dispatcher::run(const std::stop_token& stop) try {
   for (uint64_t index = 0;; ++index) {
     control.for_sidecar.wait([&] { return control.calls_posted.load() > index || ending(); }, kNever);
     if (ending()) return;
-    serve_call(index, members);
+    serve_call(members);
   }
 } catch (const InvalidInput& error) {
   context_.failure.set(cat("rank ", context_.rank, " made an impossible call: ", error.what()));
@@ -33,7 +33,7 @@ void Dispatcher::run(const std::stop_token& stop) try {
   context_.failure.set(error.what());
 }
 
-void Dispatcher::serve_call(uint64_t index, std::vector<int>& members) const try {
+void Dispatcher::serve_call(std::vector<int>& members) const try {
   Control& control = region_->control();
   Participant participant = read_call(members);
   const bool on_gpu = participant.call.signature.on_gpu != 0;
@@ -41,7 +41,7 @@ void Dispatcher::serve_call(uint64_t index, std::vector<int>& members) const try
     throw InvalidInput(context_.groups.has_gpus() ? "it is not in the region for its GPU" : "it has no GPU");
   // Before the call counts as taken, since the rank may release the group from then on.
   const GroupTable::Handle group = context_.held.hold(participant.call.signature, members);
-  control.calls_taken.store(index + 1);
+  control.calls_taken.store(participant.call.log_index + 1);
   // Only after a call on a GPU does the rank wait for this, since it posts its next one straight away.
   if (on_gpu) control.for_rank.notify();
   const auto [collective, thread_index] = context_.groups.join(*group, std::move(participant));

@@ -35,7 +35,7 @@ class Dispatcher {
 
  private:
   void run(const std::stop_token& stop);
-  void serve_call(uint64_t index, std::vector<int>& members) const;
+  void serve_call(std::vector<int>& members) const;
   Participant read_call(std::vector<int>& members) const;
 
   const Context context_;

@@ -85,6 +85,7 @@ void MonitorThread::take_report(int worker, Report report) {
 void MonitorThread::run(const std::stop_token& stop) try {
   while (!stop.stop_requested()) {
     deliver_events();
+    metrics_.read_ranks_totals();
     carry_out(monitor_.tick(Clock::now(), failure_.is_set()));
     sleep_for(stop, kShortestPause);
     std::unique_lock lock(mutex_);
@@ -106,8 +107,7 @@ void MonitorThread::deliver_events() {
 
 void MonitorThread::carry_out(Monitor::Actions actions) {
   if (actions.waiting) metrics_.set_waiting(std::move(*actions.waiting));
-  for (const auto& [rank, op, bytes, nanoseconds, finished] : actions.totals)
-    metrics_.record_many(rank, op, bytes, std::chrono::nanoseconds(nanoseconds), finished);
+  for (const CallTotals& added : actions.totals) metrics_.record_many(added);
   for (const auto& [rank, lateness] : actions.lateness) metrics_.add_lateness(rank, lateness);
   if (actions.warning) {
     log::info(*actions.warning);

@@ -2,7 +2,6 @@
 
 #include <poll.h>
 
-#include "common/ipc/pod_memory.h"
 #include "common/log/log.h"
 #include "common/os/thread.h"
 #include "sidecar/server/attempt.h"
@@ -220,6 +219,7 @@ void Session::take_rank_messages(int rank, const std::shared_ptr<Region>& region
   DispatcherSet dispatchers(rank, region, attempt_.groups_, failure);
   StoreMemory store_memory(rank, attempt_.gpu_backend_.get(), attempt_.clients_.store_usage(),
                            attempt_.metrics_);
+  GroupFiles::Holder group_files(attempt_.group_files_);
   while (const std::optional<Message> message = connection_.receive()) {
     const std::string_view body = message->body;
     try {
@@ -231,9 +231,11 @@ void Session::take_rank_messages(int rank, const std::shared_ptr<Region>& region
       } else if (message->type == MessageType::kOpenGpu) {
         open_gpu(rank);
       } else if (message->type == MessageType::kRequest) {
-        answer(decode<Request>(body), rank, *region, dispatchers, store_memory);
+        answer(decode<Request>(body), rank, *region, dispatchers, store_memory, group_files);
       } else if (message->type == MessageType::kReleaseGroup) {
         dispatchers.release(decode<GroupRelease>(body));
+      } else if (message->type == MessageType::kReleaseGroupMemory) {
+        group_files.release(decode<uint64_t>(body));
       } else if (message->type == MessageType::kStackReply) {
         take_stack(rank, body);
       } else if (message->type == MessageType::kTransfer) {
@@ -266,8 +268,7 @@ void Session::open_gpu(int rank) try {
 // The answer is posted, so that this thread goes on reading. The rank may be unable to read until it has sent
 // more.
 void Session::answer(const Request& request, int rank, const Region& region, DispatcherSet& dispatchers,
-                     StoreMemory& store_memory) try {
-  const ServerConfig& config = attempt_.config_;
+                     StoreMemory& store_memory, GroupFiles::Holder& group_files) try {
   SharedBlock block;
   switch (request.kind) {
     case Request::Kind::kSetting:
@@ -293,8 +294,8 @@ void Session::answer(const Request& request, int rank, const Region& region, Dis
     case Request::Kind::kFreeBuffer:
       region.buffers().free(request.store);
       break;
-    case Request::Kind::kPodMemory:
-      block = {duplicate(attempt_.pod_memory_.get()), PodMemory::size_for(config.membership.local_ranks())};
+    case Request::Kind::kHoldGroupMemory:
+      block.file = group_files.hold(request.store, std::min(request.bytes, placement::kMaxBytes));
       break;
     case Request::Kind::kSetOwned:
       store_memory.set_owned(request.store, request.bytes);
@@ -347,6 +348,8 @@ Welcome Session::welcome(int rank) const {
   const ServerConfig& config = attempt_.config_;
   const Membership& membership = config.membership;
   Welcome welcome{membership.ranks.world_size(), config.metrics_port};
+  welcome.first_rank = membership.ranks.first_rank(membership.worker);
+  welcome.ranks_in_pod = membership.local_ranks();
   if (config.aggregates) welcome.pings_allowed = config.pings_allowed();
   config.node.copy(welcome.node.data(), welcome.node.size() - 1);
   if (rank != kNoRank && !config.gpus.empty()) {

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "sidecar/server/clients.h"
+#include "sidecar/server/group_files.h"
 #include "sidecar/server/store_memory.h"
 #include "sidecar/server/transfer_router.h"
 
@@ -42,7 +43,7 @@ class Session {
   void take_rank_messages(int rank, const std::shared_ptr<Region>& region, TransferRouter::Source& transfers);
   void open_gpu(int rank);
   void answer(const Request& request, int rank, const Region& region, DispatcherSet& dispatchers,
-              StoreMemory& store_memory);
+              StoreMemory& store_memory, GroupFiles::Holder& group_files);
   void pass_on_group_error(int32_t rank, uint64_t group) const;
   SharedBlock job_placement(int rank) const;
   Welcome welcome(int rank) const;

@@ -11,7 +11,6 @@
 #include <optional>
 #include <utility>
 
-#include "common/ipc/nccl_call_log.h"
 #include "common/text/text.h"
 #include "sidecar/telemetry/gpu_memory.h"
 #include "sidecar/telemetry/progress_metrics.h"
@@ -57,6 +56,8 @@ struct Metrics::Impl {
     std::shared_ptr<const Region> region;
     uint64_t limit = 0;
     uint64_t peak = 0;
+    TotalsReader totals;
+    uint64_t late_nanoseconds = 0;
   };
   struct Series {
     prometheus::Histogram* duration = nullptr;
@@ -263,7 +264,10 @@ void Metrics::start_attempt(int attempt, int first_rank, int world_size) {
   if (std::exchange(impl_->gpus.first_rank, first_rank) != first_rank) impl_->drop_ranks();
 }
 
-void Metrics::end_attempt() { impl_->restarts.end_attempt(); }
+void Metrics::end_attempt() {
+  read_ranks_totals();
+  impl_->restarts.end_attempt();
+}
 
 void Metrics::set_restarts(const std::map<std::string, int>& by_cause) {
   impl_->restarts.set_restarts(by_cause);
@@ -291,6 +295,7 @@ void Metrics::add_rank(int rank) {
 }
 
 void Metrics::forget_rank(int rank) {
+  read_ranks_totals();
   const std::scoped_lock lock(impl_->ranks_mutex);
   const auto found = impl_->ranks.find(rank);
   if (found == impl_->ranks.end()) return;
@@ -322,14 +327,23 @@ void Metrics::record(int rank, Op op, uint64_t bytes, Clock::duration duration) 
   series.bytes->Increment(static_cast<double>(bytes));
 }
 
-void Metrics::record_many(int rank, Op op, uint64_t bytes, Clock::duration duration,
-                          std::span<const uint64_t> finished) {
+void Metrics::record_many(const CallTotals& added) {
   impl_->restarts.finish_collective();
   const std::scoped_lock lock(impl_->series_mutex);
-  const Impl::Series& series = impl_->series_of(rank, op);
-  series.duration->ObserveMultiple({finished.begin(), finished.end()},
-                                   std::chrono::duration<double>(duration).count());
-  series.bytes->Increment(static_cast<double>(bytes));
+  const Impl::Series& series = impl_->series_of(added.rank, added.op);
+  series.duration->ObserveMultiple({added.finished.begin(), added.finished.end()},
+                                   static_cast<double>(added.nanoseconds) / 1e9);
+  series.bytes->Increment(static_cast<double>(added.bytes));
+}
+
+void Metrics::read_ranks_totals() {
+  const std::scoped_lock lock(impl_->ranks_mutex);
+  for (auto& [number, rank] : impl_->ranks) {
+    if (!rank.region) continue;
+    const Control& control = rank.region->control();
+    for (const CallTotals& added : rank.totals.read(number, control.totals)) record_many(added);
+    add_lateness(number, std::chrono::nanoseconds(rise_of(control.late_nanoseconds, rank.late_nanoseconds)));
+  }
 }
 
 void Metrics::add_lateness(int rank, Clock::duration duration) {
@@ -355,6 +369,7 @@ std::string Metrics::warning() {
 }
 
 std::string Metrics::scrape() {
+  read_ranks_totals();
   const prometheus::TextSerializer serializer;
   const std::vector<GpuMemorySampler::Reading> readings = impl_->read_gpus();
   const std::scoped_lock lock(impl_->ranks_mutex);

@@ -7,7 +7,6 @@
 
 #include <map>
 #include <memory>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -77,9 +76,11 @@ class Metrics {
 
   void record(int rank, Op op, uint64_t bytes, Clock::duration duration);
 
-  // `finished` counts the calls in each of kDurationBuckets and beyond them, and `duration` is their sum.
-  void record_many(int rank, Op op, uint64_t bytes, Clock::duration duration,
-                   std::span<const uint64_t> finished);
+  void record_many(const CallTotals& added);
+
+  // Records what the watched ranks have counted in their regions since the last time. A scrape does that too,
+  // so this is for the time of training, which runs until the latest collective that has been recorded.
+  void read_ranks_totals();
 
   void add_lateness(int rank, Clock::duration duration);
 

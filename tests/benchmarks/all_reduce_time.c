@@ -62,7 +62,6 @@ static void join(void) {
 static void all_reduce(void* values, size_t bytes, int type, int reduction) {
   const gradkeel_buffer buffer = {.data = values, .bytes = bytes};
   const gradkeel_call call = {.size = sizeof call,
-                              .flags = GRADKEEL_WILL_WAIT,
                               .op = GRADKEEL_ALLREDUCE,
                               .type = type,
                               .reduction = reduction,
@@ -70,10 +69,7 @@ static void all_reduce(void* values, size_t bytes, int type, int reduction) {
                               .output_count = 1,
                               .inputs = &buffer,
                               .outputs = &buffer};
-  gradkeel_work* work;
-  check(gradkeel_submit(world, &call, &work));
-  check(gradkeel_wait(work, GRADKEEL_FOREVER));
-  gradkeel_work_release(work);
+  check(gradkeel_run(world, &call));
 }
 
 static void sum(float* values, size_t count) {

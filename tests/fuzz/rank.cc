@@ -23,7 +23,7 @@ void send_messages(const Channel& channel, std::string_view& input) {
 
 // The sidecar answers in order, so it has then dealt with all that came before.
 void await_sidecar(const Channel& channel) {
-  channel.send(MessageType::kRequest, bytes_of(Request{Request::Kind::kPodMemory}));
+  channel.send(MessageType::kRequest, bytes_of(Request{Request::Kind::kSetting}));
   for (auto message = channel.receive(); message && !message->attachment;) message = channel.receive();
 }
 

@@ -127,8 +127,8 @@ struct TestRank {
 
 enum class Ranks : uint8_t { kOnCpus, kOnGpus };
 
-// Between pods that are far apart, each long call in each pod takes another number of slots, whatever the real
-// round trip.
+// Between pods that are far apart, each long call in each pod takes another number of slots, whatever the
+// real round trip.
 class TestCpuBackend final : public cpu::CpuBackend {
  public:
   explicit TestCpuBackend(bool is_far) : is_far_(is_far) {}
@@ -154,7 +154,8 @@ struct JobShape {
 inline std::string shape_name(const testing::TestParamInfo<JobShape>& shape) {
   return cat(shape.param.kind == Ranks::kOnGpus ? "nccl_" : "cpu_", join(split(shape.param.layout, ','), "_"),
              shape.param.links.compression == Compression::kBfloat16 ? "_bfloat16" : "",
-             shape.param.links.encryption == Encryption::kTls ? "_tls" : "", shape.param.is_far ? "_far" : "");
+             shape.param.links.encryption == Encryption::kTls ? "_tls" : "",
+             shape.param.is_far ? "_far" : "");
 }
 
 // Real servers on loopback with threads for ranks, so that the sanitizers see all of it.

@@ -2,85 +2,111 @@
 
 #include <utility>
 
+#include "trainer/client/eager_copy.h"
+
 namespace gradkeel::client {
+namespace {
 
-CallRunner::CallRunner(const Region& region, CallLogWriter& log, std::atomic<bool>& staging_is_busy)
-    : log_(log), staging_is_busy_(staging_is_busy), calls_(region, log, interruption_) {}
+// For a counter with one writer at a time.
+void add(std::atomic<uint64_t>& counter, uint64_t amount) {
+  counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+}
 
-CallRunner::CallRunner(uint64_t number, int world_size, Fd file, std::atomic<bool>& staging_is_busy)
-    : region_number_(number),
-      own_region_(std::in_place, world_size, std::move(file)),
+}  // namespace
+
+CallRunner::CallRunner(const Region& first, CallLogWriter& log)
+    : totals_(first.control()), log_(log), calls_(first, log, interruption_) {}
+
+CallRunner::CallRunner(const Region& first, uint64_t number, Fd file)
+    : totals_(first.control()),
+      region_number_(number),
+      own_region_(std::in_place, static_cast<int>(first.members().size()), std::move(file)),
       own_log_(std::in_place, own_region_->call_log()),
       log_(*own_log_),
-      staging_is_busy_(staging_is_busy),
       calls_(*own_region_, log_, interruption_) {}
 
 Work::State CallRunner::advance(Work& work, Deadline deadline) {
-  if (!is_posted()) {
+  if (!is_logged()) {
     if (is_interrupted()) return Work::State::kFailed;
-    work.input_copy.fill(work.inputs);
-    has_staging_ = work.pod_memory != nullptr && take_staging(work);
-    calls_.post(work, work.pod_memory != nullptr && !has_staging_);
-    is_posted_.store(true, std::memory_order_release);
-    // The choice of its executor waits for the sidecar, so no executor can be the one to wake that.
-    if (has_staging_) calls_.control.for_sidecar.notify();
+    begin(work);
   }
-  if (executor_ == nullptr) executor_ = choose_executor(work, deadline);
-  if (executor_ != nullptr && executor_->advance(deadline)) return Work::State::kDone;
+  if (run(work, deadline)) return Work::State::kDone;
   return is_interrupted() ? Work::State::kFailed : Work::State::kPending;
 }
 
-// The one place where the rank's data path is chosen. Whether a call that could be a fused copy is one
-// depends on the other ranks, so the sidecar decides that. Null if the deadline or a failure came first.
-Executor* CallRunner::choose_executor(const Work& work, Deadline deadline) {
-  if (work.on_gpu()) return &storage_.emplace<GpuExecutor>(calls_);
-  if (has_staging_) {
-    const Control& control = calls_.control;
-    const uint64_t first_step = calls_.first_step();
-    if (!calls_.await([&] { return control.last_agreed.load() > first_step; }, deadline)) return nullptr;
-    if (control.last_fused.load() > first_step) return &storage_.emplace<FusedCopyExecutor>(work, calls_);
-    release_staging();
+// The log comes before the announcement. So once another rank has finished a call and exited, the monitor
+// never finds this one absent from it.
+void CallRunner::begin(Work& work) {
+  work.input_copy.fill(work.inputs);
+  calls_.log(work);
+  if (work.group_memory) {
+    calls_.start_without_sidecar();
+    work.started = Clock::now();
+    PodCall& call = pod_call_.emplace(work, scratch_);
+    call.announce(stage_eagerly(call));
+  } else {
+    executor_ = post_to_sidecar(work);
   }
+  is_logged_.store(true, std::memory_order_release);
+}
+
+// With post_to_sidecar(), the one place where the rank's data path is chosen.
+bool CallRunner::run(const Work& work, Deadline deadline) {
+  if (executor_ == nullptr) {
+    if (!pod_call_->await_others(interruption_, deadline)) return false;
+    lateness_ = pod_call_->lateness();
+    switch (pod_call_->choose_path()) {
+      case PodCall::Path::kEagerCopy:
+        finish_eagerly(*pod_call_);
+        return true;
+      case PodCall::Path::kFusedCopy:
+        executor_ = &storage_.emplace<FusedCopyExecutor>(*pod_call_, calls_);
+        break;
+      case PodCall::Path::kSidecar:
+        pod_call_.reset();
+        executor_ = post_to_sidecar(work);
+    }
+  }
+  return executor_->advance(deadline);
+}
+
+Executor* CallRunner::post_to_sidecar(const Work& work) {
+  calls_.post(work);
+  if (work.on_gpu()) return &storage_.emplace<GpuExecutor>(calls_);
   if (work.place.buffer != 0) return &storage_.emplace<InPlaceExecutor>(calls_);
   return &storage_.emplace<SlotExecutor>(work, calls_);
 }
 
-// A failed call never gives the staging area back, since other ranks may yet write to it.
 void CallRunner::finish(const Work& work, Work::State state) {
+  const bool is_done = state == Work::State::kDone;
+  if (is_done && pod_call_) add_to_totals(work);
+  if (is_done) add(totals_.late_nanoseconds, std::exchange(lateness_, {}) / 1ns);
   executor_ = nullptr;
   storage_.emplace<std::monostate>();
-  const bool was_posted = is_posted();
-  is_posted_.store(false, std::memory_order_release);
-  if (!was_posted || work.on_gpu()) return;
-  if (state == Work::State::kDone) {
-    release_staging();
-    log_.finish_host_call();
-  } else if (work.group->state->has_failed.load()) {
-    // Nobody waits for this rank's part any more.
-    --calls_.control.in_flight;
-    log_.finish_host_call();
+  pod_call_.reset();
+  const bool was_logged = is_logged();
+  is_logged_.store(false, std::memory_order_release);
+  // Once its group has failed, nobody waits for this rank's part any more.
+  if (!was_logged || work.on_gpu() || (!is_done && !work.group->state->has_failed.load())) return;
+  --calls_.control.in_flight;
+  log_.finish_host_call();
+}
+
+void CallRunner::add_to_totals(const Work& work) const {
+  uint64_t bytes = work.signature.bytes;
+  if (work.signature.op == Op::kAllToAll) {
+    for (const View& part : work.inputs) bytes += part.bytes();
   }
-}
-
-// Counters that are not 0 are those of a call that failed in an earlier process of this rank. Other ranks
-// would take them for this call's, so the area then stays busy, as it did in that process.
-bool CallRunner::take_staging(const Work& work) {
-  if (staging_is_busy_.exchange(true)) return false;
-  const StagingArea& own = work.pod_memory->staging_area(work.group->members[work.group->position]);
-  return own.staged.load() == 0 && own.taken.load() == 0;
-}
-
-void CallRunner::release_staging() {
-  if (std::exchange(has_staging_, false)) staging_is_busy_.store(false);
+  const Clock::duration duration = Clock::now() - work.started;
+  SharedTotals& totals = totals_.totals[static_cast<size_t>(work.signature.op)];
+  add(totals.bytes, bytes);
+  add(totals.nanoseconds, duration / 1ns);
+  add(totals.bucket_of(duration), 1);
 }
 
 void CallRunner::interrupt() {
   interruption_.set("interrupted");
   calls_.control.for_rank.notify();
-}
-
-bool CallRunner::has_started() const {
-  return is_posted() && calls_.control.calls_taken.load() == calls_.control.calls_posted.load();
 }
 
 }  // namespace gradkeel::client

@@ -16,16 +16,15 @@ namespace gradkeel::client {
 
 class CallRunner {
  public:
-  // `staging_is_busy` is shared by a rank's runners, since it has one staging area for fused copies.
   // This is for the rank's first region, which the caller keeps.
-  CallRunner(const Region& region, CallLogWriter& log, std::atomic<bool>& staging_is_busy);
+  CallRunner(const Region& first, CallLogWriter& log);
 
   // And this is for a further one.
-  CallRunner(uint64_t number, int world_size, Fd file, std::atomic<bool>& staging_is_busy);
+  CallRunner(const Region& first, uint64_t number, Fd file);
 
   uint64_t region_number() const { return region_number_; }
 
-  // Posts the call if that is yet to do, and takes it as far as it gets by the deadline.
+  // Begins the call if that is yet to do, and takes it as far as it gets by the deadline.
   Work::State advance(Work& work, Deadline deadline);
 
   // After advance() has said that the call is done or has failed.
@@ -36,25 +35,28 @@ class CallRunner {
   bool is_interrupted() const { return interruption_.is_set(); }
 
   // Of the present call. Once it has started, the monitor knows of it.
-  bool is_posted() const { return is_posted_.load(); }
-  bool has_started() const;
+  bool is_logged() const { return is_logged_.load(); }
+  bool has_started() const { return is_logged() && calls_.has_started(); }
 
  private:
-  Executor* choose_executor(const Work& work, Deadline deadline);
-  bool take_staging(const Work& work);
-  void release_staging();
+  void begin(Work& work);
+  bool run(const Work& work, Deadline deadline);
+  Executor* post_to_sidecar(const Work& work);
+  void add_to_totals(const Work& work) const;
 
+  Control& totals_;  // the first region's, for all
   const uint64_t region_number_ = 0;
   const std::optional<Region> own_region_;
   std::optional<CallLogWriter> own_log_;
   CallLogWriter& log_;
-  std::atomic<bool>& staging_is_busy_;
   Failure interruption_;
   CallControl calls_;
+  Scratch scratch_;
 
   // The state of the present call.
-  std::atomic<bool> is_posted_ = false;
-  bool has_staging_ = false;
+  std::atomic<bool> is_logged_ = false;
+  std::optional<PodCall> pod_call_;  // until it is posted to the sidecar
+  Clock::duration lateness_{};
   Executor* executor_ = nullptr;  // null until chosen; it lives in the variant, so no call allocates one
   std::variant<std::monostate, SlotExecutor, InPlaceExecutor, FusedCopyExecutor, GpuExecutor> storage_;
 };

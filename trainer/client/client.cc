@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <unistd.h>
 
 #include "common/cuda/poll_backoff.h"
 #include "common/job/cause.h"
@@ -25,7 +24,6 @@ SidecarConnection join_as_rank(const std::string& socket_path, int rank) {
 
 Client::Client(const std::string& socket_path, int rank)
     : rank_(rank),
-      process_(::getpid()),
       connection_(join_as_rank(socket_path, rank)),
       region_(world_size(), std::move(connection_.region)),
       collectives_({region_, call_log_, failure_, *gpu_uuid() != '\0',
@@ -166,6 +164,7 @@ void Client::submit(const std::shared_ptr<Work>& work, bool will_wait, void* str
       failure_.throw_if_set();
     } else {
       shared_buffers_.prepare(*work);
+      group_memories_.prepare(*work);
       collectives_.submit(work, will_wait);
     }
   } catch (const InvalidInput&) {
@@ -277,8 +276,6 @@ void Client::fail_group(std::string_view message) {
   collectives_.fail_group(id);
   transfers_.fail_group(id);
 }
-
-bool Client::forked() const { return ::getpid() != process_; }
 
 void Client::refuse_if_forked() const {
   if (forked()) throw InvalidInput("a forked process cannot use its parent's connection to gradkeel");

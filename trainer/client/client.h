@@ -5,8 +5,6 @@
 // group's failure does the same to that group's work alone.
 #pragma once
 
-#include <sys/types.h>
-
 #include <memory>
 #include <string>
 #include <thread>
@@ -17,6 +15,7 @@
 #include "trainer/client/fork_guard.h"
 #include "trainer/client/gpu_transfer_queue.h"
 #include "trainer/client/group_errors.h"
+#include "trainer/client/group_memories.h"
 #include "trainer/client/group_registry.h"
 #include "trainer/client/shared_buffers.h"
 #include "trainer/client/stack_requests.h"
@@ -73,7 +72,7 @@ class Client {
   void close();
 
   // In the child of a fork the threads are missing, and the connection is the parent's.
-  bool forked() const;
+  bool forked() const { return fork_guard_.forked(); }
 
  private:
   void receive_messages();
@@ -89,7 +88,6 @@ class Client {
   void refuse_if_forked() const;
 
   const int rank_;
-  const pid_t process_;
   SidecarConnection connection_;
   const ForkGuard fork_guard_{connection_.channel.fd()};
   const Region region_;
@@ -113,6 +111,9 @@ class Client {
   std::optional<JobPlacement> placement_;
 
   SharedBuffers shared_buffers_{[this](const Request& body) { return request(body); }};
+  const GroupMemories group_memories_{connection_.welcome, connection_.channel,
+                                      [this](const Request& body) { return request(body); },
+                                      [this]() -> const placement::Rules& { return job_placement().rules; }};
   GroupErrors group_errors_{groups_, connection_.channel,
                             [this](const Request& body) { return request(body); }};
   Collectives collectives_;

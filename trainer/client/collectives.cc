@@ -19,7 +19,7 @@ Collectives::Collectives(Job job)
     : job_(std::move(job)), on_failure_(job_.failure.token(), [this] { interrupt_all(); }) {
   const std::scoped_lock lock(mutex_);
   add_queue();
-  queues_.front().runner = std::make_unique<CallRunner>(job_.region, job_.log, staging_is_busy_);
+  queues_.front().runner = std::make_unique<CallRunner>(job_.region, job_.log);
 }
 
 void Collectives::add_queue() {
@@ -40,6 +40,7 @@ void Collectives::submit(std::shared_ptr<Work> work, bool will_wait) {
   const std::scoped_lock lock(mutex_);
   job_.log.clear_blocked();
   state.uses_gpu |= work->on_gpu();
+  if (state.uses_gpu) work->group_memory.reset();  // the sidecar keeps all such a group's calls in order
   work->queue = choose_queue(*work);
   if (!group.is_independent.load()) work->ordered_thread = std::this_thread::get_id();
   if (queues_.size() > 1) find_calls_to_follow(*work);
@@ -151,11 +152,11 @@ void Collectives::run_in_background(Queue& queue, const std::stop_token& stop) {
 void Collectives::run_oldest(Lock& lock, Queue& queue, Deadline deadline) {
   const std::shared_ptr<Work> work = queue.works.front();
   queue.is_running = true;
-  const bool is_posted = queue.runner && queue.runner->is_posted();
-  if (!is_posted && !must_fail(*work) && (!queue.runner || queue.runner->is_interrupted()))
+  const bool is_logged = queue.runner && queue.runner->is_logged();
+  if (!is_logged && !must_fail(*work) && (!queue.runner || queue.runner->is_interrupted()))
     replace_runner(lock, queue);
   Work::State state = Work::State::kFailed;
-  if (queue.runner && (is_posted || !must_fail(*work))) {
+  if (queue.runner && (is_logged || !must_fail(*work))) {
     CallRunner& runner = *queue.runner;
     lock.unlock();
     state = runner.advance(*work, deadline);
@@ -177,9 +178,8 @@ void Collectives::replace_runner(Lock& lock, Queue& queue) {
     lock.lock();
     const uint64_t number = ++last_region_;
     lock.unlock();
-    runner = std::make_unique<CallRunner>(number, static_cast<int>(job_.region.members().size()),
-                                          job_.request({Request::Kind::kOpenRegion, number}).attachment,
-                                          staging_is_busy_);
+    runner = std::make_unique<CallRunner>(job_.region, number,
+                                          job_.request({Request::Kind::kOpenRegion, number}).attachment);
   } catch (const Error& error) {
     job_.fail(error.what());
   }
@@ -192,6 +192,7 @@ void Collectives::finish_oldest(Queue& queue, Work::State state) {
   job_.log.clear_blocked();  // before the log shows the end
   if (queue.runner) queue.runner->finish(work, state);
   work.input_copy = {};
+  work.group_memory.reset();
   work.follows.clear();
   work.is_queued = false;
   --work.group->state->queued;

@@ -87,7 +87,6 @@ class Collectives {
   bool has_only_waiting_threads() const;
 
   const Job job_;
-  std::atomic<bool> staging_is_busy_ = false;
 
   std::mutex mutex_;
   uint64_t calls_ = 0;

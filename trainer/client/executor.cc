@@ -4,20 +4,8 @@
 
 namespace gradkeel::client {
 
-void CallControl::post(const Work& work, bool staging_is_busy) {
+void CallControl::log(const Work& work) {
   const Group& group = *work.group;
-  std::ranges::copy(group.members, region.members().begin());
-  if (work.signature.op == Op::kAllToAll) {
-    std::ranges::transform(work.inputs, region.send_bytes().begin(), &View::bytes);
-    std::ranges::transform(work.outputs, region.recv_bytes().begin(), &View::bytes);
-  }
-  control.call = {work.signature,
-                  work.on_gpu() ? work.first_gpu_step : first_step_,
-                  work.timeout.count(),
-                  work.factor,
-                  group.size(),
-                  staging_is_busy ? 1U : 0U,
-                  work.place};
   ++control.in_flight;
   if (log_cursors_.size() > 2 * CallLog::kGroups)
     log_cursors_.clear();  // most have lost their entries by now
@@ -25,6 +13,23 @@ void CallControl::post(const Work& work, bool staging_is_busy) {
   cursor = {group.id, work.number, cursor.entry};
   log_.add_call(cursor, group.members, work.signature, work.timeout, work.first_gpu_step + work.gpu_steps,
                 work.order);
+  calls_logged_.store(calls_logged_.load() + 1, std::memory_order_release);
+}
+
+void CallControl::post(const Work& work) {
+  const Group& group = *work.group;
+  std::ranges::copy(group.members, region.members().begin());
+  if (work.signature.op == Op::kAllToAll) {
+    std::ranges::transform(work.inputs, region.send_bytes().begin(), &View::bytes);
+    std::ranges::transform(work.outputs, region.recv_bytes().begin(), &View::bytes);
+  }
+  control.call = {.signature = work.signature,
+                  .first_step = work.on_gpu() ? work.first_gpu_step : first_step_,
+                  .timeout_ms = work.timeout.count(),
+                  .factor = work.factor,
+                  .group_size = group.size(),
+                  .place = work.place,
+                  .log_index = calls_logged_.load() - 1};
   ++control.calls_posted;
 }
 
@@ -36,11 +41,6 @@ void CallControl::mark_staged(uint64_t steps) const {
 bool CallControl::run_empty_step(Deadline deadline) const {
   if (control.steps_staged.load() <= first_step_) mark_staged(1);
   return await([this] { return is_done(0); }, deadline);
-}
-
-void CallControl::end_call(uint64_t steps) {
-  first_step_ += steps;
-  --control.in_flight;
 }
 
 SlotExecutor::SlotExecutor(const Work& work, CallControl& calls)
@@ -95,8 +95,7 @@ bool InPlaceExecutor::advance(Deadline deadline) {
 GpuExecutor::GpuExecutor(const CallControl& calls) : calls_(calls) { calls.control.for_sidecar.notify(); }
 
 bool GpuExecutor::advance(Deadline deadline) {
-  const Control& control = calls_.control;
-  return calls_.await([&] { return control.calls_taken.load() == control.calls_posted.load(); }, deadline);
+  return calls_.await([this] { return calls_.has_started(); }, deadline);
 }
 
 }  // namespace gradkeel::client

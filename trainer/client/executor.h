@@ -18,9 +18,16 @@ class CallControl {
   CallControl(const Region& shared, CallLogWriter& log, const Failure& interruption)
       : region(shared), control(shared.control()), failure(interruption), log_(log) {}
 
-  // Writes the call to the region and to the call log. It does not wake the sidecar: the executor does, with
-  // its first data.
-  void post(const Work& work, bool staging_is_busy);
+  // Writes the call to the call log. It has started once the sidecar has taken it, or the rank says so.
+  void log(const Work& work);
+  void start_without_sidecar() const {
+    control.calls_taken.store(calls_logged_.load(), std::memory_order_release);
+  }
+  bool has_started() const { return control.calls_taken.load() == calls_logged_.load(); }
+
+  // Writes the logged call to the region. It does not wake the sidecar: the executor does, with its first
+  // data.
+  void post(const Work& work);
 
   // Waits for the sidecar to make `ready` true. False if the deadline or a failure came first. A wait that is
   // not urgent sleeps at once, without yielding first.
@@ -39,7 +46,7 @@ class CallControl {
   // A call that bypasses the slots counts as one step with no data. This stages it and waits for its end.
   bool run_empty_step(Deadline deadline) const;
 
-  void end_call(uint64_t steps);
+  void end_call(uint64_t steps) { first_step_ += steps; }
 
   const Region& region;
   Control& control;
@@ -48,6 +55,7 @@ class CallControl {
  private:
   CallLogWriter& log_;
   std::unordered_map<uint64_t, CallLogWriter::GroupCursor> log_cursors_;  // by group
+  std::atomic<uint64_t> calls_logged_ = 0;  // has_started() may be called from any thread
   uint64_t first_step_ = 0;
 };
 
@@ -99,6 +107,6 @@ class GpuExecutor final : public Executor {
   const CallControl& calls_;
 };
 
-// The fourth, FusedCopyExecutor, is in fused_copy.h.
+// The paths that need no sidecar are in eager_copy.h and fused_copy.h.
 
 }  // namespace gradkeel::client

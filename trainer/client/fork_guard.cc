@@ -3,11 +3,14 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <mutex>
 #include <set>
 
 namespace gradkeel::client {
 namespace {
+
+std::atomic<int> forks = 0;  // that lie between the first process and this one
 
 struct Guarded {
   std::mutex mutex;
@@ -23,6 +26,7 @@ Guarded& guarded_descriptors() {
                        Guarded& guarded = guarded_descriptors();
                        for (const int fd : guarded.descriptors) ::close(fd);
                        guarded.descriptors.clear();
+                       ++forks;
                        guarded.mutex.unlock();
                      });
     return new Guarded;
@@ -32,10 +36,12 @@ Guarded& guarded_descriptors() {
 
 }  // namespace
 
-ForkGuard::ForkGuard(int fd) : fd_(fd) {
+ForkGuard::ForkGuard(int fd) : fd_(fd), forks_(forks.load()) {
   const std::scoped_lock lock(guarded_descriptors().mutex);
   guarded_descriptors().descriptors.insert(fd_);
 }
+
+bool ForkGuard::forked() const { return forks.load() != forks_; }
 
 ForkGuard::~ForkGuard() {
   const std::scoped_lock lock(guarded_descriptors().mutex);

@@ -12,8 +12,12 @@ class ForkGuard {
   ForkGuard(const ForkGuard&) = delete;
   ~ForkGuard();
 
+  // Whether this is the child of a fork since the guard was made. It makes no system call.
+  bool forked() const;
+
  private:
   int fd_;
+  int forks_;
 };
 
 }  // namespace gradkeel::client

@@ -182,6 +182,24 @@ gradkeel_status gradkeel_wait(gradkeel_work* work, int64_t timeout_ms) {
   });
 }
 
+gradkeel_status gradkeel_run_for(gradkeel_group* group, const gradkeel_call* call, int64_t timeout_ms,
+                                 gradkeel_work** work) {
+  return guarded([&] {
+    require(group, call, work);
+    const gradkeel_call whole = complete(call);
+    auto made = std::make_shared<Work>(group->group, whole);
+    group->client->submit(made, true, whole.stream);
+    if (group->client->wait(*made, Milliseconds(timeout_ms))) return GRADKEEL_OK;
+    *work = new gradkeel_work{group->client, std::move(made)};
+    return GRADKEEL_PENDING;
+  });
+}
+
+gradkeel_status gradkeel_run(gradkeel_group* group, const gradkeel_call* call) {
+  gradkeel_work* never_made = nullptr;
+  return gradkeel_run_for(group, call, GRADKEEL_FOREVER, &never_made);
+}
+
 gradkeel_status gradkeel_set_blocked(gradkeel_client* client, gradkeel_work* const* works, size_t count) {
   return guarded([&] {
     require(client);

@@ -165,6 +165,14 @@ gradkeel_status gradkeel_submit(gradkeel_group* group, const gradkeel_call* call
 /* A timeout of 0 only asks. After GRADKEEL_PENDING the work goes on. */
 gradkeel_status gradkeel_wait(gradkeel_work* work, int64_t timeout_ms);
 
+/* Submits a call and waits for it, with less work than those two take. If it finishes or fails within
+ * the timeout, no handle is made and `*work` is left alone. After GRADKEEL_PENDING, `*work` is its handle. */
+gradkeel_status gradkeel_run_for(gradkeel_group* group, const gradkeel_call* call, int64_t timeout_ms,
+                                 gradkeel_work** work);
+
+/* The same, until it has finished or failed. */
+gradkeel_status gradkeel_run(gradkeel_group* group, const gradkeel_call* call);
+
 /* Says that no thread of this process can submit anything until one of these collectives ends. Ranks that
  * wait for each other in different groups are then named at once, and not at the timeout. It holds until a
  * collective ends or is submitted, or this is called with a count of 0. If all threads are in gradkeel_wait

@@ -24,7 +24,9 @@ void GroupRegistry::begin_use(Group& group) {
 
 // The message is sent outside the lock, which the receiving thread must always be able to take.
 void GroupRegistry::end_use(Group& group) {
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock(group.memory_mutex);
+  group.memory.reset();
+  lock = std::unique_lock(mutex_);
   if (!group.in_use.exchange(false) || --group.state->handles_in_use > 0) return;
   const GroupRelease release{group.id, group.collectives.load()};
   lock.unlock();

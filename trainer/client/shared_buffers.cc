@@ -38,17 +38,7 @@ void SharedBuffers::free(const void* data) {
 }
 
 void SharedBuffers::prepare(Work& work) {
-  if (work.signature.op == Op::kAllReduce) locate(work);
-  if (!may_fuse(work.signature, work.group->size())) return;
-  const std::scoped_lock lock(pod_memory_mutex_);
-  if (!pod_memory_) {
-    const Message answer = request_({Request::Kind::kPodMemory});
-    pod_memory_.emplace(answer.attachment, decode<uint64_t>(answer.body));
-  }
-  work.pod_memory = &*pod_memory_;
-}
-
-void SharedBuffers::locate(Work& work) {
+  if (work.signature.op != Op::kAllReduce || buffers_made_.load() == 0) return;
   const uint64_t bytes = work.signature.bytes;
   const std::byte* data = work.inputs.front().as_one_run(0, bytes);
   if (data == nullptr || data != work.outputs.front().as_one_run(0, bytes)) return;

@@ -1,5 +1,4 @@
-// The shared memory that lets a rank's collectives bypass the slots: the buffers from gradkeel_alloc, and the
-// pod's staging areas for fused copies.
+// The shared memory that lets a rank's collectives bypass the slots: the buffers from gradkeel_alloc.
 //
 // Any thread may call it. A buffer stays mapped while work uses it, even if the program has freed it.
 #pragma once
@@ -7,10 +6,8 @@
 #include <functional>
 #include <map>
 #include <mutex>
-#include <optional>
 
 #include "common/ipc/messages.h"
-#include "common/ipc/pod_memory.h"
 #include "trainer/client/work.h"
 
 namespace gradkeel::client {
@@ -25,8 +22,7 @@ class SharedBuffers {
   // Throws InvalidInput unless allocate() returned that address.
   void free(const void* data);
 
-  // For a collective in host memory: sets its `place` if it can be reduced in a shared buffer, and its
-  // `pod_memory` if it could be a fused copy.
+  // For a collective in host memory: sets its `place` if it can be reduced in a shared buffer.
   void prepare(Work& work);
 
  private:
@@ -35,14 +31,10 @@ class SharedBuffers {
     std::shared_ptr<SharedPages> pages;
   };
 
-  void locate(Work& work);
-
   const std::function<Message(const Request&)> request_;
   std::atomic<uint64_t> buffers_made_ = 0;
   std::mutex buffers_mutex_;
   std::map<uintptr_t, Buffer, std::greater<>> buffers_;  // by address
-  std::mutex pod_memory_mutex_;
-  std::optional<PodMemory> pod_memory_;
 };
 
 }  // namespace gradkeel::client

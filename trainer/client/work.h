@@ -6,14 +6,16 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
 #include "common/ipc/buffer_table.h"
 #include "common/ipc/call_log.h"
-#include "common/ipc/pod_memory.h"
 #include "common/os/clock.h"
 #include "trainer/client/footprint.h"
+#include "trainer/client/group_memory.h"
 #include "trainer/client/input_copy.h"
 #include "trainer/client/view.h"
 
@@ -50,6 +52,11 @@ struct Group {
   // Set by the GroupRegistry.
   GroupState* state = nullptr;
   std::atomic<bool> in_use = false;
+
+  // Set by GroupMemories, at the first collective on the host since the group came into use.
+  std::mutex memory_mutex;
+  std::optional<std::shared_ptr<const GroupMemory>> memory;  // null if the sidecar serves the group
+  bool has_owners = false;  // the placement keeps some of its ranks from summing
 };
 
 struct GpuEvent;
@@ -99,7 +106,11 @@ struct Work {
   // Of a collective on the host that can bypass the slots.
   BufferPlace place;
   std::shared_ptr<const SharedPages> buffer;  // the one at that place
-  const PodMemory* pod_memory = nullptr;
+
+  // Of a collective that the ranks of one pod compare among themselves.
+  std::shared_ptr<const GroupMemory> group_memory;
+  bool has_owners = false;
+  Clock::time_point started;
 
   // On a GPU.
   std::shared_ptr<GpuEvent> gpu_event;  // see Gpu::reached

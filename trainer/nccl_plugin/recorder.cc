@@ -280,7 +280,7 @@ Kernel Recorder::kernel_for(const Communicator& communicator, Op op) const {
 
 // A call whose end NCCL will not report is counted at once, as if it took no time.
 void Recorder::count(const Communicator& communicator, const NcclCallLog::Call& call, bool is_timed) {
-  NcclCallLog::Totals& totals = communicator.log->totals[static_cast<size_t>(call.op)];
+  SharedTotals& totals = communicator.log->totals[static_cast<size_t>(call.op)];
   totals.bytes.fetch_add(call.bytes, kRelaxed);
   if (!is_timed) totals.finished[0].fetch_add(1, kRelaxed);
 }
@@ -357,10 +357,9 @@ void Recorder::finish_kernel(Communicator& communicator, size_t index) {
   const Kernel kernel = Kernel::unpack(running.packed - 1);
   if (!std::exchange(running.is_counted, true)) {
     const Clock::duration duration = Clock::now() - running.started;
-    NcclCallLog::Totals& totals = communicator.log->totals[static_cast<size_t>(kernel.op)];
+    SharedTotals& totals = communicator.log->totals[static_cast<size_t>(kernel.op)];
     totals.nanoseconds.fetch_add(duration / 1ns, kRelaxed);
-    totals.finished[std::ranges::lower_bound(kDurationBuckets, duration) - kDurationBuckets.begin()]
-        .fetch_add(1, kRelaxed);
+    totals.bucket_of(duration).fetch_add(1, kRelaxed);
     if (!kernel.is_transfer() && !has_root(kernel.op)) {
       shared.durations[kernel.number % NcclCallLog::kCalls].store(
           {kernel.number, static_cast<uint32_t>(std::clamp<int64_t>(duration / 1us, 1, UINT32_MAX))},

@@ -1,6 +1,5 @@
 #include "sidecar/backend/cpu/cpu_backend.h"
 
-#include "common/ipc/pod_memory.h"
 #include "common/os/limits.h"
 #include "sidecar/backend/cpu/pipeline.h"
 
@@ -20,14 +19,6 @@ void mark_done(const Participant& rank, uint64_t step) {
 // another process, where a sanitizer cannot see it.
 void follow_last_user(const Participant& rank, uint64_t step) {
   std::ignore = rank.region->control().steps_done[step % kSlots].load();
-}
-
-void await_staged(const Collective& collective, const Participant& rank, uint64_t step) {
-  Control& control = rank.region->control();
-  const auto staged = [&] { return control.steps_staged.load() > rank.call.first_step + step; };
-  control.for_sidecar.wait([&] { return staged() || collective.has_failed(); }, kNever);
-  collective.throw_if_failed();
-  follow_last_user(rank, step);
 }
 
 // The base of the two executors for which the sidecar does the arithmetic: slots and in place. One collective
@@ -59,8 +50,6 @@ class SlotExecutor final : public StepExecutor {
     control.agreed_slots.store(collective.slots);
     mark_agreed(rank);
     if (collective.slots > kSlots) control.for_rank.notify();  // it may have filled the usual ones
-    // Such a rank stages nothing until it knows that the call is not a fused copy.
-    if (may_fuse(rank.call.signature, rank.call.group_size)) control.for_rank.notify();
   }
 
   bool has_input(const Participant& rank, uint64_t step) const override {
@@ -112,35 +101,10 @@ class InPlaceExecutor final : public StepExecutor {
   }
 };
 
-// The ranks move the data among themselves. The sidecar starts them, and ends the collective when each has
-// staged one empty step to say that it is done.
-class FusedCopyExecutor final : public Executor {
- public:
-  void announce(const Collective& /*collective*/, const Participant& rank) override {
-    Control& control = rank.region->control();
-    control.last_fused.store(rank.call.first_step + 1);
-    mark_agreed(rank);
-    control.for_rank.notify();
-  }
-
-  void run(const std::shared_ptr<Collective>& collective, const Participant& /*rank*/,
-           int thread_index) override {
-    if (thread_index != 0) return;
-    for (const Participant& rank : collective->call.local) await_staged(*collective, rank, 0);
-    collective->finish_part(1);
-    for (const Participant& rank : collective->call.local) {
-      mark_done(rank, 0);
-      rank.region->control().for_rank.notify();
-    }
-  }
-};
-
 }  // namespace
 
 CpuBackend::CpuBackend()
-    : slots_(std::make_unique<SlotExecutor>()),
-      in_place_(std::make_unique<InPlaceExecutor>()),
-      fused_copy_(std::make_unique<FusedCopyExecutor>()) {}
+    : slots_(std::make_unique<SlotExecutor>()), in_place_(std::make_unique<InPlaceExecutor>()) {}
 
 size_t CpuBackend::slots_for(Clock::duration round_trip, int pods) const {
   return slots_to_fill_link(round_trip, pods);
@@ -152,8 +116,6 @@ Executor* CpuBackend::executor(DataPath path) {
       return slots_.get();
     case DataPath::kInPlace:
       return in_place_.get();
-    case DataPath::kFusedCopy:
-      return fused_copy_.get();
     default:
       return nullptr;
   }

@@ -20,7 +20,6 @@ class CpuBackend : public Backend {
  private:
   const std::unique_ptr<Executor> slots_;
   const std::unique_ptr<Executor> in_place_;
-  const std::unique_ptr<Executor> fused_copy_;
 };
 
 }  // namespace gradkeel::cpu

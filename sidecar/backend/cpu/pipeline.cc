@@ -94,13 +94,15 @@ class Pipeline {
     open_.erase(open);
     collective_.finish_step(finished, [this](uint64_t step) {
       const bool is_last = collective_.finish_part(collective_.steps);
-      for (const Participant& rank : collective_.call.local) data_of_(rank).publish_result(rank, step, is_last);
+      for (const Participant& rank : collective_.call.local)
+        data_of_(rank).publish_result(rank, step, is_last);
     });
   }
 
   void wait(const Participant* late) {
     const auto can_go_on = [&] {
-      return (late != nullptr && has_input(*late)) || first_ready() != open_.end() || collective_.has_failed();
+      return (late != nullptr && has_input(*late)) || first_ready() != open_.end() ||
+             collective_.has_failed();
     };
     sleeper_->choose_event(late != nullptr ? *late : own_).wait(can_go_on, kNever);
   }

@@ -86,7 +86,9 @@ class ScheduledStep final : public Step {
     return found == local_.end() ? nullptr : &*found;
   }
 
-  const Participant& root_or_first() const { return local_root() != nullptr ? *local_root() : local_.front(); }
+  const Participant& root_or_first() const {
+    return local_root() != nullptr ? *local_root() : local_.front();
+  }
 
   // The local rank in whose slot a sum is finished.
   const Participant& local_owner() const {
@@ -106,7 +108,8 @@ class ScheduledStep final : public Step {
 
   // A lone rank's input is the pod's partial result already.
   void reduce_local_ranks(std::byte* partial, int part = 0) const {
-    if (local_.size() > 1 || partial != input(local_.front(), part) || call_.reduction == Reduction::kPremulSum)
+    if (local_.size() > 1 || partial != input(local_.front(), part) ||
+        call_.reduction == Reduction::kPremulSum)
       reducer_->start(inputs(part), partial, length_);
   }
 
@@ -145,7 +148,9 @@ class ScheduledStep final : public Step {
       Schedule::Incoming& incoming = stage.received.emplace_back();
       incoming.pod = received->pod;
       incoming.bytes = size_on_link(total_bytes(received->parts));
-      incoming.use = [this, parts = std::move(received->parts)](std::byte* other) { combine_into(parts, other); };
+      incoming.use = [this, parts = std::move(received->parts)](std::byte* other) {
+        combine_into(parts, other);
+      };
     }
   }
 
@@ -200,7 +205,8 @@ class ScheduledStep final : public Step {
   }
 
   std::array<Input, 2> in_order_of_pods(const std::byte* own, const std::byte* theirs) const {
-    return exchange_->own == 0 ? std::array{Input{own}, Input{theirs}} : std::array{Input{theirs}, Input{own}};
+    return exchange_->own == 0 ? std::array{Input{own}, Input{theirs}}
+                               : std::array{Input{theirs}, Input{own}};
   }
 
   void swap_sums() {
@@ -257,10 +263,12 @@ class ScheduledStep final : public Step {
     }
   }
 
-  // Whether a slot's parts lie as Group::blocks_by_pod has them, so that the pods can work in the slot itself.
+  // Whether a slot's parts lie as Group::blocks_by_pod has them, so that the pods can work in the slot
+  // itself.
   bool slots_are_ordered_by_pod() const {
     bool is_so = true;
-    for_each_position(length_, [&](int position, size_t offset) { is_so &= offset == position * plan_.piece(); });
+    for_each_position(length_,
+                      [&](int position, size_t offset) { is_so &= offset == position * plan_.piece(); });
     return is_so;
   }
 
@@ -269,7 +277,8 @@ class ScheduledStep final : public Step {
     const std::vector<size_t> bounds = group_.blocks_by_pod(size);
     const bool is_in_slot = partials_fit_in_place() && slots_are_ordered_by_pod();
     std::byte* partial = is_in_slot ? input(local_.front()) : scratch_.take(bounds.back());
-    for_each_position(size, [&](int position, size_t offset) { reduce_local_ranks(partial + offset, position); });
+    for_each_position(size,
+                      [&](int position, size_t offset) { reduce_local_ranks(partial + offset, position); });
     add_reductions(reduce_scatter_rounds(*exchange_, partial, bounds));
     schedule_.add_work([this, size, own = partial + bounds[exchange_->own]] {
       for (size_t i = 0; i < local_.size(); ++i) reducer_->finish(own + i * size, output(local_[i]), length_);

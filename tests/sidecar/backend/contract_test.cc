@@ -47,14 +47,16 @@ class Contract : public testing::TestWithParam<JobShape> {
   const int size = job.ranks.world_size();
   const int root = size / 2;
 };
-INSTANTIATE_TEST_SUITE_P(, Contract,
-                         testing::Values(JobShape{"1"}, JobShape{"3"}, JobShape{"1,2"}, JobShape{"2,1,1"},
-                                         JobShape{.layout = "2,1,1",
-                                                  .links = {.encryption = Encryption::kTls}},
-JobShape{.layout = "1,1", .is_far = true}, JobShape{.layout = "1,2,1", .links = {.compression = Compression::kBfloat16}, .is_far = true},
-                                         JobShape{"1", Ranks::kOnGpus}, JobShape{"3", Ranks::kOnGpus},
-                                         JobShape{"2,1,1", Ranks::kOnGpus}),
-                         shape_name);
+INSTANTIATE_TEST_SUITE_P(
+    , Contract,
+    testing::Values(JobShape{"1"}, JobShape{"2"}, JobShape{"3"}, JobShape{"1,2"}, JobShape{"2,1,1"},
+                    JobShape{.layout = "2,1,1", .links = {.encryption = Encryption::kTls}},
+                    JobShape{.layout = "1,1", .is_far = true},
+                    JobShape{
+                        .layout = "1,2,1", .links = {.compression = Compression::kBfloat16}, .is_far = true},
+                    JobShape{"1", Ranks::kOnGpus}, JobShape{"3", Ranks::kOnGpus},
+                    JobShape{"2,1,1", Ranks::kOnGpus}),
+    shape_name);
 
 TEST_P(Contract, AllReduceGivesEveryRankTheSum) {
   on_each_size(1, [&](const TestRank& me, size_t count) {

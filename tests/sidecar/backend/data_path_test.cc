@@ -9,17 +9,11 @@ namespace {
 
 using testing::ElementsAre;
 
-constexpr Signature kSmallSum{.bytes = 4, .op = Op::kAllReduce, .type = DType::kInt32};
-constexpr Signature kLargeSum{.bytes = 1 << 20, .op = Op::kAllReduce, .type = DType::kInt32};
+constexpr Signature kSum{.bytes = 4, .op = Op::kAllReduce, .type = DType::kInt32};
 
-// For the first pod's two ranks, of which the first `shared` have their data in shared buffers.
-std::vector<DataPath> data_paths(const Signature& signature, int shared, const char* layout = "2",
-                                 const char* placement = "balanced") {
-  const RankMap ranks = RankMap::parse(layout);
-  std::vector<int> members{0, 1, 2};
-  members.resize(ranks.world_size());
-  GroupCall call{
-      std::make_shared<Group>(members, ranks, 0, placement::from_word(placement, ranks.world_size()))};
+// For a pod's two ranks, of which the first `shared` have their data in shared buffers.
+std::vector<DataPath> data_paths(const Signature& signature, int shared) {
+  GroupCall call{std::make_shared<Group>(std::vector{0, 1, 2}, RankMap::parse("2,1"), 0)};
   for (const int rank : {0, 1}) {
     call.local.push_back({.rank = rank,
                           .position = rank,
@@ -29,33 +23,19 @@ std::vector<DataPath> data_paths(const Signature& signature, int shared, const c
   return {choose_data_path(call, call.local[0]), choose_data_path(call, call.local[1])};
 }
 
-TEST(DataPathChoice, ASmallCallGoesThroughTheSlotsUnlessItsDataIsShared) {
-  EXPECT_THAT(data_paths(kSmallSum, 0), ElementsAre(DataPath::kSlotCopy, DataPath::kSlotCopy));
-  EXPECT_THAT(data_paths(kSmallSum, 1), ElementsAre(DataPath::kInPlace, DataPath::kSlotCopy));
-}
-
-TEST(DataPathChoice, ALargeCallWithinAPodIsAFusedCopyUnlessAllItsDataIsShared) {
-  EXPECT_THAT(data_paths(kLargeSum, 0), ElementsAre(DataPath::kFusedCopy, DataPath::kFusedCopy));
-  EXPECT_THAT(data_paths(kLargeSum, 1), ElementsAre(DataPath::kFusedCopy, DataPath::kFusedCopy));
-  EXPECT_THAT(data_paths(kLargeSum, 2), ElementsAre(DataPath::kInPlace, DataPath::kInPlace));
-}
-
-TEST(DataPathChoice, ASecondPodOrAnOwnerOfTheSumRulesOutAFusedCopy) {
-  EXPECT_THAT(data_paths(kLargeSum, 1, "2,1"), ElementsAre(DataPath::kInPlace, DataPath::kSlotCopy));
-  EXPECT_THAT(data_paths(kLargeSum, 0, "2", "pinned;1"),
-              ElementsAre(DataPath::kSlotCopy, DataPath::kSlotCopy));
-  EXPECT_THAT(data_paths({.bytes = 1 << 20, .op = Op::kAllGather}, 0, "2", "pinned;1"),
-              ElementsAre(DataPath::kFusedCopy, DataPath::kFusedCopy));
+TEST(DataPathChoice, ARanksDataGoesThroughTheSlotsUnlessItIsShared) {
+  EXPECT_THAT(data_paths(kSum, 0), ElementsAre(DataPath::kSlotCopy, DataPath::kSlotCopy));
+  EXPECT_THAT(data_paths(kSum, 1), ElementsAre(DataPath::kInPlace, DataPath::kSlotCopy));
 }
 
 TEST(DataPathChoice, DataOnTheGpuStaysThere) {
-  Signature on_gpu = kLargeSum;
+  Signature on_gpu = kSum;
   on_gpu.on_gpu = 1;
   EXPECT_THAT(data_paths(on_gpu, 0), ElementsAre(DataPath::kGpu, DataPath::kGpu));
 }
 
 TEST(DataPathChoice, APathThatNoBackendServesIsAnError) {
-  Signature on_gpu = kSmallSum;
+  Signature on_gpu = kSum;
   on_gpu.on_gpu = 1;
   const GroupCall call{.group = std::make_shared<Group>(std::vector{0}, RankMap::parse("1"), 0),
                        .local = {{.call = {.signature = on_gpu}}}};

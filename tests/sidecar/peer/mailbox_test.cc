@@ -22,7 +22,9 @@ class PostedReceives : public testing::Test {
     connection.emplace(std::make_unique<SocketStream>(Fd(std::get<1>(ends))), kWorker);
   }
 
-  static std::string header(const Tag& tag, uint32_t bytes = 2 * kHalf) { return to_wire(FrameHeader{tag, bytes}); }
+  static std::string header(const Tag& tag, uint32_t bytes = 2 * kHalf) {
+    return to_wire(FrameHeader{tag, bytes});
+  }
 
   // Into `first` and `second`.
   std::shared_ptr<PostedReceive> post(const Tag& tag) {

@@ -5,7 +5,6 @@
 #include <latch>
 #include <random>
 
-#include "common/ipc/pod_memory.h"
 #include "support/eventually.h"
 #include "support/job_in_process.h"
 
@@ -251,20 +250,6 @@ TEST(AnotherRegion, IsGivenToARankThatMustSendMoreBeforeItReads) {
   while (message.type == MessageType::kTransfer) message = channel.receive().value();
   EXPECT_EQ(message.type, MessageType::kAnswer);
   EXPECT_GE(message.attachment.get(), 0);
-}
-
-TEST(AFusedCopyThatFailed, DoesNotSpoilTheSumsOfTheRanksNextProcesses) {
-  const JobInProcess job("2");
-  for (const int rank : {0, 1}) {
-    const SidecarConnection earlier = join_sidecar(job.socket(0), {.rank = rank});
-    const Request request{Request::Kind::kPodMemory};
-    earlier.channel.send(MessageType::kRequest, bytes_of(request));
-    const Message answer = earlier.channel.receive().value();
-    const PodMemory memory(answer.attachment, decode<uint64_t>(answer.body));
-    memory.staging_area(rank).staged = 100;
-    memory.staging_area(rank).taken = 99;
-  }
-  job.on_each_rank([](const TestRank& me) { expect_sum_of_ones(me.world, 8 * kFusedCount, 2); });
 }
 
 TEST(GroupsOnGpus, AreNotHeldUpByAGroupOnTheHostNorFailedByItsTimeout) {

@@ -1,6 +1,6 @@
 """Finds and loads libgradkeel.so, and repeats the declarations of gradkeel.h for ctypes.
 
-_client.py, _store.py and _plan.py make the calls, from any thread.
+_client.py, _blocking_call.py, _store.py and _plan.py make the calls, from any thread.
 Each number and field here must match the header.
 """
 

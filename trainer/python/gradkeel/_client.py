@@ -146,15 +146,13 @@ class Client:
         handles = (ctypes.c_void_p * len(operations))(*(each.handle for each in operations))
         self.library.gradkeel_set_blocked(self.handle, handles, len(operations))
 
-    def track(self, operation: Operation, group: Group) -> None:
-        """Keeps the operation alive until it finishes, and drops earlier ones that finished with nobody waiting."""
+    def drop_finished(self, group: Group) -> None:
+        """Lets go of operations that have finished with nobody waiting. Call it when the group is used."""
         with self._tracking:
             own = self._collectives.get(id(group))
-            if own is None:
-                own = self._collectives[id(group)] = deque()
-            while own and own[0].finished():
-                own.popleft()
-            if len(self._collectives) > 1:
+            if own is not None:
+                _drop_finished(own)
+            if len(self._collectives) > (own is not None):
                 self._collectives = {
                     key: each for key, each in self._collectives.items() if each is own or _drop_finished(each)
                 }
@@ -163,9 +161,14 @@ class Client:
                 for earlier in self.unfinished.copy():
                     earlier.finished()
                 self._sweep_at = 2 * len(self.unfinished) + 1
+
+    def track(self, operation: Operation, group: Group) -> None:
+        """Keeps the operation alive until it finishes."""
+        self.drop_finished(group)
+        with self._tracking:
             self.unfinished.add(operation)
             if not operation.is_transfer:
-                own.append(operation)
+                self._collectives.setdefault(id(group), deque()).append(operation)
             elif operation.gpu is not None:
                 _drop_finished(self._gpu_transfers).append(operation)
 
@@ -233,24 +236,38 @@ class Group:
 class Operation:
     """A submitted call. `memory` is whatever owns its buffers, and `gpu` is whatever names their GPU."""
 
+    gpu: Any = None
+    is_transfer = awaited_by_stream = False
+    _has_ended = _has_succeeded = False
+    _stream = 0
+
     def __init__(
         self, group: Group, call: _abi.Call | _abi.StoreCall, memory: object, gpu: Any = None, store: Any = None
     ) -> None:
-        self.group: Group | None = group  # until it has finished
+        self._set_up(group, ctypes.c_void_p(), memory)
         self.gpu = gpu
-        self.awaited_by_stream = False
         self.is_transfer = store is None and call.op in _TRANSFERS
-        self._memory = memory
-        self._has_ended = self._has_succeeded = False
         self._stream = call.stream or 0
-        self._client = group.client
-        self._library = group.client.library
-        self.handle = ctypes.c_void_p()
         if store is None:
             check(self._library.gradkeel_submit(group.handle, call, self.handle))
         else:
             check(self._library.gradkeel_store_submit(store, call, self.handle))
         group.client.track(self, group)
+
+    @classmethod
+    def begun(cls, group: Group, handle: ctypes.c_void_p, memory: object) -> Operation:
+        """Takes over the handle of a collective on the host."""
+        operation = cls.__new__(cls)
+        operation._set_up(group, handle, memory)
+        group.client.track(operation, group)
+        return operation
+
+    def _set_up(self, group: Group, handle: ctypes.c_void_p, memory: object) -> None:
+        self.group: Group | None = group  # until it has finished
+        self.handle = handle
+        self._memory = memory
+        self._client = group.client
+        self._library = group.client.library
 
     def _status(self, timeout_ms: int) -> int:
         if self._has_succeeded:

@@ -103,7 +103,8 @@ TEST_P(Compressed, TiesRoundToEvenAndInfinitiesAndNaNsAreKept) {
     Floats data{257, 259, 257.5, INFINITY, -INFINITY, 0x1p-130F, nan};
     if (me.rank != size - 1) std::ranges::fill(data, 0.0F);
     ASSERT_EQ(me.world.run(float_call(GRADKEEL_ALLREDUCE), {buffer(data)}, {buffer(data)}), "ok");
-    EXPECT_THAT(data, testing::ElementsAre(256.0F, 260.0F, 258.0F, INFINITY, -INFINITY, 0x1p-130F, testing::IsNan()));
+    EXPECT_THAT(
+        data, testing::ElementsAre(256.0F, 260.0F, 258.0F, INFINITY, -INFINITY, 0x1p-130F, testing::IsNan()));
   });
 }
 
@@ -130,7 +131,8 @@ TEST(CompressedJob, AGroupWithinOnePodStaysExact) {
   JobInProcess(JobShape{.layout = "2,1", .links = kCompressed}).on_each_rank([](const TestRank& me) {
     if (me.rank == 2) return;
     Floats data{1001};
-    EXPECT_EQ(me.group("pod", {0, 1}).run(float_call(GRADKEEL_ALLREDUCE), {buffer(data)}, {buffer(data)}), "ok");
+    EXPECT_EQ(me.group("pod", {0, 1}).run(float_call(GRADKEEL_ALLREDUCE), {buffer(data)}, {buffer(data)}),
+              "ok");
     EXPECT_EQ(data[0], 2002);
   });
 }

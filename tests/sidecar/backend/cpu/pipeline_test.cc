@@ -32,7 +32,9 @@ TEST(StepsUnderWay, APodOfOneRankSendsEverySlotUnansweredAndNoMore) {
       me.world.start({.op = GRADKEEL_ALLREDUCE, .type = GRADKEEL_INT32}, {buffer(data)}, {buffer(data)});
   const uint64_t world = stable_hash("world") ^ digest_of(std::array{0, 1});
   const auto tag = [&](uint64_t step) { return Tag{world, 0, step}; };
-  const auto receive = [&](uint64_t step) { return far_pod.receive(0, tag(step), Clock::now() + 60s).value(); };
+  const auto receive = [&](uint64_t step) {
+    return far_pod.receive(0, tag(step), Clock::now() + 60s).value();
+  };
   const auto send_back = [&](uint64_t step, const Payload& message) {
     far_pod.send(0, tag(step), std::array{as_bytes(message.text())}, kNever);
   };

@@ -1,18 +1,17 @@
-// The paths that bypass the slots: shared buffers, and the ranks' fused copies.
+// Shared buffers, which the sidecar reduces where they lie.
 
 #include <unistd.h>
 
 #include <numeric>
 #include <random>
 
-#include "common/ipc/pod_memory.h"
 #include "support/job_in_process.h"
 
 namespace gradkeel {
 namespace {
 
-// More steps than there are slots or staging buffers, and an odd end.
-constexpr size_t kLargeCount = 9 * kSlotBytes / sizeof(int32_t) + 3;
+// Enough for the ranks of one pod to leave it to the sidecar, with an odd end.
+constexpr size_t kLargeCount = 17 * kSlotBytes / sizeof(int32_t) + 3;
 
 template <typename T = int32_t>
 std::span<T> shared_array(const TestRank& me, size_t count) {
@@ -62,7 +61,7 @@ TEST_P(SharedBuffer, AnyPartOfOneIsReducedWhereItLies) {
   });
 }
 
-// Shared on all ranks, on some, and on none; then a tensor so small that it goes through the slots.
+// Shared on all ranks, on some, and on none; then a tensor so small that it is copied eagerly.
 TEST_P(SharedBuffer, EveryPathGivesTheSameBits) {
   job.on_each_rank([&](const TestRank& me) {
     const std::span shared = shared_array<float>(me, kLargeCount);
@@ -85,51 +84,6 @@ TEST_P(SharedBuffer, EveryPathGivesTheSameBits) {
         EXPECT_TRUE(std::ranges::equal(reduced(false, 1000), std::span(first).first(1000)));
       }
     }
-  });
-}
-
-TEST(FusedCopy, LeavesTheSlotsUnusedAndTakesStridedAndUnalignedData) {
-  JobInProcess job("3");
-  job.on_each_rank([&](const TestRank& me) {
-    const std::array<int64_t, 1> shape{kLargeCount};
-    const std::array<int64_t, 1> strides{2 * sizeof(int32_t)};
-    std::vector<int32_t> spaced(2 * kLargeCount);
-    std::iota(spaced.begin(), spaced.end(), me.rank);
-    std::vector<char> odd(kLargeCount * sizeof(int32_t) + 1);
-    const gradkeel_buffer strided{spaced.data(), odd.size() - 1, 1, shape.data(), strides.data()};
-    const gradkeel_buffer unaligned{odd.data() + 1, odd.size() - 1};
-    const gradkeel_call average{.type = GRADKEEL_INT32, .reduction = GRADKEEL_AVERAGE};
-    ASSERT_EQ(me.world.run(average, {strided}, {unaligned}), "ok");
-    ASSERT_EQ(me.world.run({.type = GRADKEEL_INT32}, {unaligned}, {strided}), "ok");
-    std::vector<int32_t> expected(spaced.size());
-    for (int i = 0; i < std::ssize(expected); ++i) expected[i] = i % 2 == 0 ? 3 * (i + 1) : i + me.rank;
-    EXPECT_TRUE(spaced == expected);
-    EXPECT_LT(bytes_in_slots(job, me.rank), kSlotBytes);
-  });
-}
-
-// Each is large enough to go past the caches, and two in a row begin on opposite sides of the staging
-// buffers.
-TEST(FusedCopy, GathersInPlaceAndFromStridedData) {
-  constexpr size_t kPart = 3 * kLargeCount;
-  JobInProcess("3").on_each_rank([&](const TestRank& me) {
-    std::vector<int32_t> expected(3 * kPart);
-    std::iota(expected.begin(), expected.end(), 1);
-    std::vector<int32_t> all(expected.size());
-    const std::span own = std::span(all).subspan(me.rank * kPart, kPart);
-    std::iota(own.begin(), own.end(), me.rank * kPart + 1);
-    ASSERT_EQ(me.world.run({.op = GRADKEEL_ALLGATHER}, {{own.data(), own.size_bytes()}}, {buffer(all)}),
-              "ok");
-    EXPECT_TRUE(all == expected);
-
-    std::vector<int32_t> spaced(2 * kPart);
-    for (size_t i = 0; i < kPart; ++i) spaced[2 * i] = own[i];
-    const std::array<int64_t, 1> shape{kPart};
-    const std::array<int64_t, 1> strides{2 * sizeof(int32_t)};
-    const gradkeel_buffer strided{spaced.data(), own.size_bytes(), 1, shape.data(), strides.data()};
-    std::ranges::fill(all, 0);
-    ASSERT_EQ(me.world.run({.op = GRADKEEL_ALLGATHER}, {strided}, {buffer(all)}), "ok");
-    EXPECT_TRUE(all == expected);
   });
 }
 
@@ -158,7 +112,7 @@ TEST(Overlap, AnOutputMayLieAnywhereInTheInputs) {
   }
 }
 
-TEST(FusedCopy, ADisagreementChangesNoData) {
+TEST(SharedAndOrdinaryData, AreUnchangedByADisagreement) {
   JobInProcess("2").on_each_rank([](const TestRank& me) {
     std::vector<int32_t> ordinary(kLargeCount + 1);
     const std::span data = me.rank == 0 ? shared_array(me, kLargeCount) : std::span(ordinary);
@@ -209,14 +163,10 @@ class FaultyRank : public testing::Test {
     control.for_sidecar.notify();
   }
 
-  void await(const std::atomic<uint64_t>& counter) const {
-    while (counter.load() == 0) std::this_thread::yield();
-  }
-
-  JobInProcess job{"2"};
+  JobInProcess job{"1,1"};
   std::vector<int32_t> ones = std::vector<int32_t>(kLargeCount, 1);
   const TestRank healthy = job.connect(0);
-  std::optional<SidecarConnection> connection = join_sidecar(job.socket(0), {.rank = 1});
+  std::optional<SidecarConnection> connection = join_sidecar(job.socket(1), {.rank = 1});
   const Region region{2, std::move(connection->region)};
   Control& control = region.control();
 };
@@ -238,7 +188,7 @@ TEST_P(BadPlace, FailsTheJobBeforeAnyDataIsChanged) {
 
 TEST_F(FaultyRank, CannotShrinkSharedMemory) {
   EXPECT_NE(::ftruncate(send_request({Request::Kind::kMakeBuffer, 1, kBytes}).attachment.get(), 0), 0);
-  EXPECT_NE(::ftruncate(send_request({Request::Kind::kPodMemory}).attachment.get(), 0), 0);
+  EXPECT_NE(::ftruncate(send_request({Request::Kind::kHoldGroupMemory, 1, kBytes}).attachment.get(), 0), 0);
 }
 
 TEST(FreedDuringACollective, TheSidecarKeepsTheBufferUntilItIsDone) {
@@ -256,31 +206,6 @@ TEST(FreedDuringACollective, TheSidecarKeepsTheBufferUntilItIsDone) {
       EXPECT_EQ(std::ranges::count(data, 2), std::ssize(data));
     }
   });
-}
-
-TEST_F(FaultyRank, ThatEndsInAFusedCopyFailsTheOthers) {
-  const Message answer = send_request({Request::Kind::kPodMemory});
-  const PodMemory pod_memory(answer.attachment, decode<uint64_t>(answer.body));
-  post({});
-  pod_memory.staging_area(1).staged = 1;
-  const Pending sum = start_in_place(healthy.world, std::span(ones));
-  await(pod_memory.staging_area(0).taken);
-  EXPECT_EQ(sum.wait(20), "pending");
-  connection.reset();
-  EXPECT_THAT(sum.wait(), HasSubstr("rank 1"));
-}
-
-TEST_F(FaultyRank, WithCorruptCountersNeitherCrashesAnotherNorLooksFinished) {
-  const Message answer = send_request({Request::Kind::kPodMemory});
-  const PodMemory pod_memory(answer.attachment, decode<uint64_t>(answer.body));
-  StagingArea& staging_area = pod_memory.staging_area(1);
-  staging_area.staged = staging_area.taken = UINT64_MAX;
-  post({});
-  const Pending sum = start_in_place(healthy.world, std::span(ones));
-  await(pod_memory.staging_area(0).taken);
-  EXPECT_EQ(sum.wait(50), "pending");
-  connection.reset();
-  EXPECT_THAT(sum.wait(), HasSubstr("rank 1"));
 }
 
 }  // namespace

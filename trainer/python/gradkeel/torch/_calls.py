@@ -1,7 +1,7 @@
 """Describes a collective's tensors and reduction as a call of the C interface.
 
-The process group calls it on its caller's thread. It keeps no state and starts nothing, so a ValueError from here
-leaves the job as it was.
+The process group calls it on its caller's thread. It keeps no state, and only `run_if_plain` starts anything. A
+ValueError from here leaves the job as it was.
 """
 
 from __future__ import annotations
@@ -15,8 +15,14 @@ import torch
 from torch.distributed import AllreduceOptions, ReduceOp
 
 from .. import _torch_compat as compat
-from .._abi import ON_GPU, WILL_WAIT, Buffer, Call, Op
+from .._abi import ON_GPU, Buffer, Call, Op
+from .._blocking_call import run_blocking
+from .._client import Group
 from . import _cuda
+
+REDUCING = frozenset([Op.ALLREDUCE, Op.REDUCE, Op.REDUCE_SCATTER])
+ROOTED = frozenset([Op.REDUCE, Op.BROADCAST, Op.GATHER, Op.SCATTER])
+UNSET = timedelta(0)
 
 _BYTES = 0
 _TYPES = {
@@ -70,21 +76,50 @@ def milliseconds(timeout: timedelta) -> int:
     return timeout // _MILLISECOND
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its values are its bytes, one after the other in host memory."""
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not (tensor.is_neg() or tensor.is_conj())
+    )
+
+
+def run_if_plain(group: Group, op: Op, input: torch.Tensor, output: torch.Tensor, opts: Any) -> bool:
+    """Runs a blocking call on plain tensors, in a fraction of the time that any other takes. False for any other."""
+    if getattr(opts, "asyncOp", True):
+        return False
+    number = _TYPES.get(input.dtype)
+    if number is None or not is_plain(input):
+        return False
+    reduction = 0
+    if op in REDUCING and not (reduce_op := opts.reduceOp) == _SUM:  # noqa: SIM201 (only == takes this type)
+        reduction = _REDUCTIONS[reduce_op.op]
+        if reduction == _PREMUL_SUM:
+            return False
+    address, size = output_address, output_size = input.data_ptr(), input.nbytes
+    if output is not input:
+        if output.dtype != input.dtype or not is_plain(output):
+            return False
+        output_address, output_size = output.data_ptr(), output.nbytes
+    timeout = opts.timeout
+    timeout_ms = milliseconds(timeout) if timeout > UNSET else 0
+    root = opts.rootRank if op in ROOTED else 0
+    run_blocking(
+        group, op, number, reduction, root, timeout_ms, address, size, output_address, output_size, (input, output)
+    )
+    return True
+
+
 def describe_plain_sum(tensor: torch.Tensor, opts: Any) -> Call | None:
-    """The commonest all-reduce, in a fraction of the time that `describe` takes. None for any other."""
+    """DDP's all-reduce, in a fraction of the time that `describe` takes. None for any other."""
     number = _TYPES.get(tensor.dtype)
-    if (
-        number is None
-        or type(opts) is not AllreduceOptions
-        or not (opts.reduceOp == _SUM and tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous())
-        or tensor.is_conj()
-        or tensor.is_neg()
-    ):
+    if number is None or type(opts) is not AllreduceOptions or not (opts.reduceOp == _SUM and is_plain(tensor)):
         return None
     buffer = ctypes.pointer(Buffer(tensor.data_ptr(), tensor.nbytes))
-    flags = 0 if getattr(opts, "asyncOp", True) else WILL_WAIT
     timeout_ms = max(0, milliseconds(opts.timeout))
-    return Call(_CALL_SIZE, flags, Op.ALLREDUCE, number, 0, 0, 0, 1, 1, buffer, buffer, 0.0, None, timeout_ms)
+    return Call(_CALL_SIZE, 0, Op.ALLREDUCE, number, 0, 0, 0, 1, 1, buffer, buffer, 0.0, None, timeout_ms)
 
 
 def describe(

@@ -25,21 +25,20 @@ from .. import _torch_compat as compat
 from .._abi import ANY_SOURCE, ON_GPU, WILL_WAIT, Op
 from .._client import Group, Operation, connect
 from .._spawned import adopt_rank
-from ._calls import describe, describe_plain_sum, milliseconds
+from ._calls import REDUCING, ROOTED, UNSET, describe, describe_plain_sum, milliseconds, run_if_plain
 from ._cuda import Packing, include_collectives_in_synchronize
 from ._errors import restore_errors_from_futures
 from ._monitored_barrier import MonitoredBarrier
 from ._profiler import is_profiling, name_of, record
 from ._sparse import all_reduce_sparse
-from ._work import Work
+from ._work import FinishedWork, Work
 
 BACKEND = "gradkeel"
 
 # One call's inputs and outputs.
 _Buffers = tuple[Sequence[Tensor], Sequence[Tensor]]
-_REDUCING = (Op.ALLREDUCE, Op.REDUCE, Op.REDUCE_SCATTER)
-_UNSET = timedelta(0)
-_ROOTED = (Op.REDUCE, Op.BROADCAST, Op.GATHER, Op.SCATTER)
+_ALLREDUCE = Op.ALLREDUCE
+_NOTHING = torch.empty(0, device="cpu")
 
 
 def _one(items: Any) -> Any:
@@ -79,11 +78,16 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
         tensors = [tensor for inputs, outputs in calls for tensor in inputs or outputs]
         return record(self.asked_backend, name_of(op, peer), tensors, lambda: self._start(op, calls, opts, peer, tag))
 
+    def _run_one(self, op: Op, input: Tensor, output: Tensor, opts: Any) -> Work:
+        if not is_profiling() and run_if_plain(self.client_group, op, input, output, opts):
+            return FinishedWork([output])
+        return self._run(op, [([input], [output])], opts)
+
     def _start(self, op: Op, calls: Iterable[_Buffers], opts: Any, peer: int, tag: int) -> Work:
-        reduce_op = _reduce_op_of(opts) if op in _REDUCING else None
-        if op in _ROOTED and opts is not None:
+        reduce_op = _reduce_op_of(opts) if op in REDUCING else None
+        if op in ROOTED and opts is not None:
             peer = opts if isinstance(opts, int) else opts.rootRank
-        timeout_ms = max(0, milliseconds(getattr(opts, "timeout", _UNSET)))
+        timeout_ms = max(0, milliseconds(getattr(opts, "timeout", UNSET)))
         blocking = not getattr(opts, "asyncOp", True)
         # Every call is described before any starts, so that a bad one leaves nothing half done.
         calls = list(calls)
@@ -108,6 +112,8 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         tensor = _one(tensors)
+        if not is_profiling() and run_if_plain(self.client_group, _ALLREDUCE, tensor, tensor, opts):
+            return FinishedWork([tensor])
         work = self._allreduce(tensor, opts)
         # Under Join, DDP counts the active ranks with such a call, and keeps only the C++ base of its Work. If the
         # Python object were freed, DDP would call the base's wait(), which never returns.
@@ -127,14 +133,11 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
             return record(self.asked_backend, "sparse_all_reduce", [tensor], start) if is_profiling() else start()
         if call is None:
             return self._run(Op.ALLREDUCE, [([tensor], [tensor])], opts)
-        operation = Operation(self.client_group, call, tensor)
-        if call.flags & WILL_WAIT:
-            operation.wait()
-        return Work([operation], [tensor])
+        return Work([Operation(self.client_group, call, tensor)], [tensor])
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
         def run(op: Op, calls: Sequence[_Buffers], root: int) -> None:
-            options = SimpleNamespace(rootRank=root, timeout=getattr(opts, "timeout", _UNSET), asyncOp=False)
+            options = SimpleNamespace(rootRank=root, timeout=getattr(opts, "timeout", UNSET), asyncOp=False)
             self._start(op, calls, options, 0, 0)
 
         all_reduce_sparse(tensor, _reduce_op_of(opts), self.rank(), self.size(), run)
@@ -144,16 +147,16 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
         return self._run(Op.ALLREDUCE, [([each], [each]) for each in tensors], opts)
 
     def reduce(self, tensors: Any, opts: Any = None) -> Work:
-        return self._run(Op.REDUCE, [([_one(tensors)],) * 2], opts)
+        return self._run_one(Op.REDUCE, _one(tensors), _one(tensors), opts)
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:
-        return self._run(Op.BROADCAST, [([_one(tensors)],) * 2], opts)
+        return self._run_one(Op.BROADCAST, _one(tensors), _one(tensors), opts)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._run(Op.ALLGATHER, [([_one(inputs)], self._list(outputs))], opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._run(Op.ALLGATHER, [([input], [output])], opts)
+        return self._run_one(Op.ALLGATHER, input, output, opts)
 
     def allgather_coalesced(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
@@ -171,7 +174,7 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
         return self._run(Op.REDUCE_SCATTER, [(self._list(inputs), [_one(outputs)])], opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._run(Op.REDUCE_SCATTER, [([input], [output])], opts)
+        return self._run_one(Op.REDUCE_SCATTER, input, output, opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
@@ -194,15 +197,19 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
         self, output: Tensor, input: Tensor, output_sizes: Sequence[int], input_sizes: Sequence[int], opts: Any = None
     ) -> Work:
         parts = self._split(input, input_sizes), self._split(output, output_sizes)
+        if not (input_sizes or output_sizes):
+            return self._run_one(Op.ALLTOALL, input, output, opts)
         start = functools.partial(self._start, Op.ALLTOALL, [parts], opts, 0, 0)
         work = record(self.asked_backend, "all_to_all", [input], start) if is_profiling() else start()
         return Work(work.operations, [output])
 
     def barrier(self, opts: Any = None) -> Work:
         # Scripts count on NCCL's barrier to have finished the group's earlier work on the GPU.
-        for operation in self.client_group.unfinished_collectives():
+        for operation in self.client_group.unfinished_collectives() if self.client_group.client.has_gpu else ():
             if operation.gpu is not None:
                 operation.wait()
+        if not is_profiling() and run_if_plain(self.client_group, Op.BARRIER, _NOTHING, _NOTHING, opts):
+            return FinishedWork([])
         return self._run(Op.BARRIER, [([], [])], opts)
 
     def monitored_barrier(self, timeout: timedelta | float, wait_all_ranks: bool = False) -> None:
@@ -237,7 +244,7 @@ class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
     def _split(self, tensor: Tensor, sizes: Sequence[int] | None) -> Sequence[Tensor]:
         if sizes:
             return self._list(torch.split(tensor.detach(), list(sizes)))
-        if tensor.dim() == 0 or len(tensor) % self.size() != 0:
+        if tensor.dim() == 0 or tensor.size(0) % self.size() != 0:
             raise ValueError(
                 f"gradkeel: {self.size()} ranks cannot share the rows of shape {tuple(tensor.shape)} equally"
             )

@@ -90,6 +90,22 @@ class Work(torch.distributed.Work):
         return self._future
 
 
+class FinishedWork(Work):
+    """Of a blocking call. Every small collective makes one, so it does no more than it must."""
+
+    operations = ()
+    _future = None
+
+    def __init__(self, result: list[torch.Tensor]) -> None:
+        _init_base(self)
+        self._results = result
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
+_init_base = torch.distributed.Work.__init__
+
 _Completion = tuple[Sequence[Operation], "torch.futures.Future[Any]"]
 
 
