@@ -5,7 +5,6 @@
 int main(void) {
   gradkeel_client* client = NULL;
   gradkeel_group* world = NULL;
-  gradkeel_work* work = NULL;
   float values[2] = {1, 2};
   const gradkeel_buffer buffer = {.data = values, .bytes = sizeof values};
   const gradkeel_call call = {.size = sizeof call,
@@ -18,13 +17,11 @@ int main(void) {
                               .outputs = &buffer};
   if (gradkeel_connect(NULL, -1, &client) != GRADKEEL_OK ||
       gradkeel_group_create(client, "world", NULL, 0, 60000, &world) != GRADKEEL_OK ||
-      gradkeel_submit(world, &call, &work) != GRADKEEL_OK ||
-      gradkeel_wait(work, GRADKEEL_FOREVER) != GRADKEEL_OK) {
+      gradkeel_run(world, &call) != GRADKEEL_OK) {
     fprintf(stderr, "%s\n", gradkeel_last_error());
     return 1;
   }
   printf("sum %g %g\n", values[0], values[1]);
-  gradkeel_work_release(work);
   gradkeel_group_release(world);
   gradkeel_disconnect(client);
   return 0;

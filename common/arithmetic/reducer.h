@@ -1,6 +1,6 @@
 // Reduces arrays in host memory element by element, with the kernels for one data type and one reduction.
 //
-// The CPU backend and the client's fused copy use it. A Reducer does not change after it is made, so several
+// The CPU backend and the client use it. A Reducer does not change after it is made, so several
 // threads may share one. Inputs are combined in the order given, so the same inputs always give the same
 // bits.
 #pragma once

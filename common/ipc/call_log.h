@@ -2,7 +2,7 @@
 // is waiting for. It is all that the sidecar's monitor knows of a rank's calls.
 //
 // It has a fixed size, and lies in a Region. A rank with several regions has a log in each, for the calls
-// that it posts there, and only the first has its sends and receives. The rank writes a log through a
+// that it makes there, and only the first has its sends and receives. The rank writes a log through a
 // CallLogWriter, which never blocks, allocates or makes a system call. The monitor reads it on its own thread
 // a few times a second, and trusts nothing in it: a rank can write anything there at any time.
 #pragma once
@@ -31,9 +31,10 @@ struct CallProgress {
 
   // Written by the sidecar. A rank writes the first for a call that it compares with the others' itself.
   alignas(64) std::atomic<uint64_t> calls_taken;         // these have started; the next may be logged
-  std::array<std::atomic<uint64_t>, kSlots> steps_done;  // per slot: 1 + the step whose result it holds
+  std::array<std::atomic<uint64_t>, kSlots> steps_done;  // by step modulo kSlots: 1 + the latest done
 
-  // A collective that bypasses the slots is one step to the counters above. Whoever works on it counts here.
+  // The counters above miss the steps of a collective that bypasses the slots. Whoever works on it counts
+  // here.
   alignas(64) std::atomic<uint64_t> steps_elsewhere;
 
   // Steps on the GPU are numbered apart. The rank's streams write the first. The sidecar writes the second,

@@ -40,6 +40,7 @@ struct PostedCall {
   int32_t group_size = 0;
   BufferPlace place;       // of an all-reduce that the sidecar may do where the data lies
   uint64_t log_index = 0;  // the log also has the calls that the rank has not posted
+  int64_t waited_ns = 0;   // for the other ranks, before it was posted
 };
 
 // Counters in host memory are all that passes between a rank and its sidecar during a collective.

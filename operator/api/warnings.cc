@@ -49,7 +49,12 @@ void warn_of_links(const TrainingJob& job, const Field& spec) {
   const bool has_one_pod = job.workers.size() == 1 && first.replicas == 1 && !first.min_replicas;
   constexpr const char* kOnePod =
       "has no effect, since nothing crosses between pods in a job of one; remove it";
-  if (job.links.compression != Compression::kNone) {
+  // The chart's defaults are for all jobs, and this one has nothing to remove.
+  const auto is_own = [&](const char* path) {
+    const Json& from_defaults = at(*job.source, {"status", "defaults", "fixed"});
+    return std::find(from_defaults.begin(), from_defaults.end(), path) == from_defaults.end();
+  };
+  if (job.links.compression != Compression::kNone && is_own("/aggregation/compression")) {
     const Field compression = spec["aggregation"]["compression"];
     if (!job.aggregates) {
       compression.report("has no effect, since with mode: none the framework reduces; remove it");
@@ -63,7 +68,7 @@ void warn_of_links(const TrainingJob& job, const Field& spec) {
   }
   if (job.links.encryption == Encryption::kNone) return;
   if (has_one_pod) {
-    spec["encryption"].report(kOnePod);
+    if (is_own("/encryption")) spec["encryption"].report(kOnePod);
   } else if (!job.aggregates || job.uses_gpus()) {
     spec["encryption"].report("has no effect on ",
                               job.aggregates ? "tensors on a GPU, which NCCL carries"

@@ -5,6 +5,7 @@
 #include "common/crypto/crypto.h"
 #include "common/text/text.h"
 #include "operator/controller/gpu_allocator.h"
+#include "operator/controller/sidecar_image.h"
 #include "operator/render/access.h"
 #include "operator/render/kueue.h"
 
@@ -185,7 +186,7 @@ void Children::create_unread_pods(const render::ResolvedJob& resolved, std::span
         if (error.kind != ApiErrorKind::kAlreadyExists || !find_own(kube::kPods, pod, pods_)) throw;
       }
     });
-  } catch (const kube::ApiError&) {
+  } catch (const Error&) {
     refused = std::current_exception();
   }
   pods_.wait_for_watch(std::ranges::max(versions), Clock::now() + kLongestWatchDelay);
@@ -230,6 +231,7 @@ Json Children::pod_of(const render::ResolvedJob& resolved, int worker,
   Json pod = render::pod(resolved, worker, settings_.sidecar_defaults);
   render::add_pull_secrets(pod, settings_.pull_secrets);
   render::fit_resources(resolved, worker, rules, pod);
+  if (resolved.job.restarts_in_place) note_sidecar_image(pod);
   return pod;
 }
 

@@ -124,7 +124,9 @@ Collective::Collective(GroupCall agreed, uint64_t largest_part, const Backends& 
 size_t Collective::choose_slots(const Backend& host, const OpenExchange& open_exchange) const {
   const auto pods = static_cast<int>(call.group->pods.size());
   if (pods == 1 || steps <= kSlots || call.signature().on_gpu != 0) return kSlots;
-  return host.slots_for(open_exchange(call, 0)->round_trip(), pods);
+  // The sidecar's container may be charged for the slots, so a pod of many ranks has fewer for each.
+  const size_t most = std::max(kSlots, 2 * kMaxSlots / call.local.size() / kSlots * kSlots);
+  return std::min(host.slots_for(open_exchange(call, 0)->round_trip(), pods), most);
 }
 
 const Participant& Collective::participant(int rank) const {

@@ -57,7 +57,7 @@ bool CallLogReader::read_counts(uint64_t started, RankReport& report) const {
   for (size_t entry = 0; entry < used; ++entry) {
     const std::optional<CallLog::Group> group = tables.groups[entry].load();
     if (!group) return false;
-    // A call that is posted but has not started is still queued behind another, and nobody can meet it.
+    // A call that is logged but has not started is still queued behind another, and nobody can meet it.
     const uint64_t queued = group->last_index >= started ? 1 : 0;
     if (group->calls <= queued) continue;
     // A group may have moved on to another entry, or to another log.

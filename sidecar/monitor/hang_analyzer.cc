@@ -103,8 +103,7 @@ std::optional<Cause> HangAnalyzer::find_exit(const Wait& wait) const {
                .worker = ranks_.worker_of(*gone)};
 }
 
-// Once all have come, their own comparison has said it in full long since. But a call on the host within a
-// pod never meets one on a GPU.
+// It compares even when all have come, since a call on the host within a pod never meets one on a GPU.
 std::optional<Cause> HangAnalyzer::find_disagreement(const Wait& wait) const {
   std::vector<RankCall> calls;
   for (const int rank : wait.call.members.list()) {

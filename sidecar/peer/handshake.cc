@@ -25,7 +25,9 @@ std::string make_reply(std::string_view secret, std::string_view challenge, std:
 Result compare(const HandshakeClaim& claim, const HandshakeClaim& own, int workers) {
   if (claim.job != own.job) return Result::kOtherJob;
   if (claim.attempt != own.attempt) return Result::kOtherAttempt;
-  // Before the layout, whose digest may cover these settings too, but cannot name them.
+  // Outside an attempt, whose number is then negative, the layout stands for the member that is meant.
+  if (claim.attempt < 0 && claim.layout != own.layout) return Result::kOtherLayout;
+  // Before an attempt's layout, whose digest may cover these settings too, but cannot name them.
   if (claim.links != own.links) return Result::kOtherLinks;
   if (claim.layout != own.layout) return Result::kOtherLayout;
   if (claim.to != own.from || claim.from == own.from || claim.from < 0 || claim.from >= workers) {

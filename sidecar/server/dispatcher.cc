@@ -61,6 +61,8 @@ Participant Dispatcher::read_call(std::vector<int>& members) const {
     throw InvalidInput(cat("a group of ", call.group_size, " ranks"));
   }
   validate(call.signature, call.group_size, call.factor);
+  participant.arrived -=
+      std::clamp<Clock::duration>(call.waited_ns * 1ns, {}, participant.arrived.time_since_epoch());
   const auto copy = [&](auto table, auto& into) {
     into.assign(table.begin(), table.begin() + call.group_size);
   };

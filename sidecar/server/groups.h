@@ -1,7 +1,8 @@
 // The groups that this pod's ranks use, and the point where their calls for one collective come together.
 //
 // Dispatcher threads call join(). The last local rank to arrive compares the calls with the other pods', and
-// makes the Collective. No data moves before that, so a mismatch leaves tensors unchanged.
+// makes the Collective. No data moves before that, so a mismatch leaves tensors unchanged. Most host calls
+// of a group within the pod never come here: see trainer/client/pod_call.h.
 //
 // What holds:
 // - A rank joins a group's next collective only after its last one there was agreed. So the next calls of all

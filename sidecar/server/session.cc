@@ -296,6 +296,7 @@ void Session::answer(const Request& request, int rank, const Region& region, Dis
       break;
     case Request::Kind::kHoldGroupMemory:
       block.file = group_files.hold(request.store, std::min(request.bytes, placement::kMaxBytes));
+      block.bytes = block.file ? request.bytes : 0;
       break;
     case Request::Kind::kSetOwned:
       store_memory.set_owned(request.store, request.bytes);

@@ -114,9 +114,9 @@ def start_up():
 
 def pod_creation():
     with tempfile.TemporaryDirectory() as folder, api_server(Path(folder)) as api:
-        creation = operator_scale.PodCreation(api, 1000)
-        ours, theirs = zip(*((creation.gradkeel(), creation.indexed_job()) for _ in range(5)), strict=True)
-    return [Timing(PODS, OURS, "", list(ours)), Timing(PODS, "Indexed Job", "", list(theirs))]
+        ours, theirs = operator_scale.PodCreation(api, 1000).in_turns()
+    print(f"\n{PODS}. {operator_scale.describe_paired_ratio(ours, theirs)}")
+    return [Timing(PODS, OURS, "", ours), Timing(PODS, "Indexed Job", "", theirs)]
 
 
 def with_little_steal_time(part, tries=TRIES):

@@ -198,11 +198,16 @@ def run_rank(path, name):
     torch_ranks.leave(timings, path)
 
 
-def isolate(*arguments):
-    probe = "tc qdisc add dev lo root tbf rate 1gbit burst 1m limit 1m && ip tuntap add wire mode tap"
-    if subprocess.run([*ISOLATED, "sh", "-c", probe]).returncode != 0:
+def isolate(path, *names):
+    def works(command):
+        return subprocess.run([*ISOLATED, *command.split()]).returncode == 0
+
+    if not works("tc qdisc add dev lo root tbf rate 1gbit burst 1m limit 1m"):
         sys.exit(CANNOT_SHAPE)
-    os.execvp(ISOLATED[0], [*ISOLATED, sys.executable, __file__, "--isolated", *arguments])
+    if not names and not works("ip tuntap add wire mode tap"):
+        print("This host cannot make a tap device, so the links with a delay are left out", file=sys.stderr)
+        names = [name for name, link in LINKS.items() if not link.is_delayed]
+    os.execvp(ISOLATED[0], [*ISOLATED, sys.executable, __file__, "--isolated", path, *names])
 
 
 if __name__ == "__main__":

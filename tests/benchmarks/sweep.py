@@ -18,7 +18,7 @@ from gradkeel.bench.results import OURS, Timing
 
 LARGEST = 128 * MIB
 # The sizes at which one path hands over to the next. See docs/collectives.md.
-HAND_OVERS = [256 * KIB]
+HAND_OVERS = [32 * KIB, 64 * KIB, 256 * KIB, 2 * MIB]
 ODD_SIZES = [100, 1_004, 10_012, 100_004, 777_772, 3_000_004, 25 * MIB - 4]
 PEERS_SIZES = [*(4**power for power in range(1, 14)), LARGEST]
 # A larger jump is a cliff. A smaller one can come from a cache that the tensors no longer fit in.

@@ -1,4 +1,4 @@
-"""Checking files in batches finds what checking each alone finds, and nothing else."""
+"""Checking files in batches names each finding with its own file and line, and finds nothing that is not there."""
 
 import json
 import shutil

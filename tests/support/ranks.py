@@ -59,6 +59,11 @@ class Ranks:
         self.broken = False
         return [results[rank] for rank in range(self.size)]
 
+    def sidecars(self):
+        import psutil  # which the ranks' own Python may lack
+
+        return [each for each in psutil.Process(self.process.pid).children(True) if "sidecar" in each.name()]
+
     def output(self):
         return self._log.read_text()
 

@@ -64,6 +64,7 @@ bool CallRunner::run(const Work& work, Deadline deadline) {
         break;
       case PodCall::Path::kSidecar:
         pod_call_.reset();
+        lateness_ = {};  // the sidecar counts it
         executor_ = post_to_sidecar(work);
     }
   }
@@ -79,7 +80,7 @@ Executor* CallRunner::post_to_sidecar(const Work& work) {
 
 void CallRunner::finish(const Work& work, Work::State state) {
   const bool is_done = state == Work::State::kDone;
-  if (is_done && pod_call_) add_to_totals(work);
+  if (pod_call_) is_done ? add_to_totals(work) : pod_call_->withdraw();
   if (is_done) add(totals_.late_nanoseconds, std::exchange(lateness_, {}) / 1ns);
   executor_ = nullptr;
   storage_.emplace<std::monostate>();

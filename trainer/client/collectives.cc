@@ -39,7 +39,7 @@ void Collectives::submit(std::shared_ptr<Work> work, bool will_wait) {
   GroupState& state = *group.state;
   const std::scoped_lock lock(mutex_);
   job_.log.clear_blocked();
-  state.uses_gpu |= work->on_gpu();
+  if (work->on_gpu()) state.uses_gpu.store(true);
   if (state.uses_gpu) work->group_memory.reset();  // the sidecar keeps all such a group's calls in order
   work->queue = choose_queue(*work);
   if (!group.is_independent.load()) work->ordered_thread = std::this_thread::get_id();

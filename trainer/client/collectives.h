@@ -3,16 +3,14 @@
 //
 // Any thread may submit and wait. A thread that waits runs its call's queue itself, which saves a thread
 // switch; when none does, that queue's background thread runs it. One lock guards all queues, and is never
-// held while a call runs or the sidecar is asked.
+// held while a call runs or an answer from the sidecar is awaited.
 //
 // What holds:
 // - A group's calls start in the order submitted, and each only after the one before has left its queue.
 // - A group with no unfinished call takes the first empty queue. So a program that uses one group at a time
-// has
-//   one queue. Groups share one only when kMaxRegions are in use.
+//   has one queue. Groups share one only when kMaxRegions are in use.
 // - A GPU rank's first queue is for the groups that have used the GPU, and only for those: the device needs
-// one
-//   order. Only a failure of the job interrupts it.
+//   one order. Only a failure of the job interrupts it.
 // - A call may have to follow calls in other queues. Those were submitted earlier, so this makes no cycle.
 // - At most one thread runs a queue at a time, and only that thread replaces its runner.
 #pragma once

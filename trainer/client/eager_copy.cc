@@ -68,7 +68,7 @@ void copy_out(const PodCall& call) {
 }  // namespace
 
 bool stage_eagerly(const PodCall& call) {
-  if (!is_small(call)) return false;
+  if (!is_small(call) || (call.op == Op::kAllReduce && call.work.has_owners)) return false;
   const std::vector<View>& inputs = call.work.inputs;
   const bool only_receives = call.op == Op::kGather || call.op == Op::kReduce
                                  ? call.own == call.root

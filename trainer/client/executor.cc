@@ -29,7 +29,8 @@ void CallControl::post(const Work& work) {
                   .factor = work.factor,
                   .group_size = group.size(),
                   .place = work.place,
-                  .log_index = calls_logged_.load() - 1};
+                  .log_index = calls_logged_.load() - 1,
+                  .waited_ns = work.group_memory ? (Clock::now() - work.started) / 1ns : 0};
   ++control.calls_posted;
 }
 

@@ -191,8 +191,8 @@ int gradkeel_work_source(const gradkeel_work* work);
 void gradkeel_work_release(gradkeel_work* work);
 
 /* Zeroed host memory that the sidecar shares, aligned to a page. An all-reduce whose input and output are the
- * same contiguous part of it is done where the data lies. If that call fails, the sidecar may still write to
- * it. It lasts until it is freed, or until the last of the client's handles is. */
+ * same contiguous part of it is done where the data lies, unless a copy is faster. If that call fails, the
+ * sidecar may still write to it. It lasts until it is freed, or until the last of the client's handles is. */
 gradkeel_status gradkeel_alloc(gradkeel_client* client, uint64_t bytes, void** data);
 gradkeel_status gradkeel_free(gradkeel_client* client, void* data);
 

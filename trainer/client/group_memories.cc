@@ -1,7 +1,9 @@
 #include "trainer/client/group_memories.h"
 
 #include <algorithm>
+#include <cerrno>
 
+#include "common/error/limit_behind.h"
 #include "common/os/limits.h"
 #include "common/text/text.h"
 
@@ -18,6 +20,7 @@ GroupMemories::GroupMemories(const Welcome& welcome, const Channel& channel, Req
 
 void GroupMemories::prepare(Work& work) const {
   Group& group = *work.group;
+  if (group.state->uses_gpu.load()) return;
   const std::scoped_lock lock(group.memory_mutex);
   if (!group.memory) {
     const bool is_local = is_within_pod(group);
@@ -37,10 +40,14 @@ bool GroupMemories::is_within_pod(const Group& group) const {
   return group.size() <= GroupMemory::kMostRanks && std::ranges::all_of(group.members, is_local);
 }
 
-// A null pointer that the sidecar has answered with is owned too, so that the answer stays the same for all.
+// The hold is kept even without a file, so that every rank gets the same answer.
 std::shared_ptr<const GroupMemory> GroupMemories::map(const Group& group) const {
-  const Fd file =
-      request_({Request::Kind::kHoldGroupMemory, group.id, GroupMemory::size_for(group.size())}).attachment;
+  const Message answer =
+      request_({Request::Kind::kHoldGroupMemory, group.id, GroupMemory::size_for(group.size())});
+  const Fd& file = answer.attachment;
+  // The kernel drops a descriptor for which the process has no room.
+  if (!file && decode<uint64_t>(answer.body) != 0)
+    throw Error(cat("cannot receive a group's shared memory", limit_behind(EMFILE)));
   return {file ? new GroupMemory(file, group.size(), policy_) : nullptr,
           [this, id = group.id](const GroupMemory* memory) {
             delete memory;

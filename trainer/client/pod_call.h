@@ -35,6 +35,9 @@ class PodCall {
   // `has_staged` says that all its input is in its eager buffer.
   void announce(bool has_staged);
 
+  // After a failure, so that a rank that comes late does not finish a call that this one has given up.
+  void withdraw() const { memory.members()[own].announcements[number % 2].number.store(0); }
+
   // False if the deadline or the interruption came first.
   bool await_others(const Failure& interruption, Deadline deadline) const;
 

@@ -29,9 +29,9 @@ struct GroupState {
 
   // Guarded by Collectives.
   uint64_t calls = 0;
-  size_t queued = 0;  // so many of them are unfinished,
-  size_t queue = 0;   // and the latest is in this queue
-  bool uses_gpu = false;
+  size_t queued = 0;                   // so many of them are unfinished,
+  size_t queue = 0;                    // and the latest is in this queue
+  std::atomic<bool> uses_gpu = false;  // any thread may read it
 };
 
 struct Group {

@@ -119,6 +119,14 @@ TEST(Warnings, CompressionAndEncryptionAreForWhatTheSidecarsCarryBetweenPods) {
   EXPECT_THAT(warnings_of(kOnGpus + "encryption: none\naggregation: {compression: none}"), IsEmpty());
 }
 
+TEST(Warnings, AJobIsNotToldToRemoveWhatItHasFromTheChart) {
+  Json object =
+      *resolved_job("workers: [{cpuRanks: 2}]\nencryption: tls\naggregation: {compression: bfloat16}")
+           .job.source;
+  object["status"]["defaults"]["fixed"] = Json::array({"/aggregation/compression", "/encryption"});
+  EXPECT_THAT(find_warnings(parse_job(std::make_shared<const Json>(object))), IsEmpty());
+}
+
 TEST(Warnings, OnlyGpuRanksAreWatched) {
   EXPECT_THAT(warnings_of(kUnwatched), warns_only("spec.aggregation.watch: has no effect"));
   EXPECT_THAT(warnings_of(kMixed + kUnwatched), IsEmpty());

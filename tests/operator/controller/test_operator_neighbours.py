@@ -176,6 +176,7 @@ def test_after_an_upgrade_a_pod_that_is_replaced_in_place_gets_the_sidecar_of_th
         team.api("DELETE", f"{pods_in(team.name)}/{before[0]['metadata']['name']}")
         replacement = team.pods(count=1, other_than=before)
         assert images(replacement) == images(before) == {"sidecar"}
+        assert replacement[0]["metadata"]["annotations"]["gradkeel.io/sidecar-image"] == "sidecar"
         team.edit(suspend=True)
         team.wait(phase="Suspended")
         team.edit(suspend=False)

@@ -36,6 +36,13 @@ TEST_F(Handshake, OtherLinkSettingsAreNamedBeforeAnotherLayout) {
   EXPECT_EQ(shake("the secret", {1, 9, 3, 1, 0, {.encryption = Encryption::kTls}}), Result::kOtherLinks);
 }
 
+TEST_F(Handshake, OutsideAnAttemptACallForAnotherMemberIsRefusedWhateverItsSettings) {
+  const std::string proof =
+      handshake::make_proof("the secret", challenge, {1, 9, -1, 1, 0, {.encryption = Encryption::kTls}});
+  const std::string reply = handshake::check_proof("the secret", challenge, proof, {1, 2, -1, 0}, 2).reply;
+  EXPECT_EQ(handshake::read_reply("the secret", challenge, proof, reply).result, Result::kOtherLayout);
+}
+
 TEST_F(Handshake, ASessionKeyTakesTheSecretAndIsNeverSent) {
   const std::string proof = handshake::make_proof("the secret", challenge, right);
   const std::string reply = handshake::check_proof("the secret", challenge, proof, listener, 2).reply;

@@ -259,6 +259,28 @@ TEST(TheMetrics, CountEveryCallOnceAndBlameTheLateRank) {
   EXPECT_EQ(metric(job, "gradkeel_collective_bytes_total", labels), 2 * CallLog::kCalls * 12);
 }
 
+TEST(TheMetrics, CountTheWaitBeforeACallGoesToTheSidecar) {
+  JobInProcess job("2", Ranks::kOnCpus, {}, placement::from_word("pinned;1", 2));
+  const std::array ranks{job.connect(0), job.connect(1)};
+  std::array values{Values{1}, Values{2}};
+  const Pending early = ranks[0].world.start({.flags = GRADKEEL_WILL_WAIT, .type = GRADKEEL_INT32},
+                                             {buffer(values[0])}, {buffer(values[0])});
+  ASSERT_EQ(early.wait(1), "pending");
+  ASSERT_EQ(early.wait(200), "pending");
+  ASSERT_EQ(ranks[1].world.sum(values[1]), "ok");
+  ASSERT_EQ(early.wait(), "ok");
+  EXPECT_GE(metric(job, "gradkeel_collective_duration_seconds_sum", {"op=\"allreduce\"", "rank=\"0\""}), 0.2);
+}
+
+TEST(ARankThatWaitsForAnother, FailsWhenItsSidecarEnds) {
+  JobInProcess job("2");
+  const std::array ranks{job.connect(0), job.connect(1)};
+  const Pending barrier = ranks[0].world.start({.op = GRADKEEL_BARRIER});
+  ASSERT_EQ(barrier.wait(20), "pending");
+  job.servers[0].reset();
+  EXPECT_THAT(barrier.wait(), HasSubstr("sidecar"));
+}
+
 TEST(RunningACall, MakesAHandleOnlyIfItIsUnfinished) {
   const JobInProcess job("2");
   const std::array ranks{job.connect(0), job.connect(1)};
@@ -334,6 +356,7 @@ class RankByHand : public testing::Test {
     EXPECT_EQ(sum.wait(50), "pending");
     connection.reset();
     EXPECT_THAT(sum.wait(), HasSubstr("rank 1"));
+    EXPECT_EQ(memory->members()[0].announcements[1].number.load(), 0U) << "a late rank could still finish it";
   }
 
   const uint64_t id = stable_hash("world") ^ digest_of(std::array{0, 1});

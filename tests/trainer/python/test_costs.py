@@ -4,17 +4,13 @@ import os
 import time
 
 import psutil
+import pytest
 import torch
 import torch.distributed as dist
 
 import gradkeel.torch
 
 MIB = 2**20
-
-
-def sidecar_of(job):
-    (found,) = (each for each in psutil.Process(job.process.pid).children(True) if "sidecar" in each.name())
-    return found
 
 
 def cpu_seconds(pid):
@@ -25,7 +21,7 @@ def cpu_seconds(pid):
 def test_an_idle_sidecar_is_small_and_waiting_ranks_sleep(ranks_on):
     job = ranks_on(2)
     job.run(lambda rank, size: dist.all_reduce(torch.ones(10 * MIB)))
-    sidecar = sidecar_of(job)
+    (sidecar,) = job.sidecars()
     assert sidecar.memory_info().rss < 16 * MIB
     start, used = time.monotonic(), cpu_seconds(sidecar.pid)
 
@@ -41,8 +37,9 @@ def test_an_idle_sidecar_is_small_and_waiting_ranks_sleep(ranks_on):
     assert waiting[1] < 0.02 * 3
 
 
-def test_memory_stays_flat_over_100_000_collectives_on_tensors_that_come_and_go(ranks_on):
-    job = ranks_on(2)
+@pytest.mark.parametrize(("layout", "calls"), [((2,), 100_000), ((1, 1), 30_000)])
+def test_memory_stays_flat_over_many_collectives_on_tensors_that_come_and_go(ranks_on, layout, calls):
+    job = ranks_on(*layout)
 
     def churn(count):
         def on_rank(rank, size):
@@ -54,10 +51,10 @@ def test_memory_stays_flat_over_100_000_collectives_on_tensors_that_come_and_go(
                 assert tensor[-1] == size
             return os.getpid()
 
-        processes = [sidecar_of(job), *map(psutil.Process, job.run(on_rank))]
+        processes = [*job.sidecars(), *map(psutil.Process, job.run(on_rank))]
         return [(each.memory_info().rss, each.num_fds(), len(each.memory_maps(False))) for each in processes]
 
-    for before, after in zip(churn(5_000), churn(100_000), strict=True):
+    for before, after in zip(churn(5_000), churn(calls), strict=True):
         assert after[0] - before[0] < MIB
         assert after[1] == before[1]
         assert after[2] - before[2] < 10

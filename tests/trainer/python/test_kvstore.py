@@ -119,7 +119,6 @@ def test_small_keys_share_collectives_and_only_owners_hold_memory(ranks_on):
         def held():
             return own_metric("gradkeel_device_memory_bytes", rank, "aggregation")
 
-        dist.all_to_all_single(torch.empty(size << 20), torch.ones(size << 20))  # so every slot has been touched
         before = held()
         store = KVStore(exclude=[0])
         values = {key: torch.ones(500) for key in range(2000)}

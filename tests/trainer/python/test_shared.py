@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradkeel.torch
 from support import jobs
 
-LARGE = 700_001
+LARGE = 1_100_001  # of float32, enough to be reduced in place within a pod
 
 
 def is_shared(tensor):
@@ -54,7 +54,7 @@ def test_a_shared_tensor_works_in_any_collective_and_through_any_view(on_every_r
 def test_shared_memory_lasts_as_long_as_its_views_and_its_work(on_every_rank):
     @on_every_rank
     def _(rank, size):
-        dist.all_reduce(torch.ones(LARGE))  # maps the pod's shared memory
+        dist.all_reduce(torch.ones(LARGE))  # maps the group's memory
         dist.barrier()
         before = shared_mappings()
         view = gradkeel.torch.empty(LARGE).fill_(1)[5:].numpy()

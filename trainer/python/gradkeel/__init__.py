@@ -1,4 +1,4 @@
-"""Collectives through a gradkeel sidecar. Import `gradkeel.torch` to use them from PyTorch.
+"""Collectives in a gradkeel job. Import `gradkeel.torch` to use them from PyTorch.
 
 Importing this package alone loads neither PyTorch nor the client library.
 """

@@ -85,6 +85,24 @@ TEST_P(Compressed, AnAllReduceIsWithinTheBoundAndGivesEveryRankTheSameBits) {
   }
 }
 
+TEST_P(Compressed, SoIsOneOfASharedBufferThatOnePodFinishes) {
+  JobInProcess pinned(GetParam().layout, Ranks::kOnCpus, {}, placement::from_word("pinned;1", size), {},
+                      kCompressed);
+  std::vector<Floats> results(size);
+  pinned.on_each_rank([&](const TestRank& me) {
+    void* memory = nullptr;
+    ASSERT_EQ(gradkeel_alloc(me.client.get(), count * sizeof(float), &memory), GRADKEEL_OK);
+    const std::span values(static_cast<float*>(memory), count);
+    std::ranges::copy(inputs[me.rank], values.begin());
+    const gradkeel_buffer shared{.data = memory, .bytes = values.size_bytes()};
+    EXPECT_EQ(me.world.run(float_call(GRADKEEL_ALLREDUCE), {shared}, {shared}), "ok");
+    results[me.rank].assign(values.begin(), values.end());
+    gradkeel_free(me.client.get(), memory);
+  });
+  expect_within_bound(results[0], 0, rounds + 1);
+  for (const Floats& result : results) EXPECT_TRUE(have_same_bits(result, results[0]));
+}
+
 TEST_P(Compressed, AReduceAndAReduceScatterAreWithinTheBound) {
   job.on_each_rank([&](const TestRank& me) {
     Floats all = inputs[me.rank];
@@ -100,11 +118,11 @@ TEST_P(Compressed, TiesRoundToEvenAndInfinitiesAndNaNsAreKept) {
   // Its upper half alone would be an infinity.
   const auto nan = std::bit_cast<float>(0x7f800001U);
   job.on_each_rank([&](const TestRank& me) {
-    Floats data{257, 259, 257.5, INFINITY, -INFINITY, 0x1p-130F, nan};
+    Floats data{257, 259, 257.5, INFINITY, -INFINITY, 0x1p-130F, nan, 0x1.fep127F, 0x1.ffp127F};
     if (me.rank != size - 1) std::ranges::fill(data, 0.0F);
     ASSERT_EQ(me.world.run(float_call(GRADKEEL_ALLREDUCE), {buffer(data)}, {buffer(data)}), "ok");
-    EXPECT_THAT(
-        data, testing::ElementsAre(256.0F, 260.0F, 258.0F, INFINITY, -INFINITY, 0x1p-130F, testing::IsNan()));
+    EXPECT_THAT(data, testing::ElementsAre(256.0F, 260.0F, 258.0F, INFINITY, -INFINITY, 0x1p-130F,
+                                           testing::IsNan(), 0x1.fep127F, INFINITY));
   });
 }
 

@@ -59,7 +59,7 @@ def _reduce_op_of(opts: Any) -> Any:
 @compat.overrides(compat.PROCESS_GROUP_METHODS)
 @compat.hidden_from_compiler
 class ProcessGroupGradkeel(torch.distributed.ProcessGroup):
-    """A group whose collectives go through the sidecar. A method that is missing here raises in the base class."""
+    """A group whose collectives gradkeel carries out. A method that is missing here raises in the base class."""
 
     def __init__(self, client_group: Group, rank: int, size: int, name: str, store: Any) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg, arg-type]

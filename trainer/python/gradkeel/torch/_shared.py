@@ -1,4 +1,4 @@
-"""`empty` and `share_buckets`: tensors in memory that the sidecar shares, which an all-reduce does not copy.
+"""`empty` and `share_buckets`: tensors in memory that the sidecar shares, which a large all-reduce does not copy.
 
 The training script calls both. Buckets then move on the thread on which DDP reduces them. Shared memory is freed with
 the last tensor that views it.
@@ -24,7 +24,7 @@ from ._work import Work
 
 
 def empty(*size: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """A CPU tensor, as from `torch.empty`. An all-reduce of it, or of a contiguous view of it, copies nothing.
+    """A CPU tensor, as from `torch.empty`. A large all-reduce of it, or of a contiguous view of it, copies nothing.
 
     Making one takes a call to the sidecar, so keep it and use it again. It cannot grow.
     """
