@@ -7,6 +7,9 @@
 namespace gradkeel::client {
 namespace {
 
+// Looking takes a system call.
+constexpr uint64_t kSmallCallsPerSpread = 32;
+
 // For a counter with one writer at a time.
 void add(std::atomic<uint64_t>& counter, uint64_t amount) {
   counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
@@ -58,8 +61,10 @@ bool CallRunner::run(const Work& work, Deadline deadline) {
     switch (pod_call_->choose_path()) {
       case PodCall::Path::kEagerCopy:
         finish_eagerly(*pod_call_);
+        if (pod_call_->number % kSmallCallsPerSpread == 0) pod_call_->spread_out();
         return true;
       case PodCall::Path::kFusedCopy:
+        pod_call_->spread_out();
         executor_ = &storage_.emplace<FusedCopyExecutor>(*pod_call_, calls_);
         break;
       case PodCall::Path::kSidecar:

@@ -24,6 +24,7 @@ struct WaitPolicy {
 
   int spins = 0;
   Clock::duration yield_for{};
+  bool is_crowded = false;  // the pod's ranks outnumber the allowed CPUs, of which there are several
 };
 
 // A call, as a rank shows it to the others.
@@ -32,8 +33,9 @@ struct alignas(64) Announcement {
   Signature signature;
   Clock::time_point arrived;
   double factor;        // of a premul_sum
-  uint32_t has_staged;  // all its input is in its eager buffer
-  uint32_t is_shared;   // its data is in a buffer that the sidecar can reach
+  int32_t cpu;          // that the rank is on, if ranks outnumber the CPUs
+  uint16_t has_staged;  // all its input is in its eager buffer
+  uint16_t is_shared;   // its data is in a buffer that the sidecar can reach
 
   // Of an all-to-all.
   alignas(64) uint64_t pairs;
@@ -61,6 +63,8 @@ class GroupMemory {
 
   GroupMemory(const Fd& file, size_t ranks, WaitPolicy policy)
       : ranks_(ranks), policy_(policy), pages_(file, size_for(ranks)) {}
+
+  bool is_crowded() const { return policy_.is_crowded; }
 
   // Ranks are named by their positions in the group.
   std::span<MemberState> members() const {

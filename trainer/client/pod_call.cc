@@ -1,8 +1,11 @@
 #include "trainer/client/pod_call.h"
 
+#include <sched.h>
+
 #include <algorithm>
 
 #include "common/ipc/pair_digest.h"
+#include "trainer/client/spread_ranks.h"
 
 namespace gradkeel::client {
 namespace {
@@ -37,6 +40,7 @@ void PodCall::announce(bool has_staged) {
   call.signature = work.signature;
   call.arrived = work.started;
   call.factor = work.factor;
+  call.cpu = memory.is_crowded() ? ::sched_getcpu() : -1;
   call.has_staged = has_staged ? 1 : 0;
   call.is_shared = work.place.buffer != 0 ? 1 : 0;
   call.number.store(number);
@@ -69,6 +73,13 @@ PodCall::Path PodCall::choose_path() const {
   if (pairs != 0 || (op == Op::kAllReduce && work.has_owners)) return Path::kSidecar;
   if (all_have_staged) return Path::kEagerCopy;
   return all_are_shared && work.signature.bytes >= kLeastBytesInPlace ? Path::kSidecar : Path::kFusedCopy;
+}
+
+void PodCall::spread_out() const {
+  if (!memory.is_crowded()) return;
+  std::vector<int> cpus(ranks);
+  for (size_t rank = 0; rank < ranks; ++rank) cpus[rank] = announcement_of(rank).cpu;
+  spread_ranks(cpus, own);
 }
 
 Clock::duration PodCall::lateness() const {

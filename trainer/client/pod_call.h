@@ -47,6 +47,9 @@ class PodCall {
     return memory.members()[rank].announcements[number % 2];
   }
 
+  // Moves this thread to another CPU if its own has more than its share of the ranks.
+  void spread_out() const;
+
   // How long after the first rank this one came.
   Clock::duration lateness() const;
 

@@ -104,7 +104,9 @@ class Pipeline {
       return (late != nullptr && has_input(*late)) || first_ready() != open_.end() ||
              collective_.has_failed();
     };
-    sleeper_->choose_event(late != nullptr ? *late : own_).wait(can_go_on, kNever);
+    // In a long call the other threads have work, and yielding first would only take CPU time from them.
+    FutexEvent& event = sleeper_->choose_event(late != nullptr ? *late : own_);
+    collective_.steps > kSlots ? event.wait_asleep(can_go_on, kNever) : event.wait(can_go_on, kNever);
   }
 
   Collective& collective_;

@@ -335,6 +335,8 @@ TEST(WaitPolicy, SpinsOnlyWithACpuForEachRankAndSleepsSoonestUnderAQuota) {
   EXPECT_EQ(crowded.spins, 0);
   EXPECT_EQ(limited.spins, 0);
   EXPECT_LT(limited.yield_for, crowded.yield_for);
+  EXPECT_TRUE(crowded.is_crowded);
+  EXPECT_FALSE(limited.is_crowded);
 }
 
 // Rank 1 of two announces a large sum by hand, and then does what a rank whose memory is corrupt might.
