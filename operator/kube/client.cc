@@ -6,7 +6,6 @@
 
 #include "common/os/clock.h"
 #include "common/text/text.h"
-#include "operator/kube/pod_protobuf.h"
 #include "operator/kube/store.h"
 
 namespace gradkeel::kube {
@@ -111,14 +110,13 @@ Json Client::call(const char* method, const std::string& target, const Json* bod
 }
 
 uint64_t Client::create_pod_unread(const Json& pod) {
-  std::optional<std::string> protobuf = pod_as_protobuf(pod);
   http::Request request{.method = "POST",
                         .target = kPods.path(text_at(pod, {"metadata", "namespace"})) +
                                   "?fieldValidation=Ignore&includeObject=None"};
   // The shortest answer that the API server has is a table, as kubectl prints it.
   request.headers["Accept"] = "application/json;as=Table;g=meta.k8s.io;v=v1,application/json";
-  request.headers["Content-Type"] = protobuf ? kProtobufType : "application/json";
-  request.body = protobuf ? std::move(*protobuf) : to_text(pod);
+  request.headers["Content-Type"] = "application/json";
+  request.body = to_text(pod);
   return version_of(parse_json(send(std::move(request), {}).body, "the API server's answer"));
 }
 

@@ -1,4 +1,4 @@
-"""Entries of more than 16 pods. All but the first of those are sent as protobuf if they can be, and not read back."""
+"""Entries of more than 16 pods. All but the first of those are sent without being read back."""
 
 import contextlib
 import json
@@ -12,84 +12,12 @@ from support.jobs import job, wait_for
 from support.operator_jobs import Team
 
 PODS = 20
-PROTOBUF = b"k8s\0"
-TERM = {
-    "matchExpressions": [{"key": "pool", "operator": "In", "values": ["a", "b"]}],
-    "matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["c"]}],
-}
-# With the fields that gradkeel adds, these and the other cases below have every field of operator/kube/pod_protobuf.cc.
-TRAINER = {
-    "args": ["", "é" * 200],
-    "workingDir": "/work",
-    "imagePullPolicy": "Never",
-    "terminationMessagePath": "/end",
-    "ports": [{"name": "web", "containerPort": 6006, "hostPort": 6006, "protocol": "UDP"}],
-    "env": [
-        {"name": "A", "valueFrom": {"configMapKeyRef": {"name": "map", "key": "a", "optional": True}}},
-        {"name": "B", "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": "status.podIP"}}},
-    ],
-    "envFrom": [{"prefix": "P", "configMapRef": {"name": "map"}}, {"secretRef": {"name": "keys", "optional": False}}],
-    "resources": {
-        "limits": {"cpu": 2, "memory": "1Gi"},
-        "requests": {"cpu": 0.5},
-        "claims": [{"name": "own", "request": "one"}],
-    },
-    "volumeMounts": [{"name": "nfs", "mountPath": "/data", "subPath": "part", "readOnly": True}],
-    "securityContext": {
-        "capabilities": {"add": ["IPC_LOCK"], "drop": ["ALL"]},
-        "privileged": False,
-        "runAsUser": 1000680000,
-        "runAsGroup": 0,
-        "runAsNonRoot": True,
-        "readOnlyRootFilesystem": True,
-        "allowPrivilegeEscalation": False,
-        "seccompProfile": {"type": "RuntimeDefault"},
-    },
-}
-POD = {
-    "volumes": [
-        {"name": "host", "hostPath": {"path": "/host", "type": "Directory"}},
-        {"name": "empty", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}},
-        {"name": "secret", "secret": {"secretName": "keys", "defaultMode": 0o400}},
-        {"name": "nfs", "nfs": {"server": "files", "path": "/data", "readOnly": True}},
-        {"name": "claim", "persistentVolumeClaim": {"claimName": "disk", "readOnly": True}},
-        {"name": "map", "configMap": {"name": "map", "defaultMode": 0o444}},
-    ],
-    "terminationGracePeriodSeconds": 300,
-    "dnsPolicy": "Default",
-    "nodeSelector": {"pool": "a", "empty": ""},
-    "serviceAccountName": "trainer",
-    "automountServiceAccountToken": False,
-    "hostIPC": True,
-    "securityContext": {
-        "runAsUser": 5,
-        "runAsGroup": 6,
-        "fsGroup": 7,
-        "runAsNonRoot": True,
-        "seccompProfile": {"type": "Unconfined"},
-    },
-    "imagePullSecrets": [{"name": "registry"}],
-    "affinity": {
-        "nodeAffinity": {
-            "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [TERM]},
-            "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 9, "preference": TERM}],
-        }
-    },
-    "schedulerName": "other",
-    "tolerations": [{"key": "k", "operator": "Equal", "value": "v", "effect": "NoExecute", "tolerationSeconds": -1}],
-    "priorityClassName": "high",
-    "runtimeClassName": "runtime",
-    "schedulingGates": [{"name": "example.com/gate"}],
-    "resourceClaims": [{"name": "own", "resourceClaimName": "a"}, {"name": "made", "resourceClaimTemplateName": "b"}],
-}
 
 
 @pytest.fixture(scope="module")
 def api(tmp_path_factory):
     with api_server(tmp_path_factory.mktemp("api")) as server:
         server("POST", "/api/v1/nodes", {"metadata": {"name": "node"}})
-        server("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", {"metadata": {"name": "high"}, "value": 9})
-        server("POST", "/apis/node.k8s.io/v1/runtimeclasses", {"metadata": {"name": "runtime"}, "handler": "runc"})
         yield server
 
 
@@ -108,7 +36,7 @@ def large_job(*more_workers, **spec):
 
 
 def sent_pods(team):
-    return [body for method, path, body in team.proxy.writes if (method, path.split("?")[0][-5:]) == ("POST", "/pods")]
+    return [path for method, path, _ in team.proxy.writes if (method, path.split("?")[0][-5:]) == ("POST", "/pods")]
 
 
 def as_any_worker(pod):
@@ -118,24 +46,14 @@ def as_any_worker(pod):
     return json.loads(re.sub(rf"\b{worker}\b", "99", json.dumps({"metadata": metadata, "spec": pod["spec"]})))
 
 
-@pytest.mark.parametrize(
-    ("settings", "as_protobuf"),
-    [
-        ({"trainer": TRAINER, "pod": POD, "restartStrategy": "InPlace"}, PODS - 1),
-        ({"pod": {"nodeName": "node"}}, PODS - 1),
-        ({"pod": {"hostNetwork": True}}, PODS - 1),
-        ({"pod": {"hostAliases": [{"ip": "10.0.0.1", "hostnames": ["files"]}]}}, 0),
-    ],
-    ids=["every-field", "on-a-node", "host-network", "another-field"],
-)
-def test_every_pod_of_an_entry_is_stored_like_its_first(team, settings, as_protobuf):
+def test_every_pod_of_an_entry_is_stored_like_its_first_which_alone_is_read_back(team):
     first = 11  # so that no other number in a pod is taken for a worker's
-    team.create(large_job({"cpuRanks": 3, "replicas": first}, **settings))
+    team.create(large_job({"cpuRanks": 3, "replicas": first}, pod={"nodeSelector": {"pool": "a"}}))
     pods = {int(pod["metadata"]["labels"]["gradkeel.io/node-rank"]): pod for pod in team.pods(first + PODS)}
     for worker in (first + 1, first + PODS - 2):
         assert as_any_worker(pods[worker]) == as_any_worker(pods[first])
     wait_for(lambda: len(sent_pods(team)) == len(pods), "the proxy's record")
-    assert sum(body.startswith(PROTOBUF) for body in sent_pods(team)) == as_protobuf
+    assert sum("includeObject=None" in path for path in sent_pods(team)) == PODS - 1
 
 
 def test_a_misspelt_field_fails_the_job_before_any_pod_is_made(team):
