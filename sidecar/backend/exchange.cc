@@ -42,10 +42,11 @@ int places_to(const Exchange& exchange, int root) {
   return (root - exchange.own + exchange.pods) % exchange.pods;
 }
 
-Rounds backwards(Rounds rounds) {
-  std::ranges::reverse(rounds);
-  for (Round& round : rounds) std::swap(round.sent, round.received);
-  return rounds;
+Rounds backwards(const Rounds& rounds) {
+  Rounds reversed;
+  reversed.reserve(rounds.size());
+  for (const Round& round : std::views::reverse(rounds)) reversed.push_back({round.received, round.sent});
+  return reversed;
 }
 
 void carry_out(Exchange& exchange, const Rounds& rounds) {

@@ -112,7 +112,8 @@ static void check_sums(const float* values, size_t count) {
     for (int source = 0; source < ranks; ++source) expected[item] += (float)((item + source) % PERIOD);
     for (int call = 1; call < CALLS_ON_ONE_BUFFER; ++call) expected[item] *= (float)ranks;
   }
-  for (size_t item = 0; item < count; ++item) require(values[item] == expected[item % PERIOD], "a sum is wrong");
+  for (size_t item = 0; item < count; ++item)
+    require(values[item] == expected[item % PERIOD], "a sum is wrong");
 }
 
 /* Returns the seconds from the first rank's start to the last rank's end. */
@@ -138,7 +139,8 @@ static double time_round(size_t count, size_t buffers) {
 
 /* Writes a Timing of gradkeel.bench.results, but for its names. */
 static void time_size(size_t bytes, int rounds, double round_seconds, int link, FILE* results) {
-  fprintf(results, "{\"work\": \"\", \"implementation\": \"\", \"variant\": \"\", \"size\": %zu, \"seconds\": [",
+  fprintf(results,
+          "{\"work\": \"\", \"implementation\": \"\", \"variant\": \"\", \"size\": %zu, \"seconds\": [",
           bytes);
   size_t buffers = 1;
   for (int round = -1; round < rounds; ++round) {
@@ -148,7 +150,8 @@ static void time_size(size_t bytes, int rounds, double round_seconds, int link, 
       buffers = (size_t)((double)buffers * round_seconds / seconds) + 1;
       seconds = time_round(bytes / sizeof(float), buffers);
     }
-    if (round >= 0) fprintf(results, "%s%g", round ? ", " : "", seconds / (double)buffers / CALLS_ON_ONE_BUFFER);
+    if (round >= 0)
+      fprintf(results, "%s%g", round ? ", " : "", seconds / (double)buffers / CALLS_ON_ONE_BUFFER);
   }
   fputs("]}", results);
 }

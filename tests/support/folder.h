@@ -15,7 +15,13 @@ struct TemporaryFolder {
     if (::mkdtemp(path.data()) == nullptr) throw_errno("mkdtemp");
   }
   TemporaryFolder(const TemporaryFolder&) = delete;
-  ~TemporaryFolder() { std::filesystem::remove_all(path); }
+  // A thread of a library that is still loaded may add a file meanwhile.
+  ~TemporaryFolder() {
+    std::error_code error;
+    do {
+      std::filesystem::remove_all(path, error);
+    } while (error == std::errc::directory_not_empty);
+  }
 
   std::string path = "/tmp/gradkeel-test-XXXXXX";
 };

@@ -14,7 +14,7 @@ namespace {
 using Ints = std::vector<int32_t>;
 
 constexpr int64_t kHalfAnHourMs = 1'800'000;
-constexpr size_t kFusedCount = kSlotBytes / sizeof(int32_t) + 5;
+constexpr size_t kSeveralSteps = kSlotBytes / sizeof(int32_t) + 5;
 
 TestGroup independent(const TestRank& me, const std::string& name, const std::vector<int>& ranks = {},
                       int64_t timeout_ms = kHalfAnHourMs) {
@@ -42,11 +42,11 @@ INSTANTIATE_TEST_SUITE_P(, IndependentGroups, testing::Values("3", "2,1", "1x3")
 TEST_P(IndependentGroups, AThreadsCallOvertakesAnotherThreadsThatWaits) {
   job.on_each_rank([](const TestRank& me) {
     const std::array groups{me.group("a", {}), me.group("b", {})};
-    Ints first(kFusedCount, 1);
+    Ints first(kSeveralSteps, 1);
     const Pending waiting = start_sum(groups[me.rank % 2], first);
-    std::jthread([&] { expect_sum_of_ones(groups[1 - me.rank % 2], kFusedCount, 3); }).join();
+    std::jthread([&] { expect_sum_of_ones(groups[1 - me.rank % 2], kSeveralSteps, 3); }).join();
     EXPECT_EQ(waiting.wait(), "ok");
-    EXPECT_TRUE(first == Ints(kFusedCount, 3));
+    EXPECT_TRUE(first == Ints(kSeveralSteps, 3));
   });
 }
 
@@ -57,10 +57,10 @@ TEST_P(IndependentGroups, OneThreadMayStartThemInAnyOrder) {
     std::deque<Ints> values;
     std::deque<Pending> sums;
     for (const int number : order)
-      sums.push_back(start_sum(independent(me, cat(number)), values.emplace_back(kFusedCount, number)));
+      sums.push_back(start_sum(independent(me, cat(number)), values.emplace_back(kSeveralSteps, number)));
     for (size_t index = 0; index < order.size(); ++index) {
       EXPECT_EQ(sums[index].wait(), "ok");
-      EXPECT_TRUE(values[index] == Ints(kFusedCount, 3 * order[index]));
+      EXPECT_TRUE(values[index] == Ints(kSeveralSteps, 3 * order[index]));
     }
   });
 }
@@ -79,7 +79,7 @@ TEST_P(IndependentGroups, ThreadsWithRandomCallsGetTheRightSums) {
         std::mt19937 own(100 + 10 * number + me.rank);
         std::deque<std::tuple<Ints, int32_t, std::optional<Pending>>> unfinished;
         for (int call = 0; call < 60; ++call) {
-          const size_t count = std::array<size_t, 4>{0, 1, 1000, 3 * kFusedCount}[shared() % 4];
+          const size_t count = std::array<size_t, 4>{0, 1, 1000, 3 * kSeveralSteps}[shared() % 4];
           const auto value = static_cast<int32_t>(shared() % 1000);
           auto& [values, sum, pending] =
               unfinished.emplace_back(Ints(count, value + me.rank), 0, std::nullopt);
@@ -101,7 +101,7 @@ TEST_P(IndependentGroups, ThreadsWithRandomCallsGetTheRightSums) {
 TEST_P(IndependentGroups, CallsOnTheSameMemoryKeepTheirOrder) {
   job.on_each_rank([](const TestRank& me) {
     const std::array groups{independent(me, "a"), independent(me, "b")};
-    Ints values(2 * kFusedCount, 1);
+    Ints values(2 * kSeveralSteps, 1);
     std::deque<Pending> sums;
     for (size_t call = 0; call < 4; ++call) sums.push_back(start_sum(groups[call % 2], values));
     EXPECT_EQ(sums.back().wait(), "ok");
@@ -124,7 +124,7 @@ TEST_P(IndependentGroups, ATimeoutFailsItsGroupOnEveryRankAndNoOther) {
   std::latch timed_out(2);
   job.on_each_rank([&](const TestRank& me) {
     const TestGroup failing = independent(me, "failing", {}, 50);
-    Ints values(kFusedCount, 1);
+    Ints values(kSeveralSteps, 1);
     if (me.rank < 2) {
       // Only rank 0 keeps the timeout, once the other is there too.
       gradkeel_group_set_timeout(failing.handle.get(), kHalfAnHourMs);
@@ -145,8 +145,8 @@ TEST_P(IndependentGroups, ATimeoutFailsItsGroupOnEveryRankAndNoOther) {
     }
     timed_out.wait();
     EXPECT_THAT(failing.sum(values), HasSubstr("allreduce #0 (65541 x int32, sum) timed out after 50 ms"));
-    EXPECT_TRUE(values == Ints(kFusedCount, 1));
-    for (const size_t count : {size_t{1}, 3 * kFusedCount}) expect_sum_of_ones(me.world, count, 3);
+    EXPECT_TRUE(values == Ints(kSeveralSteps, 1));
+    for (const size_t count : {size_t{1}, 3 * kSeveralSteps}) expect_sum_of_ones(me.world, count, 3);
   });
 }
 
@@ -159,8 +159,8 @@ TEST_P(IndependentGroups, ATimeoutThatRacesWithTheLateRankLeavesNothingBroken) {
       const TestGroup racing = independent(me, cat(round), {}, 1);
       const Milliseconds delay(100 + random() % 250);
       if (me.rank == 2) std::this_thread::sleep_for(delay);
-      Ints values(8 * kFusedCount, 1);
-      Ints sent(8 * kFusedCount, me.rank);
+      Ints values(8 * kSeveralSteps, 1);
+      Ints sent(8 * kSeveralSteps, me.rank);
       Ints received(sent.size());
       const int before = (me.rank + 2) % 3;
       const Pending sum = start_sum(racing, values);
@@ -173,7 +173,7 @@ TEST_P(IndependentGroups, ATimeoutThatRacesWithTheLateRankLeavesNothingBroken) {
       EXPECT_TRUE(sum.wait() != "ok" || values == Ints(values.size(), 3));
       EXPECT_TRUE(receive.wait() != "ok" || received == Ints(received.size(), before));
 
-      expect_sum_of_ones(me.world, 2 * kFusedCount, 3);
+      expect_sum_of_ones(me.world, 2 * kSeveralSteps, 3);
       const Pending again = me.world.start(
           {.op = GRADKEEL_SEND, .type = GRADKEEL_INT32, .peer = (me.rank + 1) % 3}, {buffer(sent)});
       EXPECT_EQ(

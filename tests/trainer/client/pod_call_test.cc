@@ -18,7 +18,7 @@ using client::Announcement;
 using client::GroupMemory;
 using client::MemberState;
 using client::WaitPolicy;
-using Values = std::vector<int32_t>;
+using Ints = std::vector<int32_t>;
 
 // More steps than there are staging buffers, and an odd end.
 constexpr size_t kFusedCount = 9 * GroupMemory::kStagingBytes / sizeof(int32_t) + 3;
@@ -62,8 +62,8 @@ class RandomCall {
   Pending start(const TestGroup& group, uint32_t flags) {
     Buffers inputs;
     Buffers outputs;
-    for (Values& each : inputs_) inputs.push_back(buffer(each));
-    for (Values& each : outputs_) outputs.push_back(buffer(each));
+    for (Ints& each : inputs_) inputs.push_back(buffer(each));
+    for (Ints& each : outputs_) outputs.push_back(buffer(each));
     return group.start({.flags = flags, .op = op_, .type = GRADKEEL_INT32, .peer = root_}, inputs, outputs);
   }
 
@@ -79,25 +79,25 @@ class RandomCall {
   size_t length(int from, int to) const {
     return op_ == GRADKEEL_ALLTOALL ? count_ >> (from + 2 * to + salt_) % 3 * 4 : count_;
   }
-  Values part(int from, int to) const {
-    Values values(length(from, to));
+  Ints part(int from, int to) const {
+    Ints values(length(from, to));
     std::iota(values.begin(), values.end(), 1 + salt_ + 1000 * from * from + 10 * to);
     return values;
   }
-  Values sum(int to) const {
-    Values total(count_);
+  Ints sum(int to) const {
+    Ints total(count_);
     for (int from = 0; from < ranks_; ++from)
       std::ranges::transform(total, part(from, to), total.begin(), std::plus());
     return total;
   }
-  Values expected(int index) const {
+  Ints expected(int index) const {
     const bool is_root = own_ == root_;
     if (op_ == GRADKEEL_ALLREDUCE || (op_ == GRADKEEL_REDUCE && is_root)) return sum(0);
     if (op_ == GRADKEEL_ALLGATHER || (op_ == GRADKEEL_GATHER && is_root)) return part(index, 0);
     if (op_ == GRADKEEL_BROADCAST && !is_root) return part(root_, 0);
     if (op_ == GRADKEEL_REDUCE_SCATTER) return sum(own_);
     if (op_ == GRADKEEL_SCATTER) return part(root_, own_);
-    return op_ == GRADKEEL_ALLTOALL ? part(index, own_) : Values(count_);
+    return op_ == GRADKEEL_ALLTOALL ? part(index, own_) : Ints(count_);
   }
 
   const int ranks_;
@@ -106,8 +106,8 @@ class RandomCall {
   const int root_;
   const int salt_;
   size_t count_ = 0;
-  std::vector<Values> inputs_;
-  std::vector<Values> outputs_;
+  std::vector<Ints> inputs_;
+  std::vector<Ints> outputs_;
 };
 
 class WithinAPod : public testing::TestWithParam<int> {};
@@ -164,7 +164,7 @@ TEST(BothCopies, TakeStridedAndUnalignedData) {
     for (const size_t count : {size_t{101}, kFusedCount}) {
       const std::array<int64_t, 1> shape{static_cast<int64_t>(count)};
       const std::array<int64_t, 1> strides{2 * sizeof(int32_t)};
-      Values spaced(2 * count);
+      Ints spaced(2 * count);
       std::iota(spaced.begin(), spaced.end(), me.rank);
       std::vector<char> odd(count * sizeof(int32_t) + 1);
       const gradkeel_buffer strided{spaced.data(), odd.size() - 1, 1, shape.data(), strides.data()};
@@ -172,7 +172,7 @@ TEST(BothCopies, TakeStridedAndUnalignedData) {
       const gradkeel_call average{.type = GRADKEEL_INT32, .reduction = GRADKEEL_AVERAGE};
       ASSERT_EQ(me.world.run(average, {strided}, {unaligned}), "ok");
       ASSERT_EQ(me.world.run({.type = GRADKEEL_INT32}, {unaligned}, {strided}), "ok");
-      Values expected(spaced.size());
+      Ints expected(spaced.size());
       for (int i = 0; i < std::ssize(expected); ++i) expected[i] = i % 2 == 0 ? 3 * (i + 1) : i + me.rank;
       EXPECT_TRUE(spaced == expected) << count;
     }
@@ -183,16 +183,16 @@ TEST(BothCopies, TakeStridedAndUnalignedData) {
 TEST(BothCopies, GatherInPlaceAndFromStridedData) {
   JobInProcess("3").on_each_rank([&](const TestRank& me) {
     for (const size_t part : {size_t{101}, 3 * kFusedCount}) {
-      Values expected(3 * part);
+      Ints expected(3 * part);
       std::iota(expected.begin(), expected.end(), 1);
-      Values all(expected.size());
+      Ints all(expected.size());
       const std::span own = std::span(all).subspan(me.rank * part, part);
       std::iota(own.begin(), own.end(), me.rank * part + 1);
       ASSERT_EQ(me.world.run({.op = GRADKEEL_ALLGATHER}, {{own.data(), own.size_bytes()}}, {buffer(all)}),
                 "ok");
       EXPECT_TRUE(all == expected) << part;
 
-      Values spaced(2 * part);
+      Ints spaced(2 * part);
       for (size_t i = 0; i < part; ++i) spaced[2 * i] = own[i];
       const std::array<int64_t, 1> shape{static_cast<int64_t>(part)};
       const std::array<int64_t, 1> strides{2 * sizeof(int32_t)};
@@ -207,11 +207,11 @@ TEST(BothCopies, GatherInPlaceAndFromStridedData) {
 TEST(BothCopies, LeaveEveryOutputAloneIfOneRankWouldTakeTheOther) {
   for (const int op : {GRADKEEL_ALLREDUCE, GRADKEEL_BROADCAST, GRADKEEL_ALLGATHER, GRADKEEL_ALLTOALL}) {
     JobInProcess("2").on_each_rank([&](const TestRank& me) {
-      Values input(me.rank == 0 ? 2 : 2 * kFusedCount, 1);
-      Values output((op == GRADKEEL_ALLGATHER ? 2 : 1) * input.size());
+      Ints input(me.rank == 0 ? 2 : 2 * kFusedCount, 1);
+      Ints output((op == GRADKEEL_ALLGATHER ? 2 : 1) * input.size());
       EXPECT_THAT(me.world.run({.op = op, .type = GRADKEEL_INT32}, {buffer(input)}, {buffer(output)}),
                   HasSubstr("ranks disagree"));
-      EXPECT_TRUE(output == Values(output.size())) << op;
+      EXPECT_TRUE(output == Ints(output.size())) << op;
     });
   }
 }
@@ -219,9 +219,9 @@ TEST(BothCopies, LeaveEveryOutputAloneIfOneRankWouldTakeTheOther) {
 TEST(APlacementWithOwners, LeavesAnAllReducesSumsToTheSidecar) {
   JobInProcess job("2", Ranks::kOnCpus, {}, placement::from_word("pinned;1", 2));
   job.on_each_rank([&](const TestRank& me) {
-    Values values(kFusedCount, 1);
+    Ints values(kFusedCount, 1);
     EXPECT_EQ(me.world.sum(values), "ok");
-    EXPECT_TRUE(values == Values(kFusedCount, 2));
+    EXPECT_TRUE(values == Ints(kFusedCount, 2));
     EXPECT_GT(bytes_in_slots(job, me.rank), kSlotBytes);
   });
 }
@@ -229,8 +229,8 @@ TEST(APlacementWithOwners, LeavesAnAllReducesSumsToTheSidecar) {
 TEST(ACallOnTheHost, IsToldFromOneOnTheGpu) {
   const JobInProcess job("2", Ranks::kOnGpus);
   const std::array ranks{job.connect(0), job.connect(1)};
-  Values on_host{1};
-  Values on_gpu{1};
+  Ints on_host{1};
+  Ints on_gpu{1};
   const Pending unmet = ranks[1].world.start({.type = GRADKEEL_INT32}, {buffer(on_gpu)}, {buffer(on_gpu)});
   EXPECT_EQ(
       ranks[0].world.as_given().sum(on_host),
@@ -251,7 +251,7 @@ TEST(TheMetrics, CountEveryCallOnceAndBlameTheLateRank) {
   }
   // By the ranks' next processes, and more than the call log holds.
   job.on_each_rank([](const TestRank& me) {
-    Values zeros(3);
+    Ints zeros(3);
     for (size_t call = 0; call < 2 * CallLog::kCalls; ++call) ASSERT_EQ(me.world.sum(zeros), "ok");
   });
   const std::vector<std::string> labels{"op=\"allreduce\"", "rank=\"1\""};
@@ -262,7 +262,7 @@ TEST(TheMetrics, CountEveryCallOnceAndBlameTheLateRank) {
 TEST(TheMetrics, CountTheWaitBeforeACallGoesToTheSidecar) {
   JobInProcess job("2", Ranks::kOnCpus, {}, placement::from_word("pinned;1", 2));
   const std::array ranks{job.connect(0), job.connect(1)};
-  std::array values{Values{1}, Values{2}};
+  std::array values{Ints{1}, Ints{2}};
   const Pending early = ranks[0].world.start({.flags = GRADKEEL_WILL_WAIT, .type = GRADKEEL_INT32},
                                              {buffer(values[0])}, {buffer(values[0])});
   ASSERT_EQ(early.wait(1), "pending");
@@ -308,13 +308,13 @@ TEST(MoreGroupsThanGetMemory, GoThroughTheSidecarUntilOthersAreReleased) {
   for (const char* round : {"first", "second"}) {
     std::deque<TestGroup> kept;
     for (size_t number = 0; number < GroupFiles::kMostFiles + 3; ++number) {
-      std::array values{Values{1}, Values{2}};
+      std::array values{Ints{1}, Ints{2}};
       const std::string name = cat(round, number);
       const Pending first = kept.emplace_back(ranks[0].group(name.c_str(), {}))
                                 .start({.type = GRADKEEL_INT32}, {buffer(values[0])}, {buffer(values[0])});
       ASSERT_EQ(kept.emplace_back(ranks[1].group(name.c_str(), {})).sum(values[1]), "ok");
       ASSERT_EQ(first.wait(), "ok");
-      ASSERT_THAT(values, testing::Each(Values{3}));
+      ASSERT_THAT(values, testing::Each(Ints{3}));
     }
     EXPECT_EQ(shared_mappings(), before + 2 * GroupFiles::kMostFiles);
     kept.clear();
@@ -363,7 +363,7 @@ class RankByHand : public testing::Test {
 
   const uint64_t id = stable_hash("world") ^ digest_of(std::array{0, 1});
   JobInProcess job{"2"};
-  Values ones = Values(kFusedCount, 1);
+  Ints ones = Ints(kFusedCount, 1);
   const TestRank healthy = job.connect(0);
   std::optional<SidecarConnection> connection = join_sidecar(job.socket(0), {.rank = 1});
   const Region region{2, std::move(connection->region)};

@@ -68,5 +68,6 @@ def run_blocking(
     _unused.append(memory)
     if status != _abi.OK:
         check(status)
-    if group.client.unfinished:
-        group.client.drop_finished(group)
+    client = group.client
+    if client.collectives or client.unfinished:
+        client.drop_finished()

@@ -76,7 +76,7 @@ class Client:
         # These keep their memory alive, even if the caller drops every reference to it.
         self.unfinished: set[Operation] = set()
         # Those of them that finish in order, by the id() of their group, and the sends and receives on a GPU.
-        self._collectives: dict[int, deque[Operation]] = {}
+        self.collectives: dict[int, deque[Operation]] = {}
         self._gpu_transfers: deque[Operation] = deque()
         self.blocked_threads = BlockedThreads(self._set_blocked)
         self._sweep_at = 1
@@ -140,22 +140,16 @@ class Client:
 
     def unfinished_collectives(self, group: Group) -> list[Operation]:
         with self._tracking:
-            return [each for each in self._collectives.get(id(group), ()) if each in self.unfinished]
+            return [each for each in self.collectives.get(id(group), ()) if each in self.unfinished]
 
     def _set_blocked(self, operations: Sequence[Operation]) -> None:
         handles = (ctypes.c_void_p * len(operations))(*(each.handle for each in operations))
         self.library.gradkeel_set_blocked(self.handle, handles, len(operations))
 
-    def drop_finished(self, group: Group) -> None:
-        """Lets go of operations that have finished with nobody waiting. Call it when the group is used."""
+    def drop_finished(self) -> None:
+        """Lets go of operations that have finished with nobody waiting."""
         with self._tracking:
-            own = self._collectives.get(id(group))
-            if own is not None:
-                _drop_finished(own)
-            if len(self._collectives) > (own is not None):
-                self._collectives = {
-                    key: each for key, each in self._collectives.items() if each is own or _drop_finished(each)
-                }
+            self.collectives = {key: each for key, each in self.collectives.items() if _drop_finished(each)}
             # Sends and receives finish in any order, so all are polled each time their number doubles.
             if len(self.unfinished) >= self._sweep_at:
                 for earlier in self.unfinished.copy():
@@ -164,11 +158,11 @@ class Client:
 
     def track(self, operation: Operation, group: Group) -> None:
         """Keeps the operation alive until it finishes."""
-        self.drop_finished(group)
+        self.drop_finished()
         with self._tracking:
             self.unfinished.add(operation)
             if not operation.is_transfer:
-                self._collectives.setdefault(id(group), deque()).append(operation)
+                self.collectives.setdefault(id(group), deque()).append(operation)
             elif operation.gpu is not None:
                 _drop_finished(self._gpu_transfers).append(operation)
 
