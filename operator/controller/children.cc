@@ -5,7 +5,6 @@
 #include "common/crypto/crypto.h"
 #include "common/text/text.h"
 #include "operator/controller/gpu_allocator.h"
-#include "operator/controller/sidecar_image.h"
 #include "operator/render/access.h"
 #include "operator/render/kueue.h"
 
@@ -231,7 +230,6 @@ Json Children::pod_of(const render::ResolvedJob& resolved, int worker,
   Json pod = render::pod(resolved, worker, settings_.sidecar_defaults);
   render::add_pull_secrets(pod, settings_.pull_secrets);
   render::fit_resources(resolved, worker, rules, pod);
-  if (resolved.job.restarts_in_place) note_sidecar_image(pod);
   return pod;
 }
 

@@ -2,24 +2,14 @@
 
 #include <nlohmann/json.hpp>
 
+#include "operator/render/sidecar_image.h"
+
 namespace gradkeel::control {
 namespace {
 
-constexpr const char* kImageAnnotation = "gradkeel.io/sidecar-image";
-
-// Not every pod has a container for its sidecar, but each has this one.
-std::string install_image(const Json& pod) {
-  for (const Json& container : at(pod, {"spec", "initContainers"})) {
-    if (text_at(container, {"name"}) == api::kInstallContainer) return text_at(container, {"image"});
-  }
-  return "";
-}
-
-// Empty if the pod has just gone. One from an older operator has no annotation.
+// Empty if the pod has just gone.
 std::string read_sidecar_image(kube::Client& client, const std::string& name_space, const Pod& pod) try {
-  const Json object = client.get(kube::kPods.path(name_space, pod.name));
-  const std::string noted = text_at(object, {"metadata", "annotations", kImageAnnotation});
-  return noted.empty() ? install_image(object) : noted;
+  return render::sidecar_image_of(client.get(kube::kPods.path(name_space, pod.name)));
 } catch (const kube::ApiError& error) {
   if (error.kind != kube::ApiError::Kind::kNotFound) throw;
   return "";
@@ -34,8 +24,6 @@ void name_sidecar_image(api::TrainingJob& job, const std::string& image) {
 }
 
 }  // namespace
-
-void note_sidecar_image(Json& pod) { pod["metadata"]["annotations"][kImageAnnotation] = install_image(pod); }
 
 void keep_sidecar_image(kube::Client& client, const Settings& settings, const Observed& observed,
                         render::ResolvedJob& resolved) {

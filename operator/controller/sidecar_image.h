@@ -9,10 +9,6 @@
 
 namespace gradkeel::control {
 
-// Keeps the image's name in an annotation of a new pod, since an admission webhook may change the
-// container's.
-void note_sidecar_image(Json& pod);
-
 // Call it before pods are made. If those that the job has run another image than the chart's, `resolved` is
 // changed as if the job named that image. It reads one of them from the API server.
 void keep_sidecar_image(kube::Client& client, const Settings& settings, const Observed& observed,

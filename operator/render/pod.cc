@@ -11,6 +11,7 @@
 #include "operator/render/kueue.h"
 #include "operator/render/nccl_settings.h"
 #include "operator/render/node_affinity.h"
+#include "operator/render/sidecar_image.h"
 #include "operator/render/user_containers.h"
 #include "operator/render/worker_config.h"
 
@@ -301,6 +302,7 @@ Json pod(const ResolvedJob& resolved, int worker, const Json& sidecar_defaults) 
   metadata["labels"][kNodeRankLabel] = cat(resolved.pod_id(worker).number);
   metadata["labels"][kAttemptLabel] = cat(resolved.attempt);
   annotate(resolved, worker, metadata["annotations"]);
+  if (resolved.job.restarts_in_place) note_sidecar_image(pod);
   label_for_kueue(resolved, worker, metadata);
   attach_gpus(resolved, worker, pod);
   follow_conventions(resolved, worker, pod);

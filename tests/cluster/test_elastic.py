@@ -62,6 +62,7 @@ def test_a_job_starts_with_the_pods_that_fit_grows_and_goes_on_without_its_first
     assert job.identities()[0] == second
 
 
+@pytest.mark.slow  # Restarts.ACutStopsBothSides* and InPlace.AJobThatIsCutOffWhole* show it in virtual time
 def test_a_cut_network_never_leaves_two_halves_training(start):
     """Each job has a pod on each node, and may run with one. One has its first pod on node-0, the other on node-1.
 

@@ -89,6 +89,7 @@ def jobs(cluster, plans):
     space.kubectl("delete", "namespace", space.name, "--wait=false")
 
 
+@pytest.mark.slow  # tests/trainer/nccl_plugin has the warning and the counts, and tests/operator the event
 def test_a_late_rank_gets_an_event_and_the_job_goes_on_and_is_counted_exactly(jobs, plans):
     def late_in_second_call():
         pattern = rf"rank [02] has waited 5 s in {described(SECOND)} for rank 1\b"

@@ -37,6 +37,7 @@ def test_the_pinned_example_sums_on_its_rank():
     assert float(re.search(r"loss (\S+)", output)[1]) < 1e-4
 
 
+@pytest.mark.slow  # this file's other tests have placements on small models
 def test_the_vgg_example_is_level_and_logs_the_plan_that_gradkeel_plan_prints():
     result = finished("examples/vgg11.yaml")
     assert re.findall(r"holds (\S+) MiB", result.stdout) == ["337.9"] * 3

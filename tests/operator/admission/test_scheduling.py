@@ -150,7 +150,9 @@ def test_an_elastic_job_shrinks_before_any_is_preempted_and_grows_again(line):
     in_place = {"restartStrategy": "InPlace"}
     line.submit("rigid", gpus=4, pods=1, **in_place)
     line.submit("elastic", workers=[{"gpuCount": 4, "minReplicas": 1, "replicas": 3}], **in_place)
-    line.wait("elastic", worldSize=12, phase="Starting", message="reach each other")
+    # With these silent sidecars, the first message soon gives way to the second.
+    started = ("waiting for the pods to reach each other", "every pod is running")
+    wait_for(lambda: line.wait("elastic", worldSize=12)["message"] in started, "all its pods to start")
     line.submit("urgent", gpus=4, pods=1, priority="high")
     line.wait("urgent", phase="Running")
     line.wait("elastic", worldSize=8, restartsByCause={"Resized": 1})

@@ -238,7 +238,7 @@ class Operation:
     def __init__(
         self, group: Group, call: _abi.Call | _abi.StoreCall, memory: object, gpu: Any = None, store: Any = None
     ) -> None:
-        self._set_up(group, ctypes.c_void_p(), memory)
+        self.set_up(group, ctypes.c_void_p(), memory)
         self.gpu = gpu
         self.is_transfer = store is None and call.op in _TRANSFERS
         self._stream = call.stream or 0
@@ -252,11 +252,11 @@ class Operation:
     def begun(cls, group: Group, handle: ctypes.c_void_p, memory: object) -> Operation:
         """Takes over the handle of a collective on the host."""
         operation = cls.__new__(cls)
-        operation._set_up(group, handle, memory)
+        operation.set_up(group, handle, memory)
         group.client.track(operation, group)
         return operation
 
-    def _set_up(self, group: Group, handle: ctypes.c_void_p, memory: object) -> None:
+    def set_up(self, group: Group, handle: ctypes.c_void_p, memory: object) -> None:
         self.group: Group | None = group  # until it has finished
         self.handle = handle
         self._memory = memory
