@@ -52,7 +52,8 @@ class Job(contextlib.ExitStack):
         )
         log = self.enter_context((folder / "output").open("w"))
         # Each attempt's threads get other arenas of malloc, which keep freed memory. That would look like a leak.
-        environment = {**os.environ, "GRADKEEL_BACKOFF_SECONDS": "0", "MALLOC_ARENA_MAX": "1"}
+        returning_memory = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "32768"}
+        environment = {**os.environ, "GRADKEEL_BACKOFF_SECONDS": "0", **returning_memory}
         self.process = self.enter_context(
             jobs.started(jobs.write(folder, document), stdout=log, stderr=subprocess.STDOUT, env=environment)
         )
