@@ -79,7 +79,7 @@ class GpuJobs:
 
     def output(self, name="job"):
         """The first line of each rank, in rank order."""
-        text = self.namespace.kubectl("logs", "-l", f"gradkeel.io/job={name}", "--tail=-1")
+        text = self.namespace.logs_with(f"gradkeel.io/job={name}")
         lines = {int(rank): line for rank, line in reversed(re.findall(r"^\[rank (\d+)\] (.*)$", text, re.M))}
         return [line for _, line in sorted(lines.items())]
 

@@ -1,5 +1,6 @@
 """Jobs with a Checkpointer. Every wait also checks that no rank has had two different states after one step."""
 
+import functools
 import random
 import re
 from pathlib import Path
@@ -35,7 +36,8 @@ def await_saves(job, size=None):
 
 def await_restored_from(job, source):
     line = f"gradkeel: restored step {job.records.restored(job.attempt)} from {source}"
-    wait_for(lambda: re.search(f"{line}$", job.namespace.kubectl("logs", job.members[0]), re.M), f"the line '{line}'")
+    read_log = functools.partial(job.namespace.kubectl, "logs", job.members[0], check=False)
+    wait_for(lambda: re.search(f"{line}$", read_log(), re.M), f"the line '{line}'")
 
 
 def sidecar_of(pod):

@@ -40,10 +40,12 @@ JOBS = [
     ),
     job(["true"], [1], name="no-image", trainer={"image": "absent", "imagePullPolicy": "Never"}),
     job(
-        shell("echo attempt $GRADKEEL_ATTEMPT; test $RANK = 1 && exit 3; exec sleep 999"),
+        # The ranks meet first, or the job could fail before rank 0's pod has started.
+        shell(f"echo attempt $GRADKEEL_ATTEMPT; {ALL_REDUCE}; test $RANK = 1 && exit 3; exec sleep 999"),
         name="always-fails",
         workers=ON_EACH_NODE,
         backoffLimit=1,
+        **BUILT,
     ),
     job(shell("echo attempt $GRADKEEL_ATTEMPT; test $GRADKEEL_ATTEMPT = 1"), [1], name="recovers", backoffLimit=1),
     job(shell("exit 42"), [1], name="fatal", fatalExitCodes=[42], backoffLimit=3),

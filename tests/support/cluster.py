@@ -124,11 +124,29 @@ class Namespace:
             lambda: all(pod["status"]["phase"] in ("Succeeded", "Failed") for pod in self.pods()), "the pods to end"
         )
 
+    def wait_for_logs(self, selector, container="trainer"):
+        """A kubelet refuses to give a container's log until it has noticed the start, which may be after the end."""
+
+        def is_noticed(status):
+            containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+            has_started = any(each["name"] == container and "waiting" not in each["state"] for each in containers)
+            return has_started or status["phase"] in ("Succeeded", "Failed")
+
+        wait_for(
+            lambda: all(is_noticed(pod["status"]) for pod in self.list("pods", f"labelSelector={selector}")),
+            f"the container {container} of the pods with {selector} to start",
+        )
+
+    def logs_with(self, selector, container="trainer"):
+        self.wait_for_logs(selector, container)
+        return self.kubectl("logs", "-l", selector, "-c", container, "--tail=-1")
+
     def logs(self, worker, container="trainer"):
-        return self.kubectl("logs", "-l", f"gradkeel.io/node-rank={worker}", "-c", container, "--tail=-1")
+        return self.logs_with(f"gradkeel.io/node-rank={worker}", container)
 
     def logs_of(self, name):
         """The trainers' logs of every attempt that still has pods, in order."""
+        self.wait_for_logs(f"gradkeel.io/job={name}")
         return "".join(self.kubectl("logs", pod["metadata"]["name"], check=False) for pod in self.pods(name))
 
     def attempts(self, name):
