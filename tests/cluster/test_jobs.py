@@ -122,11 +122,14 @@ def test_the_template_survives_and_replicas_get_their_ranks(namespace):
     "name", ["7b.v1.2", ".".join(["long-" + "x" * 57] * 4)], ids=["digits and dots", "251 letters"]
 )
 def test_any_accepted_name_works(namespace, name):
-    resolve = (
-        "import os, socket, time\nwhile True:\n"
-        " try: socket.gethostbyname(os.environ['MASTER_ADDR']); break\n except OSError: time.sleep(0.2)"
+    # Rank 0 stays until rank 1 has reached it, since a pod that has ended leaves the DNS.
+    meet = (
+        "import os, socket, time\nmaster = os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])\n"
+        "if os.environ['RANK'] == '0': socket.create_server(('', master[1])).accept()\n"
+        "while os.environ['RANK'] == '1':\n"
+        " try: socket.create_connection(master); break\n except OSError: time.sleep(0.2)"
     )
-    namespace.apply(job(["python", "-c", resolve], [1, 1], name=name))
+    namespace.apply(job(["python", "-c", meet], [1, 1], name=name))
     assert len(namespace.wait("Succeeded", name)["ranks"]) == 2
 
 
@@ -195,5 +198,5 @@ def test_gradkeel_run_spans_machines(namespace, tmp_path):
 def test_the_pinned_example_sums_on_its_rank(namespace):
     namespace.kubectl("apply", "-f", jobs.ROOT / "examples/pinned.yaml")
     namespace.wait("Succeeded", "pinned")
-    logs = namespace.kubectl("logs", "-l", "gradkeel.io/job=pinned", "--tail=-1")
+    logs = namespace.logs_of("pinned")
     assert "weight was summed on ranks [2]" in logs

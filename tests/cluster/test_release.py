@@ -1,8 +1,10 @@
 """A release with every option on: its RBAC, network policies, logs and metrics, and what uninstalling leaves."""
 
+import contextlib
 import json
 import os
 import re
+import time
 import urllib.request
 
 import pytest
@@ -155,6 +157,15 @@ def server(jobs):
 
 
 def test_both_ways_of_scraping_feed_the_cluster_dashboard(server):
+    """On a busy host a scrape may time out, and its target's series are then missing until the next one."""
+    for _ in range(2):
+        with contextlib.suppress(AssertionError):
+            return check_cluster_dashboard(server)
+        time.sleep(3)
+    return check_cluster_dashboard(server)
+
+
+def check_cluster_dashboard(server):
     def by(label, expression):
         return {labels.get(label): value for labels, value in server.query(expression)}
 
@@ -198,8 +209,7 @@ def test_both_ways_of_scraping_feed_the_cluster_dashboard(server):
 
 def test_helm_test_runs_a_job_and_waiting_for_a_failed_job_exits_1(jobs):
     assert re.search(r"TEST SUITE: +gradkeel-test", in_cluster("helm", "test", "gradkeel", "-n", SYSTEM.name))
-    events = TEAM.get("events", "--field-selector=involvedObject.name=gradkeel-test")["items"]
-    assert "Succeeded" in [event["reason"] for event in events]
+    wait_for(lambda: "Succeeded" in [event["reason"] for event in TEAM.events("gradkeel-test")], "the event")
     output = in_cluster("sh", "-c", f"gradkeel-operator wait {TEAM.name} bad; echo exit $?")
     assert re.fullmatch(r"Failed: .*launch: perPod.*\nexit 1\n", output, re.S)
 

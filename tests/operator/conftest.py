@@ -1,4 +1,7 @@
-"""With --thread-sanitizer, these tests run the operator of build/tsan, and any report of its fails the test."""
+"""The API server of the operator's tests.
+
+With --thread-sanitizer, they run the operator of build/tsan, and any report of its fails the test.
+"""
 
 import os
 from collections.abc import Iterator
@@ -6,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from support.api_server import api_server
 from support.jobs import ROOT
 
 SANITIZED = ROOT / "build/tsan/dist/bin"
@@ -13,6 +17,14 @@ SANITIZED = ROOT / "build/tsan/dist/bin"
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--thread-sanitizer", action="store_true", help="run the operator under ThreadSanitizer")
+
+
+@pytest.fixture(scope="module")
+def api(tmp_path_factory):
+    """A real API server with one node, for a module that does not define its own."""
+    with api_server(tmp_path_factory.mktemp("api")) as server:
+        server("POST", "/api/v1/nodes", {"metadata": {"name": "node"}})
+        yield server
 
 
 @pytest.fixture(autouse=True)

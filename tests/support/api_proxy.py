@@ -13,7 +13,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class ForwardingHandler(BaseHTTPRequestHandler):
     def forward(self):
         proxy, path = self.server, self.path
+        resource = path.split("?")[0].split("/")[-1]
         if "watch=true" in path and not proxy.watches_allowed.is_set():
+            proxy.held.add(resource)
             proxy.watches_allowed.wait()
             path = re.sub(r"resourceVersion=\d+", "resourceVersion=1", path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -29,7 +31,7 @@ class ForwardingHandler(BaseHTTPRequestHandler):
             self.end_headers()
             while line := response.readline():
                 if b'"reason":"Expired"' in line:
-                    proxy.expired.add(path.split("?")[0].split("/")[-1])
+                    proxy.expired.add(resource)
                 self.wfile.write(line)
 
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = forward
@@ -44,7 +46,8 @@ class ApiProxy(ThreadingHTTPServer):
     def __init__(self, api):
         super().__init__(("127.0.0.1", 0), ForwardingHandler)
         self.api, self.url = api, f"http://127.0.0.1:{self.server_port}"
-        self.writes, self.watches, self.expired = [], [], set()
+        self.writes, self.watches = [], []
+        self.held, self.expired = set(), set()  # resources whose watches were made anew while cut, and then refused
         self.on_write = lambda: None  # called once a write has been made, and before the operator hears of it
         self.watches_allowed = threading.Event()
         self.watches_allowed.set()
@@ -52,7 +55,7 @@ class ApiProxy(ThreadingHTTPServer):
 
     @contextlib.contextmanager
     def watches_cut(self):
-        """Cuts every watch. Afterwards each resumes from a version that is too old for the API server."""
+        """Cuts every watch. One that is made anew meanwhile is held, and then resumes from too old a version."""
         self.watches_allowed.clear()
         for watch in self.watches:
             with contextlib.suppress(OSError):

@@ -173,6 +173,7 @@ def test_a_job_that_is_too_large_holds_nothing_and_runs_once_a_node_is_added(lin
     cordon = f"/api/v1/nodes/{node_name(1)}"
     api("PATCH", cordon, {"spec": {"unschedulable": True}})
     try:
+        line.restart_operator()  # or it could hear of the job before the cordon
         line.submit("huge", priority="high")
         status = line.wait("huge", "Unschedulable")
         assert status["message"].startswith("the cluster is too small: the job needs 2 pods with 8 GPUs")
@@ -199,6 +200,7 @@ def test_other_peoples_pods_count_and_a_job_that_the_scheduler_refuses_lets_the_
     line.nodes.history.close()
     container = {"name": "main", "image": "notebook", "resources": {"limits": {"nvidia.com/gpu": "1"}}}
     api("POST", PODS, {"metadata": {"name": "notebook"}, "spec": {"nodeName": "node-0", "containers": [container]}})
+    line.restart_operator()  # or it could hear of the job before that pod
     line.submit("pinned", workers=[{"gpuCount": 8, "node": "node-0"}])
     line.wait("pinned", "1 GPU of node-0 is held by pod notebook", position=1)
     api("DELETE", f"{PODS}/notebook", {"gracePeriodSeconds": 0})

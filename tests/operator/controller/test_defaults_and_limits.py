@@ -8,16 +8,9 @@ import json
 import pytest
 
 from support import operator_jobs
-from support.api_server import api_server, pods_in
+from support.api_server import pods_in
 from support.chart import render
 from support.jobs import gradkeel, job, wait_for
-
-
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    with api_server(tmp_path_factory.mktemp("api")) as server:
-        server("POST", "/api/v1/nodes", {"metadata": {"name": "node"}})
-        yield server
 
 
 def deployment(**values):

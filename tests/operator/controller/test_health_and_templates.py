@@ -8,20 +8,13 @@ import urllib.parse
 import pytest
 import yaml
 
-from support.api_server import api_server, process
+from support.api_server import process
 from support.jobs import ROOT, TIMEOUT, extra, job, started, wait_for, write
 from support.operator_jobs import Team
 
 ON_NODE = {"nodeName": "node"}
 MISSPELT = {**ON_NODE, "nodeSelectors": {"pool": "a"}}
 ARGO_PATCH = yaml.safe_load((ROOT / "charts/argocd/argocd-cm.yaml").read_text())
-
-
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    with api_server(tmp_path_factory.mktemp("api")) as server:
-        server("POST", "/api/v1/nodes", {"metadata": {"name": "node"}})
-        yield server
 
 
 @pytest.fixture

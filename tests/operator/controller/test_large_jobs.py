@@ -7,18 +7,10 @@ import re
 import pytest
 
 from support.api_proxy import ApiProxy
-from support.api_server import api_server
 from support.jobs import job, wait_for
 from support.operator_jobs import Team
 
 PODS = 20
-
-
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    with api_server(tmp_path_factory.mktemp("api")) as server:
-        server("POST", "/api/v1/nodes", {"metadata": {"name": "node"}})
-        yield server
 
 
 @pytest.fixture

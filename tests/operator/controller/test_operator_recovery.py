@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from support.api_proxy import ApiProxy
-from support.api_server import api_server, jobs_in, pods_in
+from support.api_server import jobs_in, pods_in
 from support.jobs import job, wait_for
 
 RUNNING = {"phase": "Running", "containerStatuses": [{"name": "trainer", "state": {"running": {}}}]}
@@ -22,13 +22,6 @@ RUNNING = {"phase": "Running", "containerStatuses": [{"name": "trainer", "state"
 def ended(code):
     state = {"running": None, "terminated": {"exitCode": code, "reason": "Error", "message": f"code {code}"}}
     return {"phase": "Failed" if code else "Succeeded", "containerStatuses": [{"name": "trainer", "state": state}]}
-
-
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    with api_server(tmp_path_factory.mktemp("api")) as server:
-        server("POST", "/api/v1/nodes", {"metadata": {"name": "node"}})
-        yield server
 
 
 class OperatorNamespace:
@@ -204,6 +197,7 @@ def test_after_an_expired_watch_it_finds_what_it_missed_and_disturbs_nothing_els
         team.start(0, "other")
         before = team.api("GET", f"{jobs_in(team.name)}/other")
         with team.proxy.watches_cut():
+            wait_for(lambda: {"pods", "trainingjobs"} <= team.proxy.held, "the operator to watch again")
             team.api("DELETE", f"{pods[0]}?gracePeriodSeconds=0")
             team.report(pods[1:], ended(1))
             team.apply("new")
@@ -251,7 +245,7 @@ def test_a_standby_is_ready_and_silent_and_as_leader_carries_on_with_the_same_fi
 def test_timers_fire_under_an_operator_that_did_not_set_them(team):
     with team.operator("--identity=same"):
         team.apply(activeDeadlineSeconds=3, ttlSecondsAfterFinished=600)
-        team.wait(phase="Starting")
+        wait_for(lambda: "startTime" in team.wait(), "the deadline to be set")
     with team.operator("--identity=same"):
         assert "activeDeadlineSeconds: 3" in team.wait(phase="Failed")["message"]
         team.api("PATCH", f"{jobs_in(team.name)}/job", {"spec": {"ttlSecondsAfterFinished": 2}})
