@@ -61,9 +61,9 @@ void JobQueue::expect(const std::string& key) {
   expected_.insert(key);
 }
 
-void JobQueue::note_arrival(const std::string& key, int64_t version) {
+void JobQueue::note_arrival(const std::string& key, const std::string& uid, int64_t version) {
   const std::scoped_lock lock(mutex_);
-  arrivals_.try_emplace(key, version);
+  if (Arrival& known = arrivals_[key]; known.uid != uid) known = {uid, version};
   unseen_.insert(key);
 }
 
@@ -76,7 +76,7 @@ void JobQueue::note_seen(const std::string& key) {
 std::optional<int64_t> JobQueue::arrival_of(const std::string& key) const {
   const std::scoped_lock lock(mutex_);
   const auto found = arrivals_.find(key);
-  return found == arrivals_.end() ? std::nullopt : std::optional(found->second);
+  return found == arrivals_.end() ? std::nullopt : std::optional(found->second.version);
 }
 
 std::shared_ptr<const GpuRequest> JobQueue::known_request(const std::string& key,
@@ -136,7 +136,7 @@ std::vector<std::string> JobQueue::replan(const Cluster& cluster, const std::vec
   depends_on_time_ = waits_for_unseen_ = false;
   if (!expected_.empty() || entries_.empty()) return {};
   int64_t first_unseen = INT64_MAX;
-  for (const std::string& key : unseen_) first_unseen = std::min(first_unseen, arrivals_.at(key));
+  for (const std::string& key : unseen_) first_unseen = std::min(first_unseen, arrivals_.at(key).version);
   const auto is_left_out = [&](const Entry& entry) {
     return !entry.is_planned && !entry.job.may_make_pods && entry.job.sequence > first_unseen;
   };

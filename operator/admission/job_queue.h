@@ -40,7 +40,7 @@ class JobQueue {
   void expect(const std::string& key);
   // For each new job, in the order of the watch. Several threads report jobs, so one could overtake another.
   // Therefore no job with a later sequence is planned until this one has been seen.
-  void note_arrival(const std::string& key, int64_t version);
+  void note_arrival(const std::string& key, const std::string& uid, int64_t version);
   void note_seen(const std::string& key);
 
   // The version that the job arrived with, which the operator's own writes do not change.
@@ -75,13 +75,18 @@ class JobQueue {
     std::optional<Time> unplaced_since;
   };
 
+  struct Arrival {
+    std::string uid;  // a job may be deleted and made again before it is reconciled
+    int64_t version = 0;
+  };
+
   void list_outdated(Entry& entry, bool is_prompt);
 
   const std::function<void()> on_change_;
   mutable std::mutex mutex_;
   std::map<std::string, Entry> entries_;
   std::set<std::string> expected_;
-  std::map<std::string, int64_t> arrivals_;
+  std::map<std::string, Arrival> arrivals_;
   std::set<std::string> unseen_;   // among the arrivals
   bool waits_for_unseen_ = false;  // the last plan left out a job because of them
   std::deque<std::string> prompt_;

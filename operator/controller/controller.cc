@@ -102,7 +102,7 @@ Controller::Controller(kube::Client& client, const Settings& settings, kube::Wor
       spec_warnings_(events_),
       jobs_(summarize_job,
             [this](const StoredJob& job) {
-              if (job.is_new) allocator_.note_arrival(job.key, job.version);
+              if (job.is_new) allocator_.note_arrival(job.key, job.uid, job.version);
               queue_.add(job.key);
             }),
       services_(summarize_child, [this](const Child& service) { queue_.add(service.owner_key); }),
@@ -135,8 +135,8 @@ Controller::StoredJob Controller::summarize_job(const Json& object) {
   for (const char* field : {"name", "namespace", "uid", "generation", "resourceVersion", "creationTimestamp",
                             "deletionTimestamp", "labels"})
     job["metadata"][field] = at(object, {"metadata", field});
-  StoredJob stored{kube::key_of(object), to_text(job), static_cast<int64_t>(kube::version_of(object)),
-                   at(object, {"status", "phase"}).is_null()};
+  StoredJob stored{kube::key_of(object), text_at(object, {"metadata", "uid"}), to_text(job),
+                   static_cast<int64_t>(kube::version_of(object)), at(object, {"status", "phase"}).is_null()};
   stored.text.shrink_to_fit();
   return stored;
 }

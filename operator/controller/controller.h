@@ -32,6 +32,7 @@ class Controller {
   // Kept as JSON text, which takes a tenth of the memory of parsed JSON.
   struct StoredJob {
     std::string key;
+    std::string uid;
     std::string text;
     int64_t version = 0;
     bool is_new = false;  // no operator has given it a phase yet

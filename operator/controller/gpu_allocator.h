@@ -30,7 +30,9 @@ class GpuAllocator {
   // seen, which is once it has been passed to allocate() or release(), or has been found to be invalid.
   // A job that arrives later keeps only those after it waiting until it has been seen.
   void expect(const std::string& key) { jobs_.expect(key); }
-  void note_arrival(const std::string& key, int64_t version) { jobs_.note_arrival(key, version); }
+  void note_arrival(const std::string& key, const std::string& uid, int64_t version) {
+    jobs_.note_arrival(key, uid, version);
+  }
   void note_seen(const std::string& key) { jobs_.note_seen(key); }
 
   // Fills in observed.gpus, or a refusal, and the nodes that the job's new pods must keep off.

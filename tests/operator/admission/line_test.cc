@@ -463,7 +463,7 @@ TEST(Line, ANewJobThatIsReportedFirstWaitsOnlyForThoseThatArrivedBeforeIt) {
   for (const char* name : {"z", "y", "x"}) {
     line.submit(name, kWhole);
     const QueuedJob& job = line.jobs.at(name).report.job;
-    queue.note_arrival(job.holder.key, job.sequence);
+    queue.note_arrival(job.holder.key, job.holder.job_uid, job.sequence);
   }
   const auto report = [&](const std::string& name) { return queue.update(line.jobs.at(name).report); };
   const auto replan = [&] { queue.replan(line.cluster(), {}, [&] { return line.uses; }, line.now); };
@@ -480,8 +480,10 @@ TEST(Line, ANewJobThatIsReportedFirstWaitsOnlyForThoseThatArrivedBeforeIt) {
   EXPECT_EQ(report("z").value().state, State::kAdmitted);
   EXPECT_EQ(report("y").value().position, 1);
 
-  queue.note_arrival("team/z", 9);
+  queue.note_arrival("team/z", line.jobs.at("z").report.job.holder.job_uid, 9);
   EXPECT_EQ(queue.arrival_of("team/z"), 1) << "storing its defaults does not send it to the back";
+  queue.note_arrival("team/z", "another uid", 10);
+  EXPECT_EQ(queue.arrival_of("team/z"), 10) << "a new job of the same name does not inherit its place";
 }
 
 int below(SimulatedLine& line, int bound) { return static_cast<int>(line.random() % bound); }
