@@ -4,45 +4,14 @@
 #include <ranges>
 
 #include "common/text/text.h"
-#include "operator/admission/gpu_pool.h"
+#include "operator/admission/autoscaler_pods.h"
+#include "operator/admission/kept_gpus.h"
+#include "operator/admission/pending_pods.h"
 #include "operator/admission/victims.h"
 #include "operator/admission/wait_messages.h"
 
 namespace gradkeel::control {
 namespace {
-
-// Of the jobs that are too large and ask for the same nodes, so many have pods for an autoscaler.
-constexpr int kMostJobsShown = 16;
-
-// Pods without a node, by the nodes that accept them and by their number of GPUs.
-using PodShape = std::pair<const std::vector<int>*, int>;
-struct PendingPods {
-  int pods = 0;
-  GpuAllocation allocation{};
-  bool exclude_nodes = false;
-  std::map<int, int> counted;  // GPUs, by node
-};
-using PendingShapes = std::map<PodShape, PendingPods>;
-
-void add_pending(const PlannedJob& job, const std::vector<Slot>& slots, PendingShapes& shapes) {
-  for (const Slot& slot : slots) {
-    const PodGroup& group = job.groups()[slot.group];
-    if (!group.named.empty()) continue;
-    PendingPods& pending = shapes[{job.nodes[slot.group], group.gpus}];
-    ++pending.pods;
-    pending.allocation = job.allocation();
-    const std::map<int, Admission::Pods>& before = job.input->last.admission.entries;
-    if (before.contains(group.entry) && before.at(group.entry).excludes_any()) pending.exclude_nodes = true;
-    pending.counted[slot.node] += group.gpus;
-  }
-}
-
-bool overlap(const PodShape& one, const PodShape& other) {
-  const auto [few, many] = std::minmax(one.first, other.first, [](const auto* left, const auto* right) {
-    return left->size() < right->size();
-  });
-  return std::ranges::any_of(*few, [all = many](int node) { return std::ranges::binary_search(*all, node); });
-}
 
 // A pod that has just got a node is in use there before its job reports it. It then looks like one that is
 // ending, and is still counted elsewhere, so victims that were chosen now might not help.
@@ -80,8 +49,8 @@ class Planner {
   }
 
   std::vector<JobPlan> run(std::vector<GpuUse> uses) {
-    count_uses(std::move(uses));
-    for (PlannedJob* job : line_) keep_own_nodes(*job);
+    count_uses(pool_, jobs_, std::move(uses));
+    for (PlannedJob* job : line_) keep_own_nodes(pool_, *job);
     for (PlannedJob* job : line_) find_other_nodes(*job);
     for (PlannedJob* job : line_) {
       if (job->is_being_placed) add_pending(*job, job->unplaced(), being_placed_);
@@ -92,7 +61,7 @@ class Planner {
       exclude_reserved_nodes(*job);
     }
     for (PlannedJob* job : line_) grow(*job);
-    for (PlannedJob* job : line_) show_to_autoscaler(*job);
+    show_to_autoscaler(line_, pool_, waiting_ > 0);
     WaitMessages messages(pool_);
     std::vector<JobPlan> plans;
     plans.reserve(jobs_.size());
@@ -123,135 +92,6 @@ class Planner {
     }
   }
 
-  static int group_of(const PlannedJob& job, int entry) {
-    return static_cast<int>(std::ranges::find(job.groups(), entry, &PodGroup::entry) - job.groups().begin());
-  }
-
-  void count_uses(std::vector<GpuUse> uses) {
-    std::map<std::pair<std::string_view, std::string_view>, GpuUse*> by_pod;
-    for (GpuUse& use : uses) {
-      if (!use.is_foreign) by_pod[{use.holder.job_uid, use.pod}] = &use;
-    }
-    std::map<std::string_view, PlannedJob*> by_uid;
-    for (PlannedJob& job : jobs_) {
-      by_uid[job.input->holder.job_uid] = &job;
-      for (const PlacedPod& pod : job.input->placed) {
-        const auto found = by_pod.find({job.input->holder.job_uid, pod.name});
-        count_placed(job, pod, found == by_pod.end() ? nullptr : found->second);
-      }
-    }
-    for (const GpuUse& use : uses) {
-      const std::optional<int> node = cluster_.find(use.node);
-      if (!node) continue;
-      const auto job = by_uid.find(use.holder.job_uid);
-      const bool has_job = !use.is_foreign && job != by_uid.end();
-      pool_.add(
-          {use, use.is_foreign ? Kind::kForeign : Kind::kLeaving, has_job ? job->second : nullptr, *node});
-    }
-  }
-
-  // Takes the node out of `known`, so that it is not counted again.
-  void count_placed(PlannedJob& job, const PlacedPod& pod, GpuUse* known) {
-    const int group = group_of(job, pod.entry);
-    const PodGroup& wanted = job.groups()[group];
-    const bool is_surrendered = job.input->last.admission.surrendered.contains(pod.name);
-    if (is_surrendered) job.admission.surrendered.insert(pod.name);
-    const std::optional<int> node = cluster_.find(pod.node);
-    if (!node) {
-      if (!is_surrendered) ++job.off_cluster[group];
-      return;
-    }
-    const bool leaves = is_surrendered || job.admission.state == State::kPreempted ||
-                        (job.admission.state == State::kWaiting && job.input->may_make_pods);
-    PoolUse use{
-        .kind = leaves ? Kind::kLeaving : Kind::kPlaced, .job = &job, .node_number = *node, .group = group};
-    use.node = pod.node;
-    use.holder = job.input->holder;
-    use.pod = pod.name;
-    use.gpus = known == nullptr || !wanted.named.empty() ? wanted.named : known->gpus;
-    use.unnamed = std::max(wanted.gpus - static_cast<int>(use.gpus.size()), 0);
-    use.is_unidentified = use.gpus.empty() && !pod.has_ended && job.allocation() == GpuAllocation::kDra;
-    if (known != nullptr) known->node.clear();
-    pool_.add(std::move(use));
-  }
-
-  // Counts the GPUs of one of the job's own ending pods for its successor.
-  bool reuse(PlannedJob& job, int group, std::optional<int> node) {
-    const PodGroup& wanted = job.groups()[group];
-    for (PoolUse* use : job.uses) {
-      if (use->kind != Kind::kLeaving || use->group >= 0 || use->count() != wanted.gpus ||
-          use->node_number != node.value_or(use->node_number))
-        continue;
-      if (wanted.named.empty() ? !std::ranges::binary_search(*job.nodes[group], use->node_number) ||
-                                     std::ranges::count(wanted.unhealthy, use->node, &NodeOrGpu::node) > 0
-                               : !shares_gpu(use->gpus, wanted.named))
-        continue;
-      use->group = group;
-      pool_.change(*use, Kind::kReused);
-      return true;
-    }
-    return false;
-  }
-
-  // For as long as it may make a pod, its named GPUs are nobody else's, even on a node that takes no pods.
-  void keep_named_gpus(PlannedJob& job) {
-    const std::vector<int> missing = job.missing_pods();
-    for (int group = 0; group < std::ssize(missing); ++group) {
-      const PodGroup& wanted = job.groups()[group];
-      const std::optional<int> node = cluster_.find(wanted.node);
-      if (wanted.named.empty() || missing[group] == 0 || !node || reuse(job, group, node)) continue;
-      const bool is_taken = std::ranges::any_of(pool_.node(*node).uses, [&](const PoolUse* use) {
-        return use->kind != Kind::kVoid && shares_gpu(use->gpus, wanted.named);
-      });
-      pool_.take(job, {group, *node});
-      if (is_taken) pool_.change(*job.uses.back(), Kind::kLeaving);
-    }
-  }
-
-  // An admitted job keeps its GPUs while its pods are being made or replaced.
-  void keep_own_nodes(PlannedJob& job) {
-    if (job.input->may_make_pods || job.admission.state == State::kAdmitted) keep_named_gpus(job);
-    if (job.admission.state != State::kAdmitted) return give_back_unplaced(job);
-    std::multiset<std::pair<int, std::string_view>> placed;
-    for (const PlacedPod& pod : job.input->placed) {
-      if (!job.admission.surrendered.contains(pod.name)) placed.emplace(pod.entry, pod.node);
-    }
-    std::vector<int> pods = job.admitted_pods();
-    std::vector<int> before(pods.size());
-    for (const auto& [entry, node] : job.input->last.nodes) ++before[group_of(job, entry)];
-    for (const auto& [entry, name] : job.input->last.nodes) {
-      if (const auto same = placed.find({entry, name}); same != placed.end()) {
-        placed.erase(same);
-        continue;
-      }
-      const int group = group_of(job, entry);
-      const PodGroup& wanted = job.groups()[group];
-      const std::optional<int> node = cluster_.find(name);
-      const int most =
-          job.input->surplus_is_stuck ? wanted.min_pods : std::min(before[group], wanted.max_pods);
-      if (!wanted.named.empty() || pods[group] >= most || !node ||
-          !std::ranges::binary_search(*job.nodes[group], *node))
-        continue;
-      if (!reuse(job, group, node)) {
-        if (pool_.room(job, group, *node, View::kFree) < wanted.gpus) continue;
-        pool_.take(job, {group, *node});
-      }
-      ++pods[group];
-    }
-    for (int group = 0; group < std::ssize(pods); ++group) {
-      const PodGroup& wanted = job.groups()[group];
-      while (wanted.named.empty() && pods[group] < wanted.min_pods && reuse(job, group, std::nullopt))
-        ++pods[group];
-    }
-  }
-
-  void give_back_unplaced(PlannedJob& job) {
-    for (PoolUse* use : job.uses) {
-      if (!use->is_unplaced()) continue;
-      pool_.change(*use, use->kind == Kind::kReused || !use->gpus.empty() ? Kind::kLeaving : Kind::kVoid);
-    }
-  }
-
   // For pods whose GPUs have gone, as with a drained node. If there are none, the job is in line again.
   void find_other_nodes(PlannedJob& job) {
     if (job.admission.state != State::kAdmitted) return;
@@ -264,7 +104,7 @@ class Planner {
     if (slots) return take(job, *slots);
     if (job.input->keeps_pods) return;
     job.admission.state = State::kWaiting;
-    give_back_unplaced(job);
+    give_back_unplaced(pool_, job);
     for (PoolUse* use : job.uses) {
       if (use->kind == Kind::kPlaced) pool_.change(*use, Kind::kLeaving);
     }
@@ -280,33 +120,6 @@ class Planner {
         evicting_.insert(&job);
       }
     }
-  }
-
-  // Whether all these pods find room in whatever order, and on whichever nodes, the scheduler places them.
-  // `uncounted` are those of them whose GPUs the pool does not have as used.
-  bool fit_anyhow(const PendingShapes& all, const PendingShapes& uncounted) const {
-    for (const auto& [shape, pending] : all) {
-      std::map<int, int> counted;
-      int at_risk = 0;
-      for (const auto& [other_shape, other] : all) {
-        if (!overlap(shape, other_shape)) continue;
-        for (const auto& [node, gpus] : other.counted) counted[node] += gpus;
-        if (other_shape != shape)
-          at_risk += other.pods * ((other_shape.second + shape.second - 1) / shape.second);
-      }
-      if (at_risk == 0) continue;
-      for (const auto& [other_shape, other] : uncounted) {
-        if (!overlap(shape, other_shape)) continue;
-        for (const auto& [node, gpus] : other.counted) counted[node] -= gpus;
-      }
-      int room = 0;
-      for (const int node : *shape.first) {
-        const int free = std::min(pool_.free(node, pending.allocation), pool_.node(node).allowance);
-        room += std::max(free + counted[node], 0) / shape.second;
-      }
-      if (room - at_risk < pending.pods) return false;
-    }
-    return true;
   }
 
   bool has_reserved_gpus(const PlannedJob& job, int group, size_t pods, int node) const {
@@ -334,7 +147,7 @@ class Planner {
         std::ranges::any_of(all, [](const auto& each) { return each.second.exclude_nodes; }))
       return true;
     add_pending(job, slots, all);
-    return !fit_anyhow(all, own);
+    return !fit_anyhow(pool_, all, own);
   }
 
   void admit(PlannedJob& job, const std::vector<Slot>& slots) {
@@ -408,7 +221,7 @@ class Planner {
     add_pending(job, slots, own);
     // Its small pods could take the only nodes that its large ones fit on. And the scheduler could
     // preempt other pods for it than the foreign ones that were counted on.
-    const bool is_confined = evicting_.contains(&job) || (own.size() > 1 && !fit_anyhow(own, {}));
+    const bool is_confined = evicting_.contains(&job) || (own.size() > 1 && !fit_anyhow(pool_, own, {}));
     std::vector<std::multiset<int>> counted(job.groups().size());
     for (const Slot& slot : slots) counted[slot.group].insert(slot.node);
     for (int group = 0; group < std::ssize(counted); ++group) {
@@ -455,60 +268,6 @@ class Planner {
       job.wait = pool_.fit_some(job, more, View::kFree).empty() ? Wait::kHeld : Wait::kAhead;
   }
 
-  // Karpenter ignores a pod that excludes nodes by name. So on its nodes none are excluded, while no other
-  // job can lose by that.
-  bool leaves_nodes_open(const PlannedJob& job, const std::vector<int>& nodes) const {
-    return waiting_ == 0 && std::ranges::all_of(nodes, [&](int node) {
-             return cluster_.is_karpenters(node) &&
-                    std::ranges::none_of(pool_.node(node).uses, [&](const PoolUse* use) {
-                      return use->is_admitted() && use->job != &job &&
-                             (use->is_unplaced() || use->job->input->priority < job.input->priority);
-                    });
-           });
-  }
-
-  // Also those that take no pods just now, but where the scheduler could preempt some once they do.
-  render::ExcludedNodes present_nodes_of(const PlannedJob& job, const PodGroup& group,
-                                         const std::vector<int>& accepting) const {
-    std::set<std::string> names;
-    for (const int node : accepting) names.insert(cluster_.name(node));
-    for (int node = 0; node < cluster_.size(); ++node) {
-      if (group.node.empty() && cluster_.is_away(node) && pool_.node(node).used > 0 &&
-          cluster_.capacity(node, job.allocation()) >= group.gpus)
-        names.insert(cluster_.name(node));
-    }
-    return render::ExcludedNodes(std::move(names));
-  }
-
-  // Pods that are not admitted stay off every present node. Otherwise they would take GPUs out of turn, and
-  // the scheduler would preempt single pods for them.
-  void show_to_autoscaler(PlannedJob& job) {
-    const bool is_too_large = job.admission.state == State::kTooLarge;
-    if (!job.wait || (!is_too_large && job.admission.state != State::kAdmitted)) return;
-    const std::vector<int> pods = job.admitted_pods();
-    for (size_t number = 0; number < pods.size(); ++number) {
-      const PodGroup& group = job.groups()[number];
-      const PodShape shape{job.nodes[number], group.gpus};
-      std::vector<int> nodes;
-      std::ranges::copy_if(*shape.first, std::back_inserter(nodes),
-                           [&](int node) { return cluster_.capacity(node, job.allocation()) >= group.gpus; });
-      const bool is_open = leaves_nodes_open(job, nodes);
-      Admission::Pods& entry = job.admission.entries[group.entry];
-      if (!is_open) {
-        const auto [known, is_new] = present_nodes_.try_emplace(shape);
-        if (is_new) known->second = present_nodes_of(job, group, nodes);
-        entry.present_nodes = known->second;
-      }
-      // No autoscaler adds a node of a given name.
-      if (!group.named.empty() || (!group.node.empty() && !nodes.empty())) continue;
-      if (!is_too_large) {
-        entry.for_autoscaler = std::max(group.max_pods - pods[number], 0);
-      } else if (++jobs_shown_[shape] <= kMostJobsShown) {
-        entry.for_autoscaler = is_open ? std::max(group.min_pods - pods[number], 0) : job.never_fit[number];
-      }
-    }
-  }
-
   // The scheduler would preempt a single pod of lower priority for one that has to wait for an ending pod.
   bool would_be_too_early(const PlannedJob& job) const {
     if (job.allocation() != GpuAllocation::kDevicePlugin || !job.input->may_preempt ||
@@ -548,8 +307,6 @@ class Planner {
   std::vector<PlannedJob*> line_;  // all of them, admitted or not
   PendingShapes being_placed_;
   std::set<const PlannedJob*> evicting_;
-  std::map<PodShape, render::ExcludedNodes> present_nodes_;
-  std::map<PodShape, int> jobs_shown_;
   bool is_placement_unclear_ = false;
   int positions_ = 0;
   int waiting_ = 0;  // those of them that GPUs are kept for
