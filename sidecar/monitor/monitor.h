@@ -110,6 +110,15 @@ class Monitor {
  private:
   using Key = ObservedWait::Key;
 
+  static constexpr auto kAnswerTimeout = 1s;
+  // A disagreement is named within 2 s, even if a worker does not answer or a member never makes the call.
+  static constexpr auto kCallsAnswerTimeout = 600ms;
+  // After a timeout that fails the job, the ranks that waited get an exception, and this long to act on it
+  // before they are stopped with the culprit. A script may have plans of its own for a timeout that it has
+  // set itself.
+  static constexpr auto kGraceAfterJobsTimeout = 2s;
+  static constexpr auto kGraceAfterScriptsTimeout = 30s;
+
   struct Timer {
     Clock::time_point since;  // of the last progress
     Clock::time_point starting_since;
@@ -161,37 +170,43 @@ class Monitor {
 
   void take_new_reports();
   void note_debugging(int worker, bool is_debugging);
-  void answer_failed_exit(int worker, const Report& report);
   void report_presence(RankTracker::Changes changes);
   void check_for_stall(bool has_wait);
   void gather_stacks();
   void advance_stack_request();  // in stack_request.cc
   void expire_diagnostics();
-  uint64_t watched_changes() const;
-  void compare_watched_calls();
-  void report_watched_calls();
-  void remember_ended_waits(const std::map<Key, Timer>& continuing);
-  void explain_ended_waits();
-  void advance_exit_check(bool has_failed);
-  bool has_heard_enough(const ExitCheck& check) const;
-  bool asks_only_witnesses(const ExitCheck& check) const;
-  bool is_witness(int worker, int of) const;
   bool has_answered(int worker, Clock::time_point asked) const;
   std::set<int> silent_since(Clock::time_point asked) const;
-  void update_timers(const std::vector<ObservedWait>& waits);
-  std::optional<Cause> check(const ObservedWait& observed);
-  std::optional<Cause> time_out(const ObservedWait& observed, Milliseconds limit,
-                                const std::set<int>& silent);
-  bool can_fail_alone(const ObservedWait& observed) const;
-  void find_blocked_ranks(const std::vector<ObservedWait>& waits);
-  void check_left_behind();
-  std::optional<Milliseconds> exceeded_limit(const Wait& wait, const Timer& timer) const;
   bool advance_query(const ObservedWait& observed);
   void ask_workers(int suspect);
   void request_diagnostics(int rank);
   Report own_report() const;
   void publish();
   void update_late_warning(bool is_over);
+
+  // In wait_timers.cc.
+  void update_timers(const std::vector<ObservedWait>& waits);
+  std::optional<Cause> check(const ObservedWait& observed);
+  std::optional<Cause> time_out(const ObservedWait& observed, Milliseconds limit,
+                                const std::set<int>& silent);
+  bool can_fail_alone(const ObservedWait& observed) const;
+  void check_left_behind();
+  void find_blocked_ranks(const std::vector<ObservedWait>& waits);
+  std::optional<Milliseconds> exceeded_limit(const Wait& wait, const Timer& timer) const;
+
+  // In watched_calls.cc.
+  uint64_t watched_changes() const;
+  void report_watched_calls();
+  void compare_watched_calls();
+  void remember_ended_waits(const std::map<Key, Timer>& continuing);
+  void explain_ended_waits();
+
+  // In exit_check.cc.
+  void advance_exit_check(bool has_failed);
+  bool asks_only_witnesses(const ExitCheck& check) const;
+  bool is_witness(int worker, int of) const;
+  bool has_heard_enough(const ExitCheck& check) const;
+  void answer_failed_exit(int worker, const Report& report);
 
   const Config config_;
   const Milliseconds slack_;  // a report takes longer to spread in a large job, and costs more
