@@ -3,17 +3,25 @@ set(GRADKEEL_DIST ${PROJECT_BINARY_DIR}/dist)
 add_custom_target(programs)
 
 # Sanitizer builds save the same time in another way.
-if(NOT GRADKEEL_SANITIZE)
-  file(CONFIGURE OUTPUT standard.cc CONTENT "")
-  add_library(standard_headers OBJECT ${PROJECT_BINARY_DIR}/standard.cc)
-  target_precompile_headers(standard_headers PRIVATE cmake/standard.h)
-  set_target_properties(standard_headers PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-endif()
+function(gradkeel_standard_headers name)
+  if(NOT GRADKEEL_SANITIZE)
+    file(CONFIGURE OUTPUT standard.cc CONTENT "")
+    add_library(${name} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/standard.cc)
+    target_precompile_headers(${name} PRIVATE ${PROJECT_SOURCE_DIR}/cmake/standard.h)
+    target_compile_options(${name} PRIVATE ${ARGN})
+    set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  endif()
+endfunction()
+gradkeel_standard_headers(standard_headers)
 
+# gradkeel_precompiled(TARGET [HEADERS]): the target takes the headers, and the options that they were made with.
 function(gradkeel_precompiled target)
-  if(TARGET standard_headers)
-    target_precompile_headers(${target} REUSE_FROM standard_headers)
-    target_compile_options(${target} PRIVATE -fpch-preprocess) # for ccache
+  set(headers ${ARGN} standard_headers)
+  list(GET headers 0 headers)
+  if(TARGET ${headers})
+    target_precompile_headers(${target} REUSE_FROM ${headers})
+    get_target_property(options ${headers} COMPILE_OPTIONS)
+    target_compile_options(${target} PRIVATE ${options} -fpch-preprocess) # for ccache
   endif()
 endfunction()
 

@@ -1,10 +1,13 @@
 find_package(GTest REQUIRED)
 
+# The tests' own code builds in little more than half the time with -Og. What they test is optimised as always.
+gradkeel_standard_headers(test_headers -Og)
+
 function(gradkeel_tests name)
   cmake_parse_arguments(ARG "" "" "FILES;LINK" ${ARGN})
   file(GLOB sources CONFIGURE_DEPENDS ${ARG_FILES})
   add_executable(${name} ${sources})
-  gradkeel_precompiled(${name})
+  gradkeel_precompiled(${name} test_headers)
   target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_link_libraries(${name} PRIVATE ${ARG_LINK} GTest::gmock GTest::gtest_main)
   # With its full output, which names a test that crashes or hangs.
