@@ -111,12 +111,12 @@ FusedCopyExecutor::Range FusedCopyExecutor::range_of(const View& view, size_t pa
   return {offset, offset < end ? std::min<uint64_t>(piece_bytes_, end - offset) : 0};
 }
 
-// Where `from` leaves a step's piece for `to`. What is the same for all ranks is left once, and a shared-out
-// sum comes back in the same memory. Otherwise two ranks swap their pieces' places with each reuse of a
-// buffer, so that each writes where it last read.
+// Where `from` leaves a step's piece for `to`. What is the same for several ranks is left once, and a
+// shared-out sum comes back in the same memory. Otherwise two ranks swap their pieces' places with each reuse
+// of a buffer, so that each writes where it last read.
 std::byte* FusedCopyExecutor::piece(size_t from, size_t to, uint64_t step) const {
   const uint64_t count = first_step_ + step;
-  if (call_.op == Op::kBroadcast || call_.op == Op::kAllGather)
+  if (call_.op == Op::kBroadcast || (call_.op == Op::kAllGather && call_.ranks > 2))
     return call_.memory.staging_buffer(from, count);
   if (!shares_out_sums() && count / kBuffers % 2 != 0) std::swap(from, to);
   return call_.memory.staging_buffer(from, count) + to * piece_bytes_;
