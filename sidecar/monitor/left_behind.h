@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 
+#include "common/text/text.h"
 #include "sidecar/monitor/rank_tracker.h"
 
 namespace gradkeel {
@@ -16,9 +17,16 @@ class LeftBehindRanks {
   // So long after that exit, the rank counts as stuck.
   static constexpr auto kGrace = 30s;
 
-  // A timeout for which a rank of this worker is blamed.
-  void take(const GroupFailMessage& timeout, const RankTracker& own) {
-    suspects_[timeout.cause.rank] = {timeout, own.progress_of(timeout.cause.rank)};
+  // Each of this worker's ranks that held up the call is followed from now on.
+  void take(const GroupFailMessage& timeout, const RankTracker& own, int worker) {
+    for (const int rank : own.ranks()) {
+      if (std::ranges::count(timeout.culprits, rank) == 0) continue;
+      Suspect& suspect = suspects_[rank] = {timeout.cause, timeout.waiting_rank, own.progress_of(rank)};
+      if (rank != timeout.cause.rank)
+        suspect.cause.text += cat("\nRank ", rank, " has finished no call since");
+      suspect.cause.rank = rank;
+      suspect.cause.worker = worker;
+    }
   }
 
   // The time so far does not count.
@@ -37,10 +45,10 @@ class LeftBehindRanks {
       return has_exited(entry.first) || own.progress_of(entry.first) != entry.second.progress;
     });
     for (auto& [rank, suspect] : suspects_) {
-      if (has_exited(static_cast<int>(suspect.timeout.waiting_rank)))
+      if (has_exited(static_cast<int>(suspect.waiting_rank)))
         suspect.stuck_at = std::min(suspect.stuck_at, now + kGrace);
       if (now < suspect.stuck_at) continue;
-      Cause cause = std::move(suspect.timeout.cause);
+      Cause cause = std::move(suspect.cause);
       suspects_.clear();
       return cause;
     }
@@ -49,7 +57,8 @@ class LeftBehindRanks {
 
  private:
   struct Suspect {
-    GroupFailMessage timeout;
+    Cause cause;
+    uint64_t waiting_rank = 0;
     uint64_t progress = 0;
     Deadline stuck_at = kNever;
   };

@@ -94,8 +94,8 @@ std::optional<Cause> Monitor::time_out(const ObservedWait& observed, Millisecond
   const bool scripts_own = limit == wait.timeout && config_.timeouts.hang != wait.timeout;
   if (scripts_own && cause.kind == Cause::Kind::kHang && can_fail_alone(observed)) {
     if (analyzer_.note_failure(wait.call.id.group))
-      actions_.fail_groups.push_back(
-          {wait.call.id.group, static_cast<uint64_t>(wait.rank), std::move(cause)});
+      actions_.fail_groups.push_back({wait.call.id.group, static_cast<uint64_t>(wait.rank), std::move(cause),
+                                      analyzer_.blame(wait, silent).culprits});
     return std::nullopt;
   }
   stop_job_at_ = now_ + (scripts_own ? kGraceAfterScriptsTimeout : kGraceAfterJobsTimeout);
@@ -112,7 +112,7 @@ bool Monitor::can_fail_alone(const ObservedWait& observed) const {
 
 void Monitor::take_group_failure(const GroupFailMessage& failed) {
   analyzer_.note_failure(failed.group);
-  if (std::ranges::count(tracker_.ranks(), failed.cause.rank) > 0) left_behind_.take(failed, tracker_);
+  left_behind_.take(failed, tracker_, config_.worker);
 }
 
 void Monitor::check_left_behind() {

@@ -97,6 +97,7 @@ struct GroupFailMessage {
   uint64_t group = 0;
   uint64_t waiting_rank = 0;  // whose call that was
   Cause cause;
+  std::vector<int32_t> culprits;  // all the ranks that held it up, of which the cause blames the first
 };
 
 using ControlMessage =

@@ -215,6 +215,9 @@ void fields(auto& io, Is<Cause> auto& cause) {
   if constexpr (std::remove_reference_t<decltype(io)>::kReads) cause = Cause::parse(text);
 }
 
+// Its other two fields are the frame's tag.
+void fields(auto& io, Is<GroupFailMessage> auto& fail) { io(fail.cause, fail.culprits); }
+
 void fields(auto& io, Is<MemberList> auto& list) {
   std::string text = to_document(list);
   io(text);
@@ -306,7 +309,7 @@ struct FrameWriter {
   std::string operator()(HeartbeatMessage /*empty*/) const { return make_frame(FrameKind::kHeartbeat); }
   std::string operator()(GoodbyeMessage /*empty*/) const { return make_frame(FrameKind::kGoodbye); }
   std::string operator()(const GroupFailMessage& fail) const {
-    return make_frame(FrameKind::kGroupFail, {fail.group, fail.waiting_rank}, fail.cause.to_string());
+    return make_frame(FrameKind::kGroupFail, {fail.group, fail.waiting_rank}, to_wire(fail));
   }
 };
 
@@ -326,8 +329,12 @@ ControlMessage from_frame(const FrameHeader& header, std::string_view body) {
       return HeartbeatMessage{};
     case FrameKind::kGoodbye:
       return GoodbyeMessage{};
-    case FrameKind::kGroupFail:
-      return GroupFailMessage{header.tag.group, header.tag.collective, Cause::parse(body)};
+    case FrameKind::kGroupFail: {
+      auto fail = from_wire<GroupFailMessage>(body);
+      fail.group = header.tag.group;
+      fail.waiting_rank = header.tag.collective;
+      return fail;
+    }
     case FrameKind::kTagged:
     case FrameKind::kTransfer:
     case FrameKind::kEnd:

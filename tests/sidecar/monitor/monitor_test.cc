@@ -114,6 +114,18 @@ TEST_P(MonitorTest, ARankThatStaysStuckAfterTheOneThatTimedOutHasLeftEndsTheJob)
   EXPECT_EQ(std::tuple(cause.kind, cause.rank, is_stopped), std::tuple(Kind::kHang, 1, true));
 }
 
+TEST_P(MonitorTest, SoDoesTheSecondOfTwoLateRanksWhenTheFirstHasLeftToo) {
+  start_job();
+  rank(0).start(kAll, {}, 10s);
+  run_for(1min);
+  finish(0);
+  finish(1);
+  const Cause cause = expect_failure(30s, 32s);
+  EXPECT_EQ(std::tuple(cause.rank, cause.worker, is_stopped), std::tuple(2, 2, true));
+  EXPECT_THAT(cause.text, StartsWith("barrier #0 timed out after 10 s waiting for ranks 1-2"));
+  EXPECT_THAT(cause.text, testing::EndsWith("Rank 2 has finished no call since"));
+}
+
 TEST_P(MonitorTest, ARankThatWasLateOnceIsLeftAloneWhenItHasGoneOn) {
   start_job();
   rank(0).start({0, 1}, {}, 10s);

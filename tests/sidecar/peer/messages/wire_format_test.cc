@@ -136,15 +136,16 @@ TEST(GoldenBytes, OfEachControlFrame) {
              "00 0000000000000000 00 0000000000000000 00000000 00");
   expect_hex(to_frame(HeartbeatMessage{}), kNoTagHex + "00000000 05000000");
   expect_hex(to_frame(GoodbyeMessage{}), kNoTagHex + "00000000 06000000");
-  expect_hex(to_frame(GroupFailMessage{5, 6, cause}), "0500000000000000 0600000000000000 0000000000000000" +
-                                                          size_hex + "07000000" + to_hex(cause.to_string()));
+  expect_hex(to_frame(GroupFailMessage{5, 6, cause, {2, 7}}),
+             "0500000000000000 0600000000000000 0000000000000000 46000000 07000000" + size_hex +
+                 to_hex(cause.to_string()) + "02000000 02000000 07000000");
 }
 
 TEST(ControlFrame, IsReadAsItWasWritten) {
   const Cause cause{Cause::Kind::kHang, "late", 1, 2, 3, 4};
   const std::vector<ControlMessage> messages{
       FailMessage{cause}, StopMessage{cause}, ReportMessage{5, 6, full_report()},
-      HeartbeatMessage{}, GoodbyeMessage{},   GroupFailMessage{5, 6, cause}};
+      HeartbeatMessage{}, GoodbyeMessage{},   GroupFailMessage{5, 6, cause, {2, 7}}};
   ASSERT_EQ(messages.size(), std::variant_size_v<ControlMessage>) << "pin a new message's bytes too";
   for (const ControlMessage& message : messages) {
     const std::string frame = to_frame(message);
