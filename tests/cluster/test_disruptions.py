@@ -24,7 +24,8 @@ def running(namespace, name, attempt=0):
         assert status.get("phase") != "Failed", status["message"]
         if (status.get("phase"), status.get("attempt")) != ("Running", attempt):
             return None
-        return status if namespace.logs_of(name).count(f"] up {attempt}") >= status["worldSize"] else None
+        logs = namespace.logs_with(f"gradkeel.io/job={name},gradkeel.io/attempt={attempt}")
+        return status if logs.count(f"] up {attempt}") >= status["worldSize"] else None
 
     return wait_for(check, f"attempt {attempt} of {name}")
 
@@ -113,7 +114,8 @@ def test_a_lost_node_is_free_and_a_stuck_pod_keeps_only_its_gpus(namespace, gpu_
         assert status["restartsByCause"] == {"NodeLost": 1}
         assert f"node node-1 was lost with pod {lost['pod']}" in status["lastFailure"]["message"]
         assert "deletionTimestamp" in namespace.get("pod", lost["pod"])["metadata"]
-        gpu_jobs.wait_until(lambda status: f"pod {stuck} on node-1 has not ended" in status["message"], "named")
+        wait_for(lambda: f"pod {stuck} on node-1 has not ended" in str(namespace.events("named")), "the stuck pod")
+        gpu_jobs.wait_until(lambda status: status["message"] == "node node-1 is not ready", "named")
         assert namespace.attempts("named") == ["0"]
         assert in_place.await_training()["restartsByCause"] == {"NodeLost": 1}
         assert in_place.identities()[0] == survivor
