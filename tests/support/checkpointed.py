@@ -6,9 +6,8 @@ import subprocess
 import sys
 import time
 
-import psutil
-
 from support import jobs
+from support.process_tree import sidecars_of
 from support.rank_records import RankRecords, process_of
 
 PROGRAM = jobs.ROOT / "tests/support/checkpointed_rank.py"
@@ -132,11 +131,7 @@ class LocalTraining(contextlib.ExitStack):
         return self._log.read_text()
 
     def sidecars(self):
-        found = []
-        for each in psutil.Process(self.process.pid).children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                found += [each] if each.name().startswith("gradkeel-side") else []
-        return found
+        return sidecars_of(self.process)
 
     def finish(self):
         """Lets the run end, and returns its last step."""

@@ -19,6 +19,7 @@ import time
 import psutil
 
 from support import jobs
+from support.process_tree import sidecars_of
 
 Event = collections.namedtuple("Event", "rank kind time pid text")
 
@@ -91,10 +92,7 @@ class FaultyJob(contextlib.ExitStack):
         self.read_until(lambda: len(self.of_kind("ready")) == self.size, "every rank was ready")
         self.ranks = {rank: psutil.Process(event.pid) for rank, event in self.of_kind("ready").items()}
         self.descendants = psutil.Process(self.process.pid).children(recursive=True)
-        self.sidecars = sorted(
-            (each for each in self.descendants if each.name().startswith("gradkeel-side")),
-            key=lambda each: jobs.worker_config(each).get("worker", 0),
-        )
+        self.sidecars = sorted(sidecars_of(self.process), key=lambda each: jobs.worker_config(each).get("worker", 0))
         return max(event.time for event in self.of_kind("ready").values())
 
     def await_progress(self):

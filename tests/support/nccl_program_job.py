@@ -16,11 +16,10 @@ import threading
 import time
 import urllib.request
 
-import psutil
-
 from support import jobs
 from support.gpus import Machine
 from support.nccl_program_steps import captured_ops, expected_counts
+from support.process_tree import sidecars_of
 
 PROGRAM = jobs.ROOT / "tests/support/nccl_program.py"
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -206,8 +205,7 @@ class NcclJob(contextlib.ExitStack):
             time.sleep(0.1)
 
     def sidecars(self):
-        children = psutil.Process(self.process.pid).children(recursive=True)
-        return [each for each in children if each.name().startswith("gradkeel-side")]
+        return sidecars_of(self.process)
 
     @contextlib.contextmanager
     def sidecars_stopped(self):

@@ -60,9 +60,9 @@ class Ranks:
         return [results[rank] for rank in range(self.size)]
 
     def sidecars(self):
-        import psutil  # which the ranks' own Python may lack
+        from support.process_tree import sidecars_of  # it needs psutil, which the ranks' own Python may lack
 
-        return [each for each in psutil.Process(self.process.pid).children(True) if "sidecar" in each.name()]
+        return sidecars_of(self.process)
 
     def output(self):
         return self._log.read_text()

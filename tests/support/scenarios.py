@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
@@ -86,10 +87,14 @@ def gpu_rank_is_absent(how):
     gpu = Gpu()
     gpu.all_reduce().wait()
     call(world, Op.BARRIER)
+    queued = Path(os.environ["GRADKEEL_SOCKET"]).with_name("queued")
     if rank == 1:
-        time.sleep(0.5)
+        while not queued.exists():
+            time.sleep(0.02)
         {"exits": sys.exit, "dies": lambda: signal.raise_signal(signal.SIGKILL)}.get(how, freeze)()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     gpu.all_reduce()
+    queued.touch()
     gpu.block()
 
 
@@ -118,7 +123,7 @@ def chain_to_a_lost_worker():
         next(each for each in sidecars if worker_config(each).get("worker") == 2).suspend()
         freeze()
     else:
-        time.sleep(1.5 + rank)
+        time.sleep(1.5 + 2 * rank)
         transfer(Op.RECV, rank + 1)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from support import jobs
+from support.process_tree import descendants_named
 
 # Each package notes who imported it.
 PACKAGE = """\
@@ -135,7 +136,9 @@ class Run:
         return self.report()
 
     def restart_warm(self, module="last"):
-        standbys = self.await_standbys(module)
+        self.await_standbys(module)
+        # An older standby may be catching up just now, and be the one that is taken.
+        standbys = descendants_named(self.process, lambda name: name.startswith("standby"))
         report = self.restart()
         assert report["pid"] in [each.pid for each in standbys], self.text()
         return report

@@ -2,13 +2,13 @@
 
 import json
 
-import psutil
 import pytest
 
 import placement_picture
 from support import jobs
 from support.jobs import job, run, shell, started, worker_config, write
 from support.plans import as_list, owned, plan, planned, printed, refusal, safetensors, with_length
+from support.process_tree import sidecars_of
 
 VGG = jobs.ROOT / "examples/models/vgg11.yaml"
 VGG_BYTES = 4 * 132_863_336
@@ -183,8 +183,7 @@ def test_the_picture_in_the_docs_is_current():
 def placements_of_sidecars(*arguments):
     with started(*arguments) as process:
         assert process.stdout.readline(), process.stderr.read()
-        family = psutil.Process(process.pid).children(recursive=True)
-        return [worker_config(each).get("placement") for each in family if each.name().startswith("gradkeel-side")]
+        return [worker_config(each).get("placement") for each in sidecars_of(process)]
 
 
 def test_run_hands_the_placement_to_every_sidecar_and_flags_replace_the_files_fields(tmp_path):

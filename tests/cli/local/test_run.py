@@ -14,6 +14,7 @@ import pytest
 from support import jobs
 from support.bad_jobs import BAD_JOBS
 from support.jobs import C_RANK, finish, job, run, shell, started, succeeded, wait_for, write
+from support.process_tree import sidecars_of
 
 
 def ranks(count, script):
@@ -181,7 +182,7 @@ def test_a_rank_that_ignores_the_request_to_stop_is_killed(tmp_path):
 def test_a_dead_sidecar_stops_the_run(tmp_path):
     with started(write(tmp_path, job(shell("echo up; exec sleep 999")))) as process:
         descendants = descendants_once_ready(process, 3)
-        next(each for each in descendants if each.name().startswith("gradkeel-side")).kill()
+        sidecars_of(process)[0].kill()
         result = finish(process)
     assert result.returncode == 1
     assert "sidecar" in result.stderr.splitlines()[-1]

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from support.jobs import C_RANK, finish, gradkeel, job, run, shell, started, succeeded, wait_for, write
+from support.process_tree import sidecars_of
 
 CONTROL_CHARACTERS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 HOSTILE = "x\x1b]0;title\x07\x1b[2J\r\x9b1my"
@@ -144,7 +145,7 @@ def test_ctrl_c_during_start_up_waits_out_no_timeout(tmp_path, strategy):
 
     def has_sidecars():
         with contextlib.suppress(psutil.NoSuchProcess):
-            return sum(is_sidecar(each) for each in psutil.Process(process.pid).children(recursive=True)) == 2
+            return len(sidecars_of(process)) == 2
 
     with started(file, prefix=["env", "--ignore-signal=TERM"]) as process:
         wait_for(has_sidecars, "the sidecars")

@@ -16,6 +16,7 @@ import pytest
 
 from support import jobs
 from support.jobs import gradkeel, job, started, wait_for, write
+from support.process_tree import sidecars_of
 from support.records import output_of, refusal
 
 # Each rank ends up in the function that its argument names.
@@ -98,7 +99,7 @@ def test_one_machine_shows_the_ranks_of_all(tmp_path, store):
         for each in workers:
             ready(each, 1)
         wait_for_stacks("job-1", {"0": "load_batch", "1": "before_connecting"})
-        (sidecar,) = (each for each in psutil.Process(workers[1].pid).children(True) if "sidec" in each.name())
+        (sidecar,) = sidecars_of(workers[1])
         sidecar.suspend()
         stacks = innermost(output_of("stacks", workers[0].pid))
         sidecar.resume()

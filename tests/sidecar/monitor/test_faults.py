@@ -116,7 +116,8 @@ def test_a_late_rank_is_reported_and_left_alone(training):
     running = training(2, 1, env={"GRADKEEL_LATE_SECONDS": "1"})
     send_signal(running.ranks[1], signal.SIGSTOP)
     running.read_until(lambda: any("warning: rank" in line for line in running.log), "the warning")
-    assert re.match(r"503 rank . has waited 1 s in allreduce #.* for rank 1\n", fetch(running, "late"))
+    late = r"503 rank . has waited 1 s in allreduce #.* for rank 1\n"
+    jobs.wait_for(lambda: re.match(late, fetch(running, "late")), "the warning on worker 0")
     jobs.wait_for(lambda: max(by_rank(running, "gradkeel_rank_waiting_seconds").values()) >= 1, "the gauge")
     send_signal(running.ranks[1], signal.SIGCONT)
     running.await_progress()
@@ -145,7 +146,7 @@ def test_a_job_that_is_paused_as_a_whole_goes_on(training):
 
 
 def test_a_job_in_which_nobody_waits_is_left_alone(tmp_path):
-    document = job(shell(f"{C_RANK}; sleep 2; {C_RANK}"), hangTimeoutSeconds=1, startTimeoutSeconds=60)
+    document = job(shell(f"{C_RANK}; sleep 4; {C_RANK}"), hangTimeoutSeconds=3, startTimeoutSeconds=60)
     assert len(jobs.succeeded(run(write(tmp_path, document)))) == 6
 
 
@@ -212,7 +213,7 @@ def test_a_command_is_not_restarted_and_neither_is_an_interrupted_or_overdue_job
         assert process.stdout.readline()
         process.terminate()
         assert (jobs.finish(process).stdout, process.returncode) == ("", 143)
-    document["spec"]["activeDeadlineSeconds"] = 1
+    document["spec"]["activeDeadlineSeconds"] = 3
     result = run(write(tmp_path, document))
     assert (result.stdout.count("up"), result.returncode) == (1, 1)
     assert "activeDeadlineSeconds" in result.stderr

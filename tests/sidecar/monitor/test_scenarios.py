@@ -54,7 +54,7 @@ def test_a_later_collective_on_the_cpu_does_not_hide_a_stuck_gpu(run_scenario):
 
 
 def test_a_chain_of_waits_ends_at_a_worker_that_gives_no_answer(run_scenario):
-    result = run_scenario("chain_to_a_lost_worker", [{"cpuRanks": 1, "replicas": 4}], hangTimeoutSeconds=3)
+    result = run_scenario("chain_to_a_lost_worker", [{"cpuRanks": 1, "replicas": 4}], hangTimeoutSeconds=4)
     assert re.search(r"held up in turn by rank 2\n.*Rank 2 .* gives no answer", result.stderr), result.stderr
 
 

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from support.jobs import DIST, TIMEOUT, finish, job, run, shell, started, wait_for, worker_config, write
+from support.process_tree import descendants_named, sidecars_of
 
 NO_BACKOFF = {**os.environ, "GRADKEEL_BACKOFF_SECONDS": "0"}
 STRATEGIES = pytest.mark.parametrize("strategy", ["Recreate", "InPlace"])
@@ -141,7 +142,7 @@ def test_the_standbys_have_ended_before_it_starts(stand_in, tmp_path):
 
         def standbys():
             with contextlib.suppress(psutil.NoSuchProcess):
-                return [each for each in psutil.Process(process.pid).children(True) if each.name() == "standby"]
+                return descendants_named(process, lambda name: name == "standby")
 
         before = wait_for(standbys, "a standby")
         wait_for(lambda: stand_in.pids("daemons"), "the rank")
@@ -173,7 +174,7 @@ def test_a_failure_gets_a_line_and_leaves_the_exit_code_alone(stand_in, fault, w
 def test_a_worker_without_its_sidecar_is_passed_over(stand_in, fault, words):
     with started(stand_in.job("exec sleep 999", restartStrategy="InPlace")) as process:
         wait_for(lambda: len(stand_in.pids("daemons")) == 2, "the ranks")
-        sidecars = [each for each in psutil.Process(process.pid).children(True) if "sidecar" in each.name()]
+        sidecars = sidecars_of(process)
         next(each for each in sidecars if worker_config(each).get("worker") == 1).send_signal(fault)
         if fault == signal.SIGSTOP:
             process.terminate()

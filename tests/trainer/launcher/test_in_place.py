@@ -14,6 +14,7 @@ import pytest
 
 from support import jobs
 from support.jobs import C_RANK, finish, job, run, shell, started, succeeded, wait_for, write
+from support.process_tree import sidecars_of
 
 NO_BACKOFF = {**os.environ, "GRADKEEL_BACKOFF_SECONDS": "0"}
 PLAIN_RANK = str(jobs.ROOT / "tests/support/plain_rank.py")
@@ -22,10 +23,6 @@ PLAIN_RANK = str(jobs.ROOT / "tests/support/plain_rank.py")
 def in_place(script, ranks=(1, 2), **spec):
     command = shell(script) if isinstance(script, str) else script
     return job(command, ranks, **{"restartStrategy": "InPlace", "backoffLimit": 3, **spec})
-
-
-def sidecars(process):
-    return [each for each in psutil.Process(process.pid).children(recursive=True) if "sidecar" in each.name()]
 
 
 def own_lines(result):
@@ -50,11 +47,11 @@ def test_a_killed_rank_restarts_every_rank_and_keeps_the_sidecars(tmp_path, spec
     processes = 2 if "launch" in spec else 3
     with started(write(tmp_path, in_place(script, **spec)), env=NO_BACKOFF) as process:
         first = read_until(process.stdout, r"attempt 0 pid (\d+)", processes)
-        before = sidecars(process)
+        before = sidecars_of(process)
         os.kill(int(first[-1][1]), signal.SIGKILL)
         read_until(process.stdout, "attempt 1", processes)
         assert not any(psutil.pid_exists(int(each[1])) for each in first)
-        assert sidecars(process) == before
+        assert sidecars_of(process) == before
         assert len(before) == 2
         process.terminate()
         result = finish(process)
@@ -99,7 +96,7 @@ sys.exit(3)
 def test_a_save_starts_the_back_off_anew_and_new_sidecars_know_of_it():
     with started("--cpu-ranks", 1, "--max-restarts", 9, "--", sys.executable, "-S", "-c", SAVING_RANK) as process:
         read_until(process.stdout, "attempt 4")
-        sidecars(process)[0].kill()
+        sidecars_of(process)[0].kill()
         restarts = read_until(process.stderr, r"restart \d of 9 \(.*\)(?:, in (\d+) s)?", 6)
     for restart, longest in zip(restarts, [1, 1, 1, 1, 2, 4], strict=True):
         assert int(restart[1] or 0) <= longest, restart[0]
@@ -244,7 +241,7 @@ def test_a_dead_sidecar_is_replaced_and_the_counts_go_on(tmp_path):
     script = "echo attempt $GRADKEEL_ATTEMPT; test $GRADKEEL_ATTEMPT = 1 && exec sleep 999; exit 9"
     with started(write(tmp_path, in_place(script, [1, 1])), env=NO_BACKOFF) as process:
         read_until(process.stdout, "attempt 1", 2)
-        sidecars(process)[1].kill()
+        sidecars_of(process)[1].kill()
         result = finish(process)
     assert result.returncode == 9
     assert re.findall(r"restart (\d) of 3", result.stderr) == ["1", "2", "3"]
@@ -261,7 +258,7 @@ def test_a_process_that_will_not_die_ends_a_local_run(tmp_path):
         if ctypes.CDLL(None).ptrace(ptrace_seize, orphan, None, None) != 0:
             pytest.skip("this host allows no ptrace")
         (tmp_path / "traced").touch()
-        wait_for(lambda: not sidecars(process), "the run to give up")
+        wait_for(lambda: not sidecars_of(process), "the run to give up")
         while not os.WIFSIGNALED(os.waitpid(orphan, 0)[1]):
             pass
         result = finish(process)

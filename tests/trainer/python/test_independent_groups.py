@@ -66,7 +66,8 @@ group = dist.new_group()
 dist.barrier()
 if rank != 1:
     phrase = "Rank 1 failed to pass monitoredBarrier" if rank == 0 else "Rank 2 successfully reached monitoredBarrier"
-    record(absent=error_of(lambda: dist.monitored_barrier(group, SHORT), phrase))
+    # Long enough that rank 2 is never late too, which Gloo reports in other words.
+    record(absent=error_of(lambda: dist.monitored_barrier(group, timedelta(seconds=2)), phrase))
 dist.barrier()
 
 # Rank 1 is in another collective of the group, and rank 2 in none.

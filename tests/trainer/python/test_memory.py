@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import prometheus
 from support import jobs
+from support.process_tree import sidecars_of
 
 MIB = 2**20
 
@@ -43,9 +44,7 @@ def test_a_tensor_over_two_gib_passes_through_bounded_buffers(ranks_on, layout):
         check(1)
         assert peak_memory(os.getpid()) - before < 64 * MIB
 
-    sidecars = [
-        each for each in psutil.Process(job.process.pid).children(True) if each.name().startswith("gradkeel-side")
-    ]
+    sidecars = sidecars_of(job.process)
     assert len(sidecars) == len(layout)
     assert all(peak_memory(each.pid) < 64 * MIB for each in sidecars)
     job.broken = True  # its peaks would mislead the next test
