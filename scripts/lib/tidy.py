@@ -38,14 +38,21 @@ def files_read(build: Path) -> dict[str, list[str]]:
 
 
 def prepare_for_clang(entries: list[Entry], folder: Path) -> None:
-    """Writes the build's commands with Clang's own precompiled header in place of GCC's."""
+    """Writes the build's commands with Clang's own precompiled headers in place of GCC's."""
     gccs = re.compile(r" -include \S+cmake_pch\.hxx")
-    sample = next(entry["command"] for entry in entries if gccs.search(entry["command"]))
-    flags = [word for word in sample.split() if word.startswith(("-O", "-std", "-fPIC", "-fstack"))]
-    header = folder / "standard.pch"
-    compiler = ["clang-22", "--target=x86_64-conda-linux-gnu", "-fpch-instantiate-templates"]
-    subprocess.run([*compiler, *flags, "-x", "c++-header", ROOT / "cmake/standard.h", "-o", header], check=True)
-    commands = [{**entry, "command": gccs.sub(f" -include-pch {header}", entry["command"])} for entry in entries]
+
+    @functools.cache
+    def header_for(*flags: str) -> Path:  # Clang refuses a header that was made with other flags
+        header = folder / f"standard{''.join(flags)}.pch"
+        compiler = ["clang-22", "--target=x86_64-conda-linux-gnu", "-fpch-instantiate-templates"]
+        subprocess.run([*compiler, *flags, "-x", "c++-header", ROOT / "cmake/standard.h", "-o", header], check=True)
+        return header
+
+    def for_clang(command: str) -> str:
+        flags = [word for word in command.split() if word.startswith(("-O", "-std", "-fPIC", "-fstack"))]
+        return gccs.sub(lambda _: f" -include-pch {header_for(*flags)}", command)
+
+    commands = [{**entry, "command": for_clang(entry["command"])} for entry in entries]
     (folder / "compile_commands.json").write_text(json.dumps(commands))
 
 
