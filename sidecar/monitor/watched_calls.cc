@@ -54,9 +54,10 @@ void Monitor::remember_ended_waits(const std::map<Key, Timer>& continuing) {
   for (const auto& [key, timer] : timers_) {
     if (!timer.watched || continuing.contains(key) || now_ - timer.since < kShortestWaitGivenUp) continue;
     if (timer.watched->is_inferred && ended_waits_.contains(key.rank)) continue;
-    ended_waits_[key.rank] = {{key, {.rank = key.rank, .watched = timer.watched}},
-                              std::chrono::round<std::chrono::seconds>(now_ - timer.since),
-                              tracker_.watched(key.rank).calls_made()};
+    const ObservedWait observed{key, {.rank = key.rank, .watched = timer.watched}};
+    const Milliseconds length = std::chrono::round<std::chrono::seconds>(now_ - timer.since);
+    const uint64_t calls_made = tracker_.watched(key.rank).calls_made();
+    ended_waits_.insert_or_assign(key.rank, EndedWait{observed, length, calls_made});
   }
 }
 
