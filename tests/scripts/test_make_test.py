@@ -112,6 +112,13 @@ def test_background_steps_that_fail_are_named_and_stop_only_what_needs_them(chec
     assert checkout.steps_run() == [step for step in STEPS if step != "test-sanitizers"]
 
 
+def test_only_the_background_has_a_low_priority_and_has_it_against_other_sessions_too(checkout):
+    show = "nice >$@.priority; cut -d' ' -f3 /proc/self/autogroup >>$@.priority || true"
+    checkout.run({"lint": show, "test-python": show})
+    assert set((checkout.folder / "lint.priority").read_text().split()) == {"19"}
+    assert set((checkout.folder / "test-python.priority").read_text().split()) <= {"0", str(os.nice(0))}
+
+
 def test_a_background_that_is_killed_is_a_failure(checkout):
     code, summary = checkout.run({"build-fuzzers": "kill -KILL 0"})
     assert code == 1
