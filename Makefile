@@ -57,7 +57,9 @@ test-sanitizers: build-sanitizers ## Test the sidecar under AddressSanitizer wit
 	scripts/dev ctest --test-dir build/tsan --output-on-failure --no-tests=error -R 'sidecar|operator'
 	$(PYTEST) tests/operator --thread-sanitizer -m 'not slow' $(addprefix --ignore=tests/operator/,$(SEQUENTIAL_OPERATOR_TESTS))
 
+# Under PYTHONDONTWRITEBYTECODE each of the tests' many ranks would compile the package for itself.
 test-python: build-tests ## Run the tests that use real processes and PyTorch
+	scripts/dev python -m compileall -q build/release/dist/python
 	$(PYTEST) tests --ignore=tests/cluster --ignore=tests/releases -m 'not slow'
 
 test-cluster: build-tests ## Run the tests that need a cluster. With CI=true, a skipped one is a failure
