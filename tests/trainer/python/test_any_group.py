@@ -251,6 +251,31 @@ def test_under_torchrun_alone_the_placement_is_the_default(tmp_path):
     assert "gradkeel: the plan of BalancedOptimizer:" in result.stderr
 
 
+# Exit handlers run last to first.
+GLOO_IS_BUSY_AT_EXIT = """
+import atexit, weakref, torch, torch.distributed as dist
+tensors = weakref.WeakSet()
+atexit.register(lambda: print(len(tensors), "held"))
+import gradkeel.torch
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+optimizer = gradkeel.torch.BalancedOptimizer([torch.zeros(9, requires_grad=True)], torch.optim.SGD)
+
+@atexit.register
+def _():
+    source = torch.ones(1 << 21)
+    tensors.update(pending := [torch.empty_like(source) for _ in range(20)])
+    while pending:
+        dist.all_gather([pending.pop()], source, async_op=True)
+"""
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="the oldest PyTorch does not name those threads")
+def test_python_shuts_down_only_once_gloos_threads_have_freed_their_tensors():
+    command, env = [sys.executable, "-c", GLOO_IS_BUSY_AT_EXIT], {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=jobs.TIMEOUT)
+    assert jobs.succeeded(result) == ["0 held"]
+
+
 # NCCL's rules
 
 

@@ -22,6 +22,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
@@ -504,3 +505,12 @@ def overflow_flags(scaler: Any, optimizer: Any) -> list[Tensor]:
     if record["stage"].name == "READY":
         scaler.unscale_(optimizer)
     return list(record["found_inf_per_device"].values())
+
+
+def has_busy_gloo_thread() -> bool:
+    """Whether one of the threads that run Gloo's collectives is running, or waits for a CPU."""
+    for thread in 2 * list(Path("/proc/self/task").glob("*")):  # one may wake another that we have already passed
+        with contextlib.suppress(OSError):  # it has ended
+            if "(pt_gloo_runloop) R" in (thread / "stat").read_text(errors="replace"):
+                return True
+    return False

@@ -7,9 +7,11 @@ receive or CUDA's current device, and no buffer on a GPU is much larger than BUF
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import os
 import pickle
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,11 +20,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._plan import Members
+from .._torch_compat import has_busy_gloo_thread
 
 BUFFER_BYTES = 64 << 20
 IN_PLACE_BYTES = 1 << 20  # on the host, copying a piece this large costs more than a collective of its own
 _ALIGNMENT = 16  # NCCL copies aligned parts in wider words
 _CPU = torch.device("cpu")
+_GLOO_EXIT_SECONDS = 5
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
@@ -75,6 +79,18 @@ def _gpu_of_rank(group: dist.ProcessGroup) -> torch.device:
         return group.bound_device_id
     current, local_rank = torch.cuda.current_device(), int(os.environ.get("LOCAL_RANK", 0))
     return torch.device("cuda", local_rank if current == 0 and local_rank < torch.cuda.device_count() else current)
+
+
+@atexit.register
+def _wait_for_gloo() -> None:
+    """A thread of Gloo's frees a collective's tensors after it has reported the result, and needs the GIL for that.
+
+    If Python shuts down meanwhile, the process aborts. destroy_process_group() joins those threads only if nothing else
+    holds the group, and an AnyGroup does. Each look at a thread releases the GIL, so one that waits for it is woken.
+    """
+    deadline = time.monotonic() + _GLOO_EXIT_SECONDS
+    while has_busy_gloo_thread() and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def member_group(group: Any, user: str) -> dist.ProcessGroup:
