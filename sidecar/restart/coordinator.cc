@@ -50,7 +50,8 @@ void Coordinator::on_lost(int worker, const std::string& why) {
 }
 
 void Coordinator::on_state(int worker, MemberState state) {
-  if (state.version != list_.version) return;  // it has yet to read the invitation
+  if (state.version < list_.version) return;             // it has yet to read the invitation
+  if (state.version > list_.version) return withdraw();  // it has gone over to a later list's coordinator
   status_.counts.merge(state.counts);
   if (state.attempt > status_.attempt) {
     status_.attempt = state.attempt;

@@ -210,7 +210,7 @@ void RestartThread::read_from_coordinators() {
 void RestartThread::take_invitation(std::unique_ptr<RestartLink>& link, const Invitation& invitation) {
   if (!follower_.accepts(invitation, config_.member, first_membership_.local_ranks()))
     throw Error("its list of members is out of date");
-  if (&link != &followed_) followed_ = std::move(link);
+  const auto former = &link != &followed_ ? std::exchange(followed_, std::move(link)) : nullptr;
   if (follower_.invitation() && follower_.invitation()->list.version != invitation.list.version)
     server_.drop_early_streams();
   if (coordinator_ && invitation.list.version > coordinator_->list().version) {
@@ -221,7 +221,10 @@ void RestartThread::take_invitation(std::unique_ptr<RestartLink>& link, const In
     members_.set_members({});
     coordinator_.reset();
   }
-  carry_out(follower_.on_message(invitation));
+  const Follower::Actions actions = follower_.on_message(invitation);
+  // The former coordinator may not have its invitation yet, and would take the hang-up for a loss.
+  if (former) former->send(actions.tell_coordinator.value());
+  carry_out(actions);
 }
 
 void RestartThread::with_link(std::unique_ptr<RestartLink>& link, const std::function<void()>& use) try {

@@ -145,6 +145,21 @@ TEST(InPlaceSidecars, RestartReplaceTheCoordinatorAndGrow) {
   EXPECT_TRUE(second.status.get().has_coordinator);
 }
 
+// The old coordinator is not in the new list, so it hears of that only from the member who leaves it.
+TEST(InPlaceSidecars, TakeAMemberThatFollowsANewCoordinatorForAChangeAndNotALoss) {
+  InPlacePod first("a");
+  const InPlacePod second("b");
+  issue_list(1, {&first, &second});
+  for (const InPlacePod* pod : InPlacePods{&first, &second}) pod->next<AttemptStart>();
+
+  const InPlacePod third("c");
+  issue_list(2, {&third, &second});
+  const auto status = [&] { return first.status.get().status.value(); };
+  ASSERT_TRUE(eventually([&] { return status().missing == std::vector<std::string>{"b"}; }));
+  EXPECT_EQ(status().stop_cause.value().kind, Cause::Kind::kInterrupted);
+  EXPECT_EQ(first.await_stop().kind, Cause::Kind::kInterrupted);
+}
+
 TEST(InPlaceSidecars, CopySnapshotsOverThePeerPortAndKeepThemAcrossAttempts) {
   const InPlacePod first("a");
   const InPlacePod second("b");
