@@ -94,6 +94,7 @@ void Children::reap(Events& events) {
     if (observer_ != nullptr) observer_->on_exit(pid, static_cast<uint64_t>(usage.ru_maxrss) << 10);
     if (std::erase(ranks_, pid) > 0) {
       events.rank_exits.push_back({pid, status});
+      standbys_.on_rank_exit();
     } else if (const auto sidecar = std::ranges::find(sidecars_, pid, &Sidecar::pid);
                sidecar != sidecars_.end()) {
       if (!events.sidecar_exit) events.sidecar_exit = cat(sidecar->name, ' ', describe_exit(status));

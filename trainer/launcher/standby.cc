@@ -107,6 +107,10 @@ void Standbys::follow_log(Place& place) {
   }
 }
 
+void Standbys::on_rank_exit() {
+  for (auto& [number, place] : places_) read_notes(place);
+}
+
 void Standbys::on_exit(pid_t process) {
   for (auto& [number, place] : places_) {
     const auto standby = std::ranges::find(place.standbys, process, &StandbyProcess::pid);

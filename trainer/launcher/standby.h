@@ -28,6 +28,9 @@ class Standbys {
   // Call it at least once a second, also between attempts.
   void tick();
 
+  // A rank may end before the next tick, and have left a note of why it started cold.
+  void on_rank_exit();
+
   // A child of this process that is neither a rank nor a sidecar has been reaped.
   void on_exit(pid_t process);
 
