@@ -9,6 +9,7 @@ from checkpoint_soak import soak
 from support.checkpointed import TrainingRecords
 
 
+@pytest.mark.slow  # test_checkpoint_memory.py stops a save at each stage, and the cluster's test kills at random
 def test_a_run_that_is_killed_at_random_repeats_at_most_two_steps_and_ends_with_the_same_bits(tmp_path):
     soak("two-workers", 4, random.Random(1), tmp_path)
 

@@ -44,6 +44,7 @@ def test_ddp_with_adam_is_warm_to_its_last_import_and_trains_as_it_did_cold(tmp_
         assert "standby" not in run.text()
 
 
+@pytest.mark.slow  # the test above shows a standby with PyTorch, and test_in_place.py a restart of torchrun
 def test_under_per_pod_torchrun_is_warm_and_its_ranks_are_said_to_be_cold(tmp_path):
     project = Project(tmp_path)
     project.write("train.py", "import os, probe; probe.report(pid=os.getppid())")

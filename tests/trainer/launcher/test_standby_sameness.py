@@ -157,6 +157,7 @@ def test_it_is_the_same_under_interception(project):
     compare(project, flags=["--intercept"])
 
 
+@pytest.mark.slow  # it installs a second Python; the other tests here show the same on the toolchain's
 def test_it_is_the_same_on_the_oldest_python(tmp_path):
     compare(with_probing_script(Project(tmp_path, intercept.python_of("pytorch-oldest"))))
 

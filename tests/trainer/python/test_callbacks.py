@@ -77,7 +77,8 @@ def trainings(servers, library, tmp_path):
     return Trainings(servers[library], tmp_path)
 
 
-@pytest.mark.parametrize("library", ["huggingface", pytest.param("lightning", marks=pytest.mark.slow)])
+@pytest.mark.slow  # the tests below resume each library on one rank, and test_checkpoint_parallel.py resumes several
+@pytest.mark.parametrize("library", ["huggingface", "lightning"])
 def test_two_ranks_that_are_killed_end_with_the_same_bits_and_one_rank_can_take_over(library, tmp_path, trainings):
     # An epoch has 5 steps. The faults come in the evaluation at the end of the first, and within the second.
     kills = [["evaluation", 5], ["step", 9]]

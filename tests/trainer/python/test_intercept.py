@@ -31,6 +31,7 @@ def test_hugging_faces_trainer_matches_gloo(tmp_path):
     assert_close(ours, theirs, rtol=0, atol=0)  # a sum of two has only one order
 
 
+@pytest.mark.slow  # it installs a second PyTorch; the other tests here show the same on the toolchain's
 def test_scripts_are_intercepted_on_the_oldest_python_and_pytorch(tmp_path):
     assert (
         f"pytorch={_torch_compat.OLDEST[0]}.{_torch_compat.OLDEST[1]}."

@@ -20,7 +20,8 @@ def peak_memory(pid):
         return int(re.search(r"VmHWM:\s*(\d+)", status.read())[1]) * 1024
 
 
-@pytest.mark.parametrize("layout", [(2,), (1, 1)], ids=["one-pod", "two-pods"])
+# In `make test`, two pods show that sizes and offsets beyond 32 bits hold.
+@pytest.mark.parametrize("layout", [pytest.param((2,), marks=pytest.mark.slow), (1, 1)], ids=["one-pod", "two-pods"])
 def test_a_tensor_over_two_gib_passes_through_bounded_buffers(ranks_on, layout):
     job = ranks_on(*layout)
 
