@@ -15,15 +15,17 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# Most of a file's time goes into its headers and their templates.
+option(CMAKE_UNITY_BUILD "Compile the files of a folder together" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
 
 # Contracted multiply-adds would make results depend on the processor.
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion
   -Wno-missing-field-initializers -Werror -fPIC -ffp-contract=off -ffunction-sections -fstack-protector-strong)
+# With no path of the checkout in an object, clones share the compiler cache.
+add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 add_link_options(LINKER:--as-needed LINKER:--gc-sections LINKER:--disable-new-dtags LINKER:-z,relro,-z,now)
 if(GRADKEEL_SANITIZE)
-  # Parsing the standard headers is most of a file's time, so these builds take a folder's files together.
-  set(CMAKE_UNITY_BUILD ON)
-  set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
   add_compile_options(-fsanitize=${GRADKEEL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${GRADKEEL_SANITIZE})

@@ -2,7 +2,7 @@
 set(GRADKEEL_DIST ${PROJECT_BINARY_DIR}/dist)
 add_custom_target(programs)
 
-# Sanitizer builds save the same time in another way.
+# The sanitizer builds have too few units to gain from this.
 function(gradkeel_standard_headers name)
   if(NOT GRADKEEL_SANITIZE)
     file(CONFIGURE OUTPUT standard.cc CONTENT "")
@@ -25,6 +25,20 @@ function(gradkeel_precompiled target)
   endif()
 endfunction()
 
+# Instrumented code takes about three times as long to optimise as to compile. That pays only where tests spend their time.
+function(gradkeel_unoptimised_under_sanitizers target)
+  if(GRADKEEL_SANITIZE)
+    target_compile_options(${target} PRIVATE -O0)
+  endif()
+endfunction()
+
+# For code that parses no input, where counting branches would only slow the tests that share the fuzzers' build.
+function(gradkeel_without_fuzzer_coverage target)
+  if(GRADKEEL_SANITIZE MATCHES fuzzer)
+    target_compile_options(${target} PRIVATE -fno-sanitize=fuzzer-no-link)
+  endif()
+endfunction()
+
 # A library of one folder's sources, main.cc aside: `sidecar/server` becomes `sidecar_server`.
 # Its include path holds only that folder's headers, so including what is not linked fails to build.
 function(gradkeel_module folder)
@@ -43,6 +57,9 @@ function(gradkeel_module folder)
 
   add_library(${target} STATIC ${sources})
   gradkeel_precompiled(${target})
+  if(folder MATCHES "^(cli|operator|common/(flags|http|log)$|trainer/launcher)")
+    gradkeel_unoptimised_under_sanitizers(${target})
+  endif()
   target_include_directories(${target} PUBLIC ${include})
   target_link_libraries(${target} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
 endfunction()

@@ -15,6 +15,7 @@ gradkeel_module(common/gpu PUBLIC common_job cuda_headers PRIVATE ${CMAKE_DL_LIB
 gradkeel_module(common/cuda PUBLIC common_gpu)
 
 gradkeel_module(common/arithmetic PUBLIC common_ipc PRIVATE hwy::hwy)
+gradkeel_without_fuzzer_coverage(common_arithmetic)
 # Highway compiles the kernels once per instruction set, by including their source again. These are
 # the sets that would add build time and no speed to kernels that wait on memory.
 target_include_directories(common_arithmetic PRIVATE arithmetic)

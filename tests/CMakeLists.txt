@@ -8,6 +8,8 @@ function(gradkeel_tests name)
   file(GLOB sources CONFIGURE_DEPENDS ${ARG_FILES})
   add_executable(${name} ${sources})
   gradkeel_precompiled(${name} test_headers)
+  gradkeel_without_fuzzer_coverage(${name})
+  gradkeel_unoptimised_under_sanitizers(${name})
   target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_link_libraries(${name} PRIVATE ${ARG_LINK} GTest::gmock GTest::gtest_main)
   # With its full output, which names a test that crashes or hangs.

@@ -2,7 +2,7 @@
 
 tidy.py BUILD_FOLDER CACHE_FOLDER
 
-Most of a file's time goes into its headers, so files of one folder and target are first checked as one text. If that
+Most of a file's time goes into its headers, so files of one folder and unity file are first checked as one text. If that
 fails, for a finding or because their names collide, each is checked alone, and only that result counts. A batch
 misses one finding: a `using` declaration that only a later file of the batch uses.
 """
@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-BATCH_SIZE = 16
+UNITY_FILE = re.compile(r"/Unity/unity_\w+\.(c|cxx)$")  # as CMake names them
 
 Entry = dict[str, str]  # of compile_commands.json
 
@@ -35,6 +35,15 @@ def files_read(build: Path) -> dict[str, list[str]]:
     listing = subprocess.check_output(["ninja", "-C", build, "-t", "deps"], text=True)
     records = (record.splitlines() for record in listing.strip().split("\n\n"))
     return {head.split(": #deps")[0]: [line.strip() for line in lines] for head, *lines in records}
+
+
+def for_each_source(entry: Entry) -> list[Entry]:
+    """A unity file only includes sources. Each gets its command."""
+    unit = entry["file"]
+    if not UNITY_FILE.search(unit):
+        return [entry]
+    sources = re.findall(r'^#include "(.*)"', Path(unit).read_text(), re.M)
+    return [{**entry, "file": source, "command": entry["command"].replace(unit, source)} for source in sources]
 
 
 def prepare_for_clang(entries: list[Entry], folder: Path) -> None:
@@ -57,11 +66,11 @@ def prepare_for_clang(entries: list[Entry], folder: Path) -> None:
 
 
 def in_batches(entries: list[Entry]) -> list[list[Entry]]:
-    """The files of a batch share their target, their folder and their flags."""
+    """The files of a batch share their folder, and the object that they are compiled into."""
     alike = defaultdict(list)
     for entry in entries:
-        alike[os.path.dirname(entry["output"]), entry["command"].rpartition(" -o ")[0]].append(entry)
-    return [each[start : start + BATCH_SIZE] for each in alike.values() for start in range(0, len(each), BATCH_SIZE)]
+        alike[os.path.dirname(entry["file"]), entry["output"]].append(entry)
+    return list(alike.values())
 
 
 def run_tidy(batch: list[Entry], scratch: Path) -> subprocess.CompletedProcess[str]:
@@ -94,7 +103,8 @@ def main(build: Path, cache: Path, scratch: Path) -> int:
     setting.append(digest_of(ROOT / "cmake/standard.h"))
 
     def mark_of_passing(entry: Entry) -> Path:
-        sources = [digest_of(build / name) for name in inputs[os.path.relpath(build / entry["output"], build)]]
+        names = inputs[os.path.relpath(build / entry["output"], build)]
+        sources = [digest_of(build / name) for name in names if not UNITY_FILE.search(name)]  # it names the checkout
         key = json.dumps([setting, entry["command"].replace(str(ROOT), ""), sources])
         return cache / hashlib.sha256(key.encode()).hexdigest()
 
@@ -104,7 +114,8 @@ def main(build: Path, cache: Path, scratch: Path) -> int:
             mark_of_passing(entry).touch()
         return len(batch) - len(passed)
 
-    entries = json.loads((build / "compile_commands.json").read_text())
+    units = json.loads((build / "compile_commands.json").read_text())
+    entries = [entry for unit in units for entry in for_each_source(unit)]
     unchecked = [entry for entry in entries if not mark_of_passing(entry).exists()]
     prepare_for_clang(entries, scratch)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

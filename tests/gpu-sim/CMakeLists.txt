@@ -2,15 +2,17 @@
 file(GLOB sources CONFIGURE_DEPENDS core/*.cc cuda/*.cc nccl/*.cc nvml/*.cc)
 add_library(gpusim SHARED ${sources})
 gradkeel_precompiled(gpusim)
+gradkeel_without_fuzzer_coverage(gpusim)
 target_include_directories(gpusim PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(gpusim PRIVATE common_os cuda_headers ${CMAKE_DL_LIBS})
 target_link_options(gpusim PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
-  LINKER:-Bsymbolic LINKER:--no-undefined LINKER:-z,nodelete)
+  LINKER:-Bsymbolic LINKER:-z,nodelete)
 set(folder ${PROJECT_BINARY_DIR}/gpu-sim)
 set_target_properties(gpusim PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${folder} CXX_VISIBILITY_PRESET default)
-# The sanitizers must see the C++ runtime's own locks.
+# The sanitizers must see the C++ runtime's own locks, and their functions are in the program that loads this.
 if(NOT GRADKEEL_SANITIZE)
   gradkeel_needs_only_glibc(gpusim)
+  target_link_options(gpusim PRIVATE LINKER:--no-undefined)
 endif()
 
 # Each stand-in is an empty library under the real name. The loader finds its functions in the core.

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -14,14 +15,18 @@ CLEAN = "namespace {\nint helper() { return 1; }\n}\nint NAME() { return helper(
 def check(folder, **sources):
     """The names of those that pass."""
     shutil.copy(ROOT / ".clang-tidy", folder)
-    entries = []
     for name, text in sources.items():
-        (file := folder / f"{name}.cc").write_text(text.replace("NAME", name))
-        command = f"c++ -std=c++20 -o {name}.o -c {file}"
-        entries.append({"directory": str(folder), "file": str(file), "output": f"{name}.o", "command": command})
+        (folder / f"{name}.cc").write_text(text.replace("NAME", name))
+    (folder / "Unity").mkdir()
+    unit = folder / "Unity/unity_0_cxx.cxx"
+    unit.write_text("".join(f'#include "{folder}/{name}.cc"\n' for name in sources))
+    command = f"c++ -std=c++20 -o unit.o -c {unit}"
+    entries = tidy.for_each_source(
+        {"directory": str(folder), "file": str(unit), "output": "unit.o", "command": command}
+    )
     (folder / "compile_commands.json").write_text(json.dumps(entries))
     (batch,) = tidy.in_batches(entries)
-    return [entry["output"].removesuffix(".o") for entry in tidy.passing(batch, folder)]
+    return [Path(entry["file"]).stem for entry in tidy.passing(batch, folder)]
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,11 @@
 namespace gradkeel::control {
 namespace {
 
-using enum Avoided::Reason;
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::IsEmpty;
+
+constexpr auto kBlamed = Avoided::Reason::kBlamed;
 
 // A job that restarts in place, with the failures that it has had.
 struct FailingJob {
@@ -194,7 +195,7 @@ TEST(BadNodes, ReadingAnEditedStatusDropsWhatIsMalformed) {
   EXPECT_EQ(read_bad_nodes(Json()), BadNodes());
   EXPECT_EQ(read_bad_nodes(yaml("{avoided: [3, {uuid: GPU-a1}], lastAttempt: x}")), BadNodes());
   EXPECT_THAT(read_bad_nodes(yaml("avoided: [{node: a, uuid: \"GPU-1']\", reason: GpuUnhealthy}]")).avoided,
-              ElementsAre(Avoided{{"a"}, kGpuUnhealthy}));
+              ElementsAre(Avoided{{"a"}, Avoided::Reason::kGpuUnhealthy}));
 }
 
 TEST(BadNodes, EachChangeMakesOneEvent) {
