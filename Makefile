@@ -2,13 +2,17 @@
 .NOTPARALLEL:
 .PHONY: help build demo images push generate lint format fuzz soak gpu-bundle bench bench-traffic bench-operator bench-restart bench-plugin
 .PHONY: build-tests build-fuzzers soak-in-place soak-recreate soak-watching soak-checkpoints soak-scheduling
-.PHONY: test test-quick build-sanitizers test-sanitizers test-python test-cluster test-releases test-kueue test-gpu
+.PHONY: test test-quick build-sanitizers test-sanitizers test-operator-races
+.PHONY: test-python test-tools test-training test-cluster test-releases test-kueue test-gpu
 
 PYTEST := scripts/dev pytest
 # These suites test what the operator decides and renders, and not how its threads work together. So only
 # test-releases repeats them under ThreadSanitizer.
 SEQUENTIAL_OPERATOR_TESTS := api render controller/test_defaults_and_limits.py controller/test_health_and_templates.py \
 	controller/test_operator_kueue.py controller/test_operator_neighbours.py
+
+# These suites mostly wait, so `make test` runs them beside the cluster's.
+TOOL_TESTS := tests/operator tests/cli tests/charts tests/docs
 
 # The records of these targets' many runs would push out the developer's own.
 ifneq ($(filter bench% soak% test%,$(MAKECMDGOALS)),)
@@ -21,8 +25,10 @@ help: ## List the targets
 build: ## Build the programs, the client library and the Python package into build/release/dist
 	scripts/build release programs
 
+# Under PYTHONDONTWRITEBYTECODE each of the tests' many ranks would compile the Python package for itself.
 build-tests:
 	scripts/build release
+	scripts/dev python -m compileall -q build/release/dist/python
 
 demo: ## Show a hang with its culprit, top, and a restart, on a private cluster where this host can run one
 	@scripts/demo
@@ -52,21 +58,26 @@ build-sanitizers:
 	scripts/build asan sidecar_tests sidecar_monitor_tests sidecar_telemetry_tests
 	scripts/build tsan sidecar_tests operator_tests gradkeel-operator sidecar_monitor_tests sidecar_telemetry_tests
 
-test-sanitizers: build-sanitizers ## Test the sidecar under AddressSanitizer with UBSan, and it and the operator under ThreadSanitizer
+test-sanitizers: build-sanitizers ## Run the sidecar's C++ tests under AddressSanitizer with UBSan, and those and the operator's under ThreadSanitizer
 	scripts/dev ctest --test-dir build/asan --output-on-failure --no-tests=error -R sidecar --parallel 2
-	scripts/dev ctest --test-dir build/tsan --output-on-failure --no-tests=error -R 'sidecar|operator'
+	scripts/dev ctest --test-dir build/tsan --output-on-failure --no-tests=error -R 'sidecar|operator' --parallel 2
+
+test-operator-races: build-sanitizers ## Test the operator under ThreadSanitizer, against a real API server
 	$(PYTEST) tests/operator --thread-sanitizer -m 'not slow' $(addprefix --ignore=tests/operator/,$(SEQUENTIAL_OPERATOR_TESTS))
 
-# Under PYTHONDONTWRITEBYTECODE each of the tests' many ranks would compile the package for itself.
-test-python: build-tests ## Run the tests that use real processes and PyTorch
-	scripts/dev python -m compileall -q build/release/dist/python
-	$(PYTEST) tests --ignore=tests/cluster --ignore=tests/releases -m 'not slow'
+test-python: test-tools test-training ## Run the tests that use real processes and PyTorch, in the two parts below
+
+test-tools: build-tests ## Test the operator, the gradkeel command, the chart and the manual
+	$(PYTEST) $(TOOL_TESTS) -m 'not slow'
+
+test-training: build-tests ## Test the launcher, the sidecar, the Python package and the scripts
+	$(PYTEST) tests $(addprefix --ignore=,tests/cluster tests/releases $(TOOL_TESTS)) -m 'not slow'
 
 test-cluster: build-tests ## Run the tests that need a cluster. With CI=true, a skipped one is a failure
 	$(PYTEST) tests/cluster -m 'not slow'
 
 build-fuzzers:
-	scripts/build fuzz fuzzers
+	scripts/build asan fuzzers
 
 fuzz: ## Run each libFuzzer target for $DURATION (10) seconds
 	scripts/fuzz $(or $(DURATION),10)

@@ -13,7 +13,8 @@ from support.faults import is_alive
 from support.jobs import ROOT, TIMEOUT, wait_for
 
 BACKGROUND = ["lint", "build-fuzzers", "build-sanitizers"]
-STEPS = ["build-tests", "test-quick", "test-cluster", "test-python", *BACKGROUND, "test-sanitizers", "fuzz"]
+STEPS = ["build-tests", "test-quick", "test-cluster", "test-tools", "test-training"]
+STEPS += [*BACKGROUND, "test-sanitizers", "test-operator-races", "fuzz"]
 PYTEST = "pytest -ra -p no:cacheprovider"
 
 
@@ -66,9 +67,11 @@ def test_a_run_that_passes_logs_every_step_and_keeps_the_log_of_the_run_before(c
 
 def test_the_summary_has_each_steps_time_and_the_slowest_tests_of_all_steps(checkout):
     (checkout.folder / "test_some.py").write_text("import time\ndef test_long(): time.sleep(1)\n")
-    checkout.run({"test-cluster": f"{PYTEST} --durations=5", "test-python": "echo '900.25s setup    test_b.py::test'"})
+    checkout.run(
+        {"test-cluster": f"{PYTEST} --durations=5", "test-training": "echo '900.25s setup    test_b.py::test'"}
+    )
     tests, steps = checkout.output.partition("==> The slowest of pytest's tests:\n")[2].split("==> The steps")
-    assert tests.startswith("     900 s  test_b.py::test (setup, in test-python)\n")
+    assert tests.startswith("     900 s  test_b.py::test (setup, in test-training)\n")
     assert re.search(r"^ +[1-9]\d* s  \S*test_some.py::test_long \(call, in test-cluster\)$", tests, re.M)
     seconds = {step: int(time) for time, step in re.findall(r"^ +(\d+) s  make (\S+)$", steps, re.M)}
     assert list(seconds) == STEPS
@@ -91,6 +94,12 @@ def test_python_tests_that_fail_are_named_and_the_other_steps_still_run(checkout
     assert "==> Skipped in make test-cluster: [1] test_some.py:5: no root" in checkout.output
 
 
+def test_the_tools_tests_run_beside_the_clusters_and_fail_the_run_too(checkout):
+    meet = "touch $@.began; until [ -e test-cluster.began -a -e test-tools.began ]; do sleep 0.05; done"
+    code, summary = checkout.run({"test-cluster": meet, "test-tools": f"{meet}; echo FAILED: one; false"})
+    assert (code, summary) == (1, ["==> FAILED: make test-tools", "one"])
+
+
 def test_cpp_tests_that_fail_or_crash_are_named(checkout):
     (checkout.folder / "some.cc").write_text(
         "#include <gtest/gtest.h>\nTEST(Some, Passes) {}\nTEST(Some, Fails) { FAIL(); }\nTEST(Some, Dies) { _Exit(3); }"
@@ -109,14 +118,14 @@ def test_background_steps_that_fail_are_named_and_stop_only_what_needs_them(chec
     code, summary = checkout.run({"lint": "echo FAILED: mypy; false", "build-sanitizers": "ninja"})
     assert (code, summary[:-1]) == (1, ["==> FAILED: make lint", "mypy", "==> FAILED: make build-sanitizers"])
     assert summary[-1].endswith("broken.o")
-    assert checkout.steps_run() == [step for step in STEPS if step != "test-sanitizers"]
+    assert checkout.steps_run() == [step for step in STEPS if step not in ("test-sanitizers", "test-operator-races")]
 
 
 def test_only_the_background_has_a_low_priority_and_has_it_against_other_sessions_too(checkout):
     show = "nice >$@.priority; cut -d' ' -f3 /proc/self/autogroup >>$@.priority || true"
-    checkout.run({"lint": show, "test-python": show})
+    checkout.run({"lint": show, "test-training": show})
     assert set((checkout.folder / "lint.priority").read_text().split()) == {"19"}
-    assert set((checkout.folder / "test-python.priority").read_text().split()) <= {"0", str(os.nice(0))}
+    assert set((checkout.folder / "test-training.priority").read_text().split()) <= {"0", str(os.nice(0))}
 
 
 def test_a_background_that_is_killed_is_a_failure(checkout):
@@ -132,16 +141,17 @@ def test_a_failed_build_ends_the_run_with_its_last_lines(checkout):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_names_its_step_and_ends_the_background(checkout, number):
-    pids = {step: checkout.folder / f"{step}.pid" for step in ("lint", "test-cluster")}
+    pids = {step: checkout.folder / f"{step}.pid" for step in ("lint", "test-cluster", "test-tools")}
     process = checkout.start({step: f"echo $$$$ >{path}; exec sleep {TIMEOUT}" for step, path in pids.items()})
-    wait_for(lambda: all(path.exists() and path.read_text() for path in pids.values()), "both steps")
+    wait_for(lambda: all(path.exists() and path.read_text() for path in pids.values()), "those steps")
     wait_for(lambda: "output of test-cluster" in (checkout.folder / "build/test.log").read_text(), "the step's output")
     lint = psutil.Process(int(pids["lint"].read_text()))
     os.killpg(process.pid, number)
     code, summary = checkout.finish(process)
     assert code != 0
     assert summary[0] == "==> FAILED: make test-cluster"
-    assert "test-python" not in checkout.steps_run()
+    assert "==> FAILED: make test-tools" in summary
+    assert "test-training" not in checkout.steps_run()
     wait_for(lambda: not is_alive(lint), "the linters to end")
 
 
