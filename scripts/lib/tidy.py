@@ -2,7 +2,7 @@
 
 tidy.py BUILD_FOLDER CACHE_FOLDER
 
-Most of a file's time goes into its headers, so files of one folder and unity file are first checked as one text. If that
+Most of a file's time goes into its headers, so files of one folder and object are first checked as one text. If that
 fails, for a finding or because their names collide, each is checked alone, and only that result counts. A batch
 misses one finding: a `using` declaration that only a later file of the batch uses.
 """
