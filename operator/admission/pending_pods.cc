@@ -11,8 +11,7 @@ void add_pending(const PlannedJob& job, const std::vector<Slot>& slots, PendingS
     PendingPods& pending = shapes[{job.nodes[slot.group], group.gpus}];
     ++pending.pods;
     pending.allocation = job.allocation();
-    const std::map<int, Admission::Pods>& before = job.input->last.admission.entries;
-    if (before.contains(group.entry) && before.at(group.entry).excludes_any()) pending.exclude_nodes = true;
+    if (job.input->last.excluding_entries.contains(group.entry)) pending.exclude_nodes = true;
     pending.counted[slot.node] += group.gpus;
   }
 }

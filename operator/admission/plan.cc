@@ -296,6 +296,11 @@ class Planner {
     for (const PoolUse* use : job.uses) {
       if (use->is_admitted()) result.nodes.emplace_back(job.groups()[use->group].entry, use->node);
     }
+    for (const Slot& slot : job.unplaced()) {
+      const int entry = job.groups()[slot.group].entry;
+      if (admission.entries[entry].excludes_any() || job.input->last.excluding_entries.contains(entry))
+        result.excluding_entries.insert(entry);
+    }
     admission.delays_pods = would_be_too_early(job);
     admission.others_wait = waiting_ > (admission.position > 0 ? 1 : 0) && !job.unplaced().empty();
     return result;

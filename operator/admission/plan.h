@@ -40,6 +40,8 @@ struct JobPlan {
   // The entry and the node of each admitted pod: where it is, or else where it was counted.
   std::vector<std::pair<int, std::string>> nodes;
   std::map<std::string, int> freed;  // by node: the GPUs that it has preempted for, and waits to take
+  // The entries whose pods without a node may exclude nodes. A pod keeps what an earlier plan gave it.
+  std::set<int> excluding_entries;
 };
 
 struct QueuedJob {

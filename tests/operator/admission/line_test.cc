@@ -486,6 +486,23 @@ TEST(Line, ANewJobThatIsReportedFirstWaitsOnlyForThoseThatArrivedBeforeIt) {
   EXPECT_EQ(queue.arrival_of("team/z"), 10) << "a new job of the same name does not inherit its place";
 }
 
+// Once a node has come free, its pods could go anywhere. But they were made to exclude nodes.
+TEST(Line, ALaterJobWaitsForPodsThatAnEarlierPlanHasConfined) {
+  for (int seed = 0; seed < 50; ++seed) {
+    SimulatedLine line(GpuAllocation::kDevicePlugin, 3, seed);
+    line.add_foreign_pod("other/pod", "b", 4);
+    line.submit("mixed", "{gpuCount: 4}, {gpuCount: 2, replicas: 2}");
+    line.plan_once();
+    line.schedule(1);
+    std::erase_if(line.uses, [](const GpuUse& use) { return use.is_foreign; });
+    line.plan_once();
+    line.submit("small", "{gpuCount: 1}");
+    line.plan_once();
+    ASSERT_EQ(line.schedule(), 0) << line.describe();
+    EXPECT_EQ(line.settle(), "mixed:3 small:1");
+  }
+}
+
 int below(SimulatedLine& line, int bound) { return static_cast<int>(line.random() % bound); }
 
 std::string random_workers(SimulatedLine& line, bool is_small) {
