@@ -10,23 +10,29 @@ namespace {
 
 using Ints = std::vector<int32_t>;
 
-// What a rank has for another, at each index.
+// What a rank has for another, at each index. These loops use pointers, which need no optimiser to be fast.
 Ints values(int from, int to, size_t count) {
   Ints all(count);
-  std::iota(all.begin(), all.end(), 1000 * from * from + 10 * to);
+  std::iota(all.data(), all.data() + count, 1000 * from * from + 10 * to);
   return all;
 }
 
 Ints summed(int ranks, int to, size_t count) {
   Ints total(count);
-  for (int from = 0; from < ranks; ++from)
-    std::ranges::transform(total, values(from, to, count), total.begin(), std::plus());
+  for (int from = 0; from < ranks; ++from) {
+    const Ints part = values(from, to, count);
+    const int32_t* next = part.data();
+    for (int32_t *sum = total.data(), *end = sum + count; sum != end; ++sum) *sum += *next++;
+  }
   return total;
 }
 
 Ints joined(int ranks, const std::function<Ints(int)>& part) {
   Ints all;
-  for (int rank = 0; rank < ranks; ++rank) std::ranges::copy(part(rank), std::back_inserter(all));
+  for (int rank = 0; rank < ranks; ++rank) {
+    const Ints next = part(rank);
+    all.insert(all.end(), next.begin(), next.end());
+  }
   return all;
 }
 
