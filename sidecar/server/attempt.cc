@@ -14,7 +14,7 @@ int ServerConfig::pings_allowed() const {
 Attempt::Attempt(ServerConfig config, int peer_listener, Backend& backend, Metrics& metrics)
     : config_(std::move(config)),
       metrics_(metrics),
-      on_failure_(failure_.token(), [this] { announce_failure(); }),
+      on_failure_(failure_.token(), [this] { announce_failure_once(); }),
       gpu_backend_(config_.make_gpu_backend ? config_.make_gpu_backend(config_.membership, failure_)
                                             : nullptr),
       monitor_({config_.membership.ranks, config_.membership.worker, config_.node, config_.gpus,
@@ -58,9 +58,13 @@ void Attempt::end(const std::string& reason) {
   transport_.close();
   if (gpu_backend_) gpu_backend_->close();
   failure_.set(reason);
+  announce_failure_once();  // closing may have made another thread fail first, which has yet to announce it
   for (const Session& session : sessions_) session.disconnect();
   sessions_.clear();
 }
+
+// It returns only once the clients have been told, whichever thread tells them.
+void Attempt::announce_failure_once() { std::call_once(announced_, &Attempt::announce_failure, this); }
 
 // Ending the attempt cuts its connections. The errors that follow would blame other workers, so they are not
 // shown.

@@ -8,6 +8,7 @@
 
 #include <atomic>
 #include <list>
+#include <mutex>
 
 #include "sidecar/server/group_files.h"
 #include "sidecar/server/groups.h"
@@ -57,6 +58,7 @@ class Attempt {
  private:
   friend class Session;
 
+  void announce_failure_once();
   void announce_failure();
   void announce_group_failure(const GroupFailMessage& message);
 
@@ -70,6 +72,7 @@ class Attempt {
   std::atomic<bool> ending_ = false;
   AttemptFailure failure_;
   ClientRegistry clients_;
+  std::once_flag announced_;
   std::stop_callback<std::function<void()>> on_failure_;
   const std::unique_ptr<GpuBackend> gpu_backend_;  // null for CPU ranks
   GroupFiles group_files_;
