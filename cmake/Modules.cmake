@@ -25,7 +25,7 @@ function(gradkeel_precompiled target)
   endif()
 endfunction()
 
-# Instrumented code takes about three times as long to optimise as to compile. That pays only where tests spend their time.
+# Instrumented code is slow to optimise, which pays only where the tests spend their time.
 function(gradkeel_unoptimised_under_sanitizers target)
   if(GRADKEEL_SANITIZE)
     target_compile_options(${target} PRIVATE -O0)
