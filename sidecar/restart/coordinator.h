@@ -36,7 +36,7 @@ class Coordinator {
 
   const MemberList& list() const { return list_; }
 
-  // The operator has given up on this list, and has counted that.
+  // The operator has given up on this list, or has made a later one, and has counted that.
   void withdraw();
 
   void on_connected(int worker);
