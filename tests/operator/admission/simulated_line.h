@@ -10,6 +10,9 @@
 
 namespace gradkeel::control {
 
+inline const std::string kLow = "priorityClassName: low";
+inline const std::string kHigh = "priorityClassName: high";
+
 class SimulatedLine {
  public:
   struct Job {
